@@ -1,0 +1,191 @@
+//! Lays a decision out in time: a cycle of windows in which every group of the rota gets a turn
+//! before its pause limit.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use crate::appraisal::{Appraisal, thesis_weight};
+use crate::group::WIDE;
+use crate::knowledge::Knowledge;
+use crate::study::{Study, tidy};
+use crate::{GroupId, Order, Partition, SearchMode};
+
+/// No window is planned shorter than this: the switch would cost more than the turn gives.
+pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
+/// Shorter windows of the enforced partition are too noisy to learn from.
+const SHORTEST_MEASURED: Duration = Duration::from_millis(40);
+/// A new partition is measured without a break until each slot has this many windows.
+const PROBATION: u32 = 8;
+/// After that, a slot is measured once in this time, and one slot in half of it.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// With more groups than this, those that fit are evaluated together, whatever their meter.
+const EVALUATED_ALONE: usize = 10;
+/// The turn of a slot that waits in `--order fifo`.
+const FIFO_TURN: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Purpose {
+    #[default]
+    Observe,
+    Evaluate,
+    Try,
+    Enforce,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Window {
+    /// The groups of the rota that run, ascending. Groups outside the rota always do.
+    pub running: Vec<GroupId>,
+    pub length: Duration,
+    pub purpose: Purpose,
+}
+
+pub(crate) type Cycle = VecDeque<Window>;
+
+impl Window {
+    /// Whether it is worth the interrupts of sampling.
+    pub fn needs_measuring(&self, now: Duration, known: &Knowledge, slots: usize) -> bool {
+        let fixed = !known.settings.schedule.is_empty();
+        match self.purpose {
+            Purpose::Observe => false,
+            Purpose::Evaluate | Purpose::Try => true,
+            Purpose::Enforce if fixed => known.settings.measure,
+            Purpose::Enforce => {
+                self.length >= SHORTEST_MEASURED && is_due(now, known, &self.running, slots)
+            }
+        }
+    }
+}
+
+fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> bool {
+    known.ledger.get(slot).is_none_or(|record| {
+        record.windows < PROBATION
+            || record.disturbed
+            || now >= record.measured_at + CHECK_EVERY * (slots as u32).max(2) / 2
+            || slot.iter().any(|id| known.groups[id].surprises > 0)
+    })
+}
+
+/// A crowded slot gets a longer window, so that each member still has samples enough.
+fn trial_length(known: &Knowledge, slot: &[GroupId]) -> Duration {
+    let load =
+        slot.iter().map(|id| known.groups[id].cpus().0).sum::<f64>() / known.machine.capacity.0;
+    known.settings.tau.mul_f64((load / 3.0).clamp(1.0, 4.0))
+}
+
+/// Runs `pending` groups alone, or packed so that they fit. The others keep their slots.
+pub(crate) fn evaluate(
+    known: &Knowledge,
+    study: &Study,
+    pending: &[GroupId],
+    alone: bool,
+) -> Cycle {
+    let settings = &known.settings;
+    // Time samples cannot see a neighbour's effect on caches, so they lose nothing by company.
+    let alone = |id: &GroupId| {
+        let group = &known.groups[id];
+        alone || (study.rota.len() <= EVALUATED_ALONE && (group.counts || group.cpus() > WIDE))
+    };
+    let fits = |slot: &[GroupId], id: &GroupId| {
+        let all = || slot.iter().chain([id]).map(|id| &known.groups[id]);
+        let room = |member: &crate::group::Group| {
+            let rivals = all().filter(|other| other.allowed.shared(&member.allowed) > 0);
+            let wanted: f64 = rivals.map(|rival| rival.cpus().0.max(1.0)).sum();
+            wanted <= member.allowed.len() as f64 + 0.1
+        };
+        let total: f64 = all().map(|group| group.cpus().0).sum();
+        total <= known.machine.capacity.0 + 0.1 && !alone(&slot[0]) && all().all(room)
+    };
+    let budget = study.rota.iter().map(|id| known.groups[id].pause_budget(settings)).min();
+    let most = (budget.unwrap_or_default().div_duration_f64(settings.tau / 2) as usize).max(2);
+    let mut slots: Partition = Vec::new();
+    for id in pending {
+        let shared = if alone(id) { None } else { slots.iter().position(|slot| fits(slot, id)) };
+        match shared {
+            Some(at) => slots[at].push(*id),
+            None if slots.len() < most => slots.push(vec![*id]),
+            None => {}
+        }
+    }
+    let placed: BTreeSet<GroupId> = slots.iter().flatten().copied().collect();
+    let mut rest = study.incumbent.clone();
+    rest.iter_mut().for_each(|slot| slot.retain(|id| !placed.contains(id)));
+    let window = |purpose| move |running| Window { running, length: settings.tau, purpose };
+    let rest = tidy(rest).into_iter().map(window(Purpose::Try));
+    slots.into_iter().map(window(Purpose::Evaluate)).chain(rest).collect()
+}
+
+pub(crate) fn trial(known: &Knowledge, slots: Partition) -> Cycle {
+    let window = |running: Vec<GroupId>| {
+        let length = match known.settings.search {
+            SearchMode::Exhaustive => known.settings.gamma.mul_f64(thesis_weight(known, &running)),
+            SearchMode::Auto => trial_length(known, &running),
+        };
+        Window { running, length, purpose: Purpose::Try }
+    };
+    slots.into_iter().map(window).collect()
+}
+
+/// How long each slot of the incumbent lasts, before pause limits shorten the cycle.
+pub(crate) fn lengths(known: &Knowledge, study: &Study) -> Vec<Duration> {
+    let (settings, slots) = (&known.settings, &study.incumbent);
+    let user = |id| known.groups[id].spec.user;
+    // Order is one user's choice, so it never makes another user's groups wait.
+    if settings.order == Order::Fifo && study.rota.iter().all(|id| user(id) == user(&study.rota[0]))
+    {
+        let budget = study.rota.iter().map(|id| known.groups[id].pause_budget(settings)).min();
+        let waiting = FIFO_TURN * slots.len() as u32;
+        let first = budget.unwrap_or_default().saturating_sub(waiting).max(FIFO_TURN);
+        return (0..slots.len()).map(|at| if at == 0 { first } else { FIFO_TURN }).collect();
+    }
+    let cycle = match settings.search {
+        SearchMode::Exhaustive if settings.schedule.is_empty() => {
+            slots.iter().map(|slot| thesis_weight(known, slot)).sum()
+        }
+        _ => slots.len() as f64,
+    };
+    match study.standing(known).filter(|_| settings.schedule.is_empty()) {
+        Some((Appraisal { shares, .. }, _)) => {
+            shares.iter().map(|share| settings.gamma.mul_f64(cycle * share)).collect()
+        }
+        None => vec![settings.gamma; slots.len()],
+    }
+}
+
+pub(crate) fn enforce(now: Duration, known: &Knowledge, study: &Study) -> Cycle {
+    let lengths = match &study.incumbent[..] {
+        [all] if is_due(now, known, all, 1) => vec![trial_length(known, all)],
+        [_] => vec![CHECK_EVERY],
+        _ => lengths(known, study),
+    };
+    let window = |(slot, length): (&Vec<GroupId>, Duration)| Window {
+        running: slot.clone(),
+        length,
+        purpose: Purpose::Enforce,
+    };
+    study.incumbent.iter().zip(lengths).map(window).collect()
+}
+
+/// Puts the most urgent slots first, and shortens all alike until every pause limit is met.
+pub(crate) fn fit(now: Duration, known: &Knowledge, mut cycle: Cycle) -> Cycle {
+    let least = |window: &Window, left: &dyn Fn(&GroupId) -> Duration| {
+        window.running.iter().map(left).min().unwrap_or(Duration::MAX)
+    };
+    let budget = |id: &GroupId| known.groups[id].pause_budget(&known.settings);
+    let left = |id: &GroupId| {
+        (known.groups[id].paused_since.unwrap_or(now) + budget(id)).saturating_sub(now)
+    };
+    cycle.make_contiguous().sort_by_cached_key(|window| least(window, &left));
+    let total: Duration = cycle.iter().map(|window| window.length).sum();
+    let (mut start, mut scale) = (Duration::ZERO, 1.0_f64);
+    for window in &cycle {
+        // A quotient of zeros is NaN, which `min` passes over.
+        scale = scale.min(least(window, &left).div_duration_f64(start));
+        scale = scale.min(least(window, &budget).div_duration_f64(total - window.length));
+        start += window.length;
+    }
+    for window in &mut cycle {
+        window.length = window.length.mul_f64(scale).max(SHORTEST);
+    }
+    cycle
+}

@@ -1,0 +1,158 @@
+//! What goes into the engine and what comes out. Traces store these types, so a change to their
+//! serialised form needs a new trace version.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::settings::{PAUSE_LIMITS, within};
+use crate::{CpuSet, Cpus, GroupId, Joules, Profile, SettingError};
+
+const LONGEST_NAME: usize = 64;
+
+/// The CPUs that we may use, and what can be measured on them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// Online, and within our affinity and cpuset.
+    pub cpus: CpuSet,
+    /// Their number, or our CPU quota if that is less.
+    pub capacity: Cpus,
+    /// Whether readings can carry profiles.
+    pub profiles: bool,
+}
+
+/// What a registration says about a group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GroupSpec {
+    /// What users call it.
+    pub name: String,
+    /// The uid that it belongs to.
+    pub user: u32,
+    /// Its claim to time, against other groups' weights.
+    pub weight: f64,
+    /// A pause limit of its own. The lower of this and the scheduler's holds.
+    #[serde(with = "humantime_serde")]
+    pub max_pause: Option<Duration>,
+    /// It is never paused.
+    pub never_pause: bool,
+}
+
+impl Default for GroupSpec {
+    fn default() -> Self {
+        Self { name: String::new(), user: 0, weight: 1.0, max_pause: None, never_pause: false }
+    }
+}
+
+impl GroupSpec {
+    /// A group of this name, with every default.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    /// Checks the name and the values. Names are plain, so they are safe in any report.
+    pub fn check(&self) -> Result<(), SettingError> {
+        let plain = |c: char| c.is_alphanumeric() || "._-@:".contains(c);
+        if !(1..=LONGEST_NAME).contains(&self.name.len()) || !self.name.chars().all(plain) {
+            let shown: String = self.name.chars().take(LONGEST_NAME).collect();
+            return Err(SettingError(format!(
+                "bad group name {shown:?}; use 1 to {LONGEST_NAME} letters, digits and . _ - @ :"
+            )));
+        }
+        within("weight", self.weight, 0.01..=100.0)?;
+        self.max_pause.map_or(Ok(()), |limit| within("max_pause", limit, PAUSE_LIMITS))
+    }
+}
+
+/// What one running group did in a window.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Reading {
+    /// CPU time, over all its threads.
+    pub cpu: Duration,
+    /// Time spent runnable but without a CPU. `None` unless read at both ends of the window.
+    pub wait: Option<Duration>,
+    /// Where it spent its CPU time. `None` if it was not sampled.
+    pub profile: Option<Profile>,
+    /// The growth of its own count of work. `None` if it keeps none, or that was unreadable.
+    pub progress: Option<f64>,
+    /// Where its busy threads may run. `None` if not looked up in this window.
+    pub allowed: Option<CpuSet>,
+    /// Whether it has a GPU open. `None` if not looked up in this window.
+    pub gpu: Option<bool>,
+}
+
+/// The measurements of one window.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Sample {
+    /// The [`Plan::window`] that was in force.
+    pub window: u64,
+    /// How long the window lasted.
+    pub length: Duration,
+    /// The groups that ran.
+    pub groups: BTreeMap<GroupId, Reading>,
+    /// The paused groups that were checked, and whether each had stayed paused.
+    pub pauses: BTreeMap<GroupId, bool>,
+    /// Time that the machine's CPUs were busy or stolen. `None` if it was not read.
+    pub busy: Option<Duration>,
+    /// Energy used by the whole machine. `None` if it cannot be read.
+    pub energy: Option<Joules>,
+}
+
+/// Something that the engine must know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// A group was registered, or more processes joined it.
+    Arrive(GroupId, GroupSpec),
+    /// A group ended or was let go.
+    Leave(GroupId),
+    /// Its owner is signalling a group (`true`), which must be left alone until they are done.
+    Hold(GroupId, bool),
+    /// A group could not be paused, for this reason.
+    Unpausable(GroupId, String),
+    /// The operator said `on` or `off`.
+    Enable(bool),
+    /// The operator asked for every pair of groups to be measured.
+    Survey,
+    /// The machine changed.
+    Machine(Machine),
+    /// A window ended.
+    Sample(Sample),
+    /// There is time for a step of search.
+    Think,
+}
+
+/// Sends each CPU of `from` to the CPU of `to` that has the same rank.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    /// Where the group had pinned itself.
+    pub from: CpuSet,
+    /// Where it is to run.
+    pub to: CpuSet,
+}
+
+/// The whole wanted state. Whatever it leaves out returns to how it was.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Tags the sample that ends this window.
+    pub window: u64,
+    /// When that sample is due.
+    pub until: Duration,
+    /// The groups to pause.
+    pub paused: BTreeSet<GroupId>,
+    /// The groups to run on other CPUs.
+    pub moves: BTreeMap<GroupId, Move>,
+    /// Whether the window is measured in full: profiles, machine load and every pause.
+    pub measure: bool,
+    /// Whether the engine would use an [`Event::Think`].
+    pub thinking: bool,
+}

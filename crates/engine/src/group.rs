@@ -1,0 +1,143 @@
+//! One group's state: what it asks of the machine, and whether it may be paused.
+
+use std::time::Duration;
+
+use crate::solo::{Solo, Trust};
+use crate::{CpuSet, Cpus, GroupSpec, Machine, Meter, Move, Reading, Settings};
+
+/// The time constant, in seconds, of the averages of usage and demand.
+const SMOOTHING: f64 = 0.3;
+/// A group fills its CPUs if it uses this part of them, and more than one.
+const FILLS: f64 = 0.8;
+pub(crate) const WIDE: Cpus = Cpus(1.25);
+/// After this many pauses in a row that did not hold, a group is left alone for a while.
+const FAILED_PAUSES: u32 = 3;
+const RESPITE: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub spec: GroupSpec,
+    pub allowed: CpuSet,
+    pub moved: Option<Move>,
+    pub solo: Solo,
+    /// CPU time that it gets under plain Linux.
+    pub usage: Cpus,
+    /// CPU time that it would take: what it gets, and what it waits for.
+    pub demand: Option<Cpus>,
+    /// Whether it reports its own progress.
+    pub counts: bool,
+    /// Measured windows in a row that did not look like the ones before.
+    pub surprises: u32,
+    pub grace_until: Duration,
+    pub held: bool,
+    pub paused_since: Option<Duration>,
+    pub paused_total: Duration,
+    pub longest_pause: Duration,
+    gpu: bool,
+    failed_pauses: u32,
+    unpausable: Option<(Duration, String)>,
+}
+
+impl Group {
+    pub fn new(spec: GroupSpec, allowed: CpuSet, grace_until: Duration) -> Self {
+        Self {
+            spec,
+            allowed,
+            moved: None,
+            solo: Solo::default(),
+            usage: Cpus(0.0),
+            demand: None,
+            counts: false,
+            surprises: 0,
+            grace_until,
+            held: false,
+            paused_since: None,
+            paused_total: Duration::ZERO,
+            longest_pause: Duration::ZERO,
+            gpu: false,
+            failed_pauses: 0,
+            unpausable: None,
+        }
+    }
+
+    /// Takes in any window in which it ran. `plain` says that no group was paused.
+    pub fn observe(&mut self, reading: &Reading, seconds: f64, plain: bool, in_rota: bool) {
+        self.gpu = reading.gpu.unwrap_or(self.gpu);
+        self.counts = reading.progress.is_some();
+        let blend = match self.demand {
+            Some(_) => 1.0 - (-seconds / SMOOTHING).exp(),
+            None => 1.0,
+        };
+        let towards = |old: Cpus, time: Duration| {
+            Cpus(old.0 + blend * (time.as_secs_f64() / seconds - old.0))
+        };
+        if plain {
+            self.usage = towards(self.usage, reading.cpu);
+        }
+        // In a crowd, CPU time alone understates demand.
+        if reading.wait.is_some() || !(plain || in_rota) || self.demand.is_none() {
+            let wanted = reading.cpu + reading.wait.unwrap_or_default();
+            self.demand = Some(towards(self.demand.unwrap_or_default(), wanted));
+        }
+    }
+
+    /// What it uses alone, or until that is known, what it asks for.
+    pub fn cpus(&self) -> Cpus {
+        Cpus(self.solo.cpus().or(self.demand).unwrap_or_default().0.max(1e-3))
+    }
+
+    pub fn meter(&self, settings: &Settings) -> Meter {
+        self.solo.meter(settings.meter)
+    }
+
+    pub fn is_evaluated(&self) -> bool {
+        self.solo.trust != Trust::Pending
+    }
+
+    pub fn fills_its_cpus(&self, machine: &Machine) -> bool {
+        let room = machine.capacity.0.min(self.allowed.len() as f64);
+        self.cpus() > WIDE && self.cpus().0 >= FILLS * room
+    }
+
+    /// The longest that a pause may be planned for. The margin is for a switch that comes late.
+    pub fn pause_budget(&self, settings: &Settings) -> Duration {
+        let limit = self.spec.max_pause.unwrap_or(Duration::MAX).min(settings.max_pause);
+        limit - (limit / 10).max(Duration::from_millis(20))
+    }
+
+    pub fn set_paused(&mut self, now: Duration, paused: bool) {
+        if paused {
+            self.paused_since.get_or_insert(now);
+        } else if let Some(since) = self.paused_since.take() {
+            self.paused_total += now.saturating_sub(since);
+            self.longest_pause = self.longest_pause.max(now.saturating_sub(since));
+        }
+    }
+
+    pub fn note_pause(&mut self, now: Duration, held: bool) {
+        self.failed_pauses = if held { 0 } else { self.failed_pauses + 1 };
+        if self.failed_pauses >= FAILED_PAUSES {
+            self.give_up(now, "it does not stay paused; something else may be resuming it".into());
+        }
+    }
+
+    pub fn give_up(&mut self, now: Duration, reason: String) {
+        self.unpausable = Some((now + RESPITE, format!("not pausable: {reason}")));
+    }
+
+    /// Why it must not be paused now, if it must not.
+    pub fn exemption(&self, now: Duration, settings: &Settings) -> Option<&str> {
+        let by_default = settings.schedule.is_empty();
+        match &self.unpausable {
+            _ if self.spec.never_pause => Some("registered as never to be paused"),
+            _ if self.held => Some("its owner has suspended it, or is signalling it"),
+            Some((until, reason)) if now < *until => Some(reason),
+            _ if now < self.grace_until => Some("it has just started"),
+            _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),
+            _ if by_default && self.demand.unwrap_or_default().0 < settings.min_cpus => {
+                Some("it uses next to no CPU")
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,309 @@
+//! Turns measured windows into knowledge (solo references, the ledger, the model), notices when
+//! that knowledge stops being true, and answers "how would this slot run?".
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use partitioner::{Member, Model, SlotTerms};
+
+use crate::cycle::{Purpose, Window};
+use crate::group::Group;
+use crate::ledger::{Average, Ledger};
+use crate::solo::{Solo, Trust};
+use crate::{Cpus, GroupId, Machine, Meter, Sample, Settings, Speed, Watts};
+
+/// Windows that a slot's averages remember.
+const MEMORY: f64 = 16.0;
+/// The model gets a slot's first few windows. More would crowd out the rarely seen slots.
+const MODEL_WINDOWS: u32 = 4;
+/// One window of one group is never taken to be more exact than this.
+const LEAST_NOISE: f64 = 0.04;
+/// How wrong the model is taken to be, before and however long after it has been checked.
+const FIRST_MODEL_ERROR: f64 = 0.08;
+const MOST_MODEL_ERROR: f64 = 0.15;
+/// A window is a surprise if a speed is off by this part, and by this many useful CPUs.
+const SURPRISE: f64 = 0.35;
+const SURPRISE_CPUS: f64 = 0.15;
+/// Outside load has changed if it moved by this many CPUs, and by this part of the machine.
+const DISTURBANCE_CPUS: f64 = 0.35;
+const DISTURBANCE_SHARE: f64 = 0.05;
+
+/// How a slot runs, as measured or else as predicted.
+pub(crate) struct Estimate {
+    pub speeds: Vec<Speed>,
+    pub terms: SlotTerms,
+    /// The standard error of `terms.useful`, as a part of it.
+    pub noise: f64,
+    /// Zero for a prediction.
+    pub windows: u32,
+    pub cpus: Option<Cpus>,
+    pub power: Option<Watts>,
+    pub assumed: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Knowledge {
+    pub settings: Settings,
+    pub machine: Machine,
+    pub groups: BTreeMap<GroupId, Group>,
+    pub ledger: Ledger,
+    pub model: Model,
+    /// CPU time of unregistered processes, and steal time.
+    pub outside: Option<Cpus>,
+    /// Something known has stopped being true. The study clears this.
+    pub changed: bool,
+    pub discarded: u64,
+    /// What a slot that has never run is taken to draw.
+    power: Average,
+    /// The mean square of the model's errors on slots that it had not seen.
+    model_error: f64,
+    /// Load that no rota group could push aside even when alone.
+    background: Average,
+}
+
+impl Knowledge {
+    pub fn new(settings: Settings, machine: Machine) -> Self {
+        let mut model = Model::new(machine.cpus.len());
+        model.set_capacity(machine.cpus.len(), machine.capacity);
+        Self {
+            settings,
+            machine,
+            model,
+            groups: BTreeMap::new(),
+            ledger: Ledger::default(),
+            outside: None,
+            changed: false,
+            discarded: 0,
+            power: Average::default(),
+            model_error: FIRST_MODEL_ERROR.powi(2),
+            background: Average::default(),
+        }
+    }
+
+    /// Forgets how a group ran in company.
+    pub fn forget(&mut self, id: GroupId) {
+        self.ledger.forget(id);
+        self.model.forget(id);
+        self.changed = true;
+    }
+
+    /// Forgets how a group ran at all.
+    pub fn reset(&mut self, id: GroupId) {
+        self.forget(id);
+        if let Some(group) = self.groups.get_mut(&id) {
+            group.solo = Solo::default();
+        }
+    }
+
+    pub fn reset_all(&mut self) {
+        self.groups.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.reset(id));
+        self.background = Average::default();
+    }
+
+    pub fn recheck(&mut self, groups: &[GroupId]) {
+        for id in groups {
+            if self.groups[id].solo.trust == Trust::Tied {
+                self.forget(*id);
+            }
+            self.groups.entry(*id).and_modify(|group| group.solo.recheck());
+        }
+    }
+
+    /// Learns from a window that ran as planned and was measured in full.
+    pub fn absorb(&mut self, now: Duration, window: &Window, sample: &Sample) {
+        let (slot, seconds) = (&window.running, sample.length.as_secs_f64());
+        if !slot.iter().all(|id| sample.groups.contains_key(id)) {
+            return;
+        }
+        let used: f64 = slot.iter().map(|id| sample.groups[id].cpu.as_secs_f64()).sum();
+        let outside = sample.busy.map(|busy| (busy.as_secs_f64() - used).max(0.0) / seconds);
+        if outside.is_some_and(|outside| self.disturbed(slot, outside)) {
+            self.discarded += 1;
+            return;
+        }
+        let alone = window.purpose == Purpose::Evaluate || slot.len() == 1;
+        if alone {
+            self.background.add(outside.unwrap_or(0.0), MEMORY);
+            let cpus = self.machine.cpus.len();
+            let left = (cpus as f64 - self.background.mean).max(0.5);
+            self.model.set_capacity(cpus, Cpus(left.min(self.machine.capacity.0)));
+            let doubts = slot.iter().filter(|&&id| !self.learn_alone(id, window.purpose, sample));
+            if doubts.count() > 0 {
+                return;
+            }
+        }
+        let Some((outputs, assumed)) = self.outputs(slot, sample, alone) else { return };
+        if !alone && window.purpose == Purpose::Enforce && self.surprised(slot, &outputs) {
+            return;
+        }
+        let speeds: Vec<Speed> =
+            slot.iter().zip(&outputs).map(|(id, &output)| self.speed(id, output)).collect();
+        let useful = self.terms(slot, &speeds).useful.0;
+        self.teach_model(slot, &speeds, useful);
+
+        let memory = if self.settings.measure { f64::INFINITY } else { MEMORY };
+        let record = self.ledger.entry(slot);
+        record.outputs.iter_mut().zip(outputs).for_each(|(mean, now)| mean.add(now, memory));
+        record.cpus.add(used / seconds, memory);
+        record.useful.add(useful, memory);
+        record.outside.add(outside.unwrap_or(0.0), memory);
+        if let Some(energy) = sample.energy.filter(|energy| energy.0 > 0.0) {
+            record.watts.add(energy.0 / seconds, memory);
+            self.power.add(energy.0 / seconds, MEMORY);
+        }
+        (record.assumed, record.measured_at) = (assumed, now);
+        record.windows += 1;
+    }
+
+    /// Outside load depends on who runs, so it is compared with the same slot's earlier windows.
+    /// One odd window is discarded. Two in a row mean that the machine has changed.
+    fn disturbed(&mut self, slot: &[GroupId], outside: f64) -> bool {
+        let Some(usual) = self.ledger.get(slot).map(|record| record.outside) else { return false };
+        let limit = DISTURBANCE_CPUS.max(DISTURBANCE_SHARE * self.machine.capacity.0);
+        let odd = (outside - usual.mean).abs() > limit.max(3.0 * usual.variance.sqrt());
+        let again = std::mem::replace(&mut self.ledger.entry(slot).disturbed, odd);
+        if odd && again {
+            self.reset_all();
+        }
+        odd
+    }
+
+    /// Returns whether the window is fit to record.
+    fn learn_alone(&mut self, id: GroupId, purpose: Purpose, sample: &Sample) -> bool {
+        let (reading, seconds) = (&sample.groups[&id], sample.length.as_secs_f64());
+        let Some(group) = self.groups.get_mut(&id) else { return false };
+        if group.solo.trust == Trust::Tied {
+            return true;
+        }
+        let agrees = group.solo.agrees(reading, seconds);
+        let settled = group.solo.trust == Trust::Firm && purpose != Purpose::Evaluate;
+        group.surprises = if agrees || !settled { 0 } else { group.surprises + 1 };
+        if group.surprises == 1 {
+            return false;
+        }
+        group.surprises = 0;
+        let mut holds = group.solo.learn(reading, seconds, agrees);
+        let cpus = group.cpus();
+        if settled && !agrees {
+            // Its figures under plain Linux belong to the phase that has just ended.
+            (group.demand, group.usage) = (Some(cpus), Cpus(0.0));
+        } else if group.is_evaluated() && cpus.0 < group.usage.0 / 2.0 {
+            group.solo = Solo::tied(group.demand.unwrap_or(group.usage));
+            holds = false;
+        } else if group.is_evaluated() && cpus.0 < self.settings.min_cpus {
+            group.demand = Some(cpus);
+        }
+        if !holds {
+            self.forget(id);
+        }
+        holds
+    }
+
+    /// Each member's work per second, and whether any of those figures is assumed.
+    fn outputs(&self, slot: &[GroupId], sample: &Sample, alone: bool) -> Option<(Vec<f64>, bool)> {
+        let mut assumed = false;
+        let output = |id| {
+            let group = self.groups.get(id).filter(|group| group.is_evaluated())?;
+            let meter = match group.meter(&self.settings) {
+                // Alone, it waits no more than its reference does.
+                Meter::Profile if alone => Meter::Cpu,
+                meter => meter,
+            };
+            let suspect = meter == Meter::Proc && !alone && group.fills_its_cpus(&self.machine);
+            assumed |= suspect;
+            group.solo.output_of(meter, &sample.groups[id], sample.length.as_secs_f64(), suspect)
+        };
+        let outputs = slot.iter().map(output).collect::<Option<_>>()?;
+        Some((outputs, assumed))
+    }
+
+    /// Whether a window of the enforced partition is unlike that slot's past. Three such windows
+    /// in a row are a change of phase.
+    fn surprised(&mut self, slot: &[GroupId], outputs: &[f64]) -> bool {
+        let Some(record) = self.ledger.get(slot) else { return false };
+        let mut changed = Vec::new();
+        let mut any = false;
+        for ((id, usual), output) in slot.iter().zip(&record.outputs).zip(outputs) {
+            let Some(group) = self.groups.get_mut(id) else { continue };
+            let one_cpu = group.solo.output(group.meter(&self.settings)) / group.cpus().0;
+            let least = SURPRISE_CPUS * one_cpu * (2.0 / slot.len() as f64).min(1.0);
+            let limit = (SURPRISE * usual.mean).max(3.0 * usual.variance.sqrt()).max(least);
+            let odd = usual.weight >= 3.0 && (output - usual.mean).abs() > limit;
+            group.surprises = if odd { group.surprises + 1 } else { 0 };
+            any |= odd;
+            if group.surprises >= 3 {
+                group.surprises = 0;
+                changed.push(*id);
+            }
+        }
+        self.recheck(&changed);
+        changed.into_iter().for_each(|id| self.forget(id));
+        any
+    }
+
+    fn teach_model(&mut self, slot: &[GroupId], speeds: &[Speed], useful: f64) {
+        let windows = self.ledger.windows(slot);
+        if windows >= MODEL_WINDOWS {
+            return;
+        }
+        self.introduce(slot);
+        // A crowded slot's first window is a surprise by design, and no guide to the others.
+        if windows == 0
+            && slot.len() > 1
+            && let Some(predicted) = self.estimate(slot)
+            && predicted.terms.demand.0 < 1.5 * self.machine.capacity.0
+        {
+            let error = (useful / predicted.terms.useful.0).ln().abs().min(MOST_MODEL_ERROR);
+            self.model_error += (error * error - self.model_error) / 8.0;
+        }
+        self.model.observe(&slot.iter().copied().zip(speeds.iter().copied()).collect::<Vec<_>>());
+    }
+
+    /// Brings the model's idea of these groups' sizes and CPUs up to date.
+    pub fn introduce(&mut self, groups: &[GroupId]) {
+        for id in groups {
+            self.model.set_group(*id, self.groups[id].cpus(), &self.groups[id].allowed);
+        }
+    }
+
+    fn speed(&self, id: &GroupId, output: f64) -> Speed {
+        let group = &self.groups[id];
+        Speed(output / group.solo.output(group.meter(&self.settings)))
+    }
+
+    pub fn member(&self, id: &GroupId, speed: Speed) -> Member {
+        Member { solo: self.groups[id].cpus(), speed, weight: self.groups[id].spec.weight }
+    }
+
+    fn terms(&self, slot: &[GroupId], speeds: &[Speed]) -> SlotTerms {
+        SlotTerms::of(slot.iter().zip(speeds).map(|(id, &speed)| self.member(id, speed)))
+    }
+
+    pub fn has_energy(&self) -> bool {
+        self.power.weight > 0.0
+    }
+
+    /// `None` until every member has been evaluated.
+    pub fn estimate(&self, slot: &[GroupId]) -> Option<Estimate> {
+        let typical = self.has_energy().then_some(Watts(self.power.mean));
+        let Some(record) = self.ledger.get(slot) else {
+            let speeds = self.model.predictor(slot)?.speeds(&(0..slot.len()).collect::<Vec<_>>());
+            let (terms, noise) = (self.terms(slot, &speeds), self.model_error.sqrt());
+            let (windows, cpus, assumed) = (0, None, false);
+            return Some(Estimate { speeds, terms, noise, windows, cpus, power: typical, assumed });
+        };
+        let speeds: Vec<Speed> =
+            slot.iter().zip(&record.outputs).map(|(id, out)| self.speed(id, out.mean)).collect();
+        let terms = self.terms(slot, &speeds);
+        let least = LEAST_NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
+        Some(Estimate {
+            noise: record.useful.error(least) / terms.useful.0.max(1e-3),
+            speeds,
+            terms,
+            windows: record.windows,
+            cpus: Some(Cpus(record.cpus.mean)),
+            power: (record.watts.weight > 0.0).then_some(Watts(record.watts.mean)).or(typical),
+            assumed: record.assumed,
+        })
+    }
+}

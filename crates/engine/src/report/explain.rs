@@ -1,0 +1,117 @@
+//! Every partition that was tried for the present groups, with its score and terms.
+
+use std::collections::BTreeMap;
+
+use partitioner::score;
+use serde::{Deserialize, Serialize};
+
+use crate::appraisal::Appraisal;
+use crate::{Cpus, Engine, Objective, Speed, Watts};
+
+/// One partition's figures.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Trial {
+    /// Its slots. One slot is plain Linux.
+    pub schedule: Vec<Vec<String>>,
+    /// Each slot's part of the time.
+    pub shares: Vec<f64>,
+    /// Whether it is the one enforced.
+    pub chosen: bool,
+    /// CPU usage x useful work / energy, over one second.
+    pub score: f64,
+    /// The score's standard error, as a part of it.
+    pub noise: f64,
+    /// CPU time used, as a fraction of the machine.
+    pub cpu_usage: Option<f64>,
+    /// Work per CPU-second, against running alone.
+    pub useful_work: Option<f64>,
+    /// The sum of speed x solo CPUs.
+    pub useful_cpus: Cpus,
+    /// `None` where energy cannot be read.
+    pub watts: Option<Watts>,
+    /// Each group's speed over a whole cycle.
+    pub speeds: BTreeMap<String, Speed>,
+    /// Each group's speed under plain Linux over its speed here. `max_slowdown` bounds it.
+    pub slowdowns: BTreeMap<String, f64>,
+    /// Measured windows of its least measured slot.
+    pub windows: u32,
+    /// False if some figure is predicted, or assumed for want of a meter.
+    pub measured: bool,
+    /// The rule that forbids it, if one does.
+    pub rejected: Option<String>,
+}
+
+/// Why the schedule is what it is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// In a sentence.
+    pub reason: String,
+    /// Whether the schedule is a single slot.
+    pub plain_linux_kept: bool,
+    /// What is maximised.
+    pub objective: Objective,
+    /// What the score is divided by: `energy`, or `time` where that cannot be read.
+    pub denominator: String,
+    /// The most that a group may lose against plain Linux.
+    pub max_slowdown: f64,
+    /// Plain Linux first, then the others by falling score.
+    pub trials: Vec<Trial>,
+    /// Windows thrown away because outside load or the groups changed, or a pause did not hold.
+    pub discarded_windows: u64,
+    /// Groups that are never paused at present, and why.
+    pub exempt: BTreeMap<String, String>,
+}
+
+impl Engine {
+    /// Why the schedule is what it is.
+    pub fn explain(&self) -> Explanation {
+        let (known, study) = (&self.known, &self.study);
+        let mut trials = Vec::new();
+        if let Some((ours, linux)) = study.standing(known) {
+            let others = study.tried.iter().filter(|slots| **slots != ours.slots);
+            let mut rotas: Vec<Appraisal> =
+                others.filter_map(|slots| Appraisal::of(known, slots, Some(&linux))).collect();
+            rotas.extend((ours.slots.len() > 1).then_some(ours));
+            trials = [&linux].into_iter().chain(&rotas).map(|a| self.trial(a, &linux)).collect();
+            trials[1..].sort_by(|a: &Trial, b| b.score.total_cmp(&a.score));
+        }
+        let exempt = known.groups.values().filter_map(|group| {
+            Some((group.spec.name.clone(), group.exemption(self.now, &known.settings)?.to_owned()))
+        });
+        Explanation {
+            reason: self.reason(),
+            plain_linux_kept: study.incumbent.len() <= 1,
+            objective: known.settings.objective,
+            denominator: if known.has_energy() { "energy" } else { "time" }.to_owned(),
+            max_slowdown: known.settings.max_slowdown,
+            trials,
+            discarded_windows: known.discarded,
+            exempt: exempt.collect(),
+        }
+    }
+
+    fn trial(&self, judged: &Appraisal, linux: &Appraisal) -> Trial {
+        let capacity = self.known.machine.capacity.0;
+        let speeds = judged.speeds.iter();
+        let slowdown =
+            |(id, speed): (_, &Speed)| (self.name(id), linux.speeds[id].0 / speed.0.max(1e-3));
+        Trial {
+            schedule: self.names(&judged.slots),
+            shares: judged.shares.clone(),
+            chosen: judged.slots == self.study.incumbent,
+            score: score(judged.useful, judged.power) / capacity,
+            noise: judged.noise,
+            cpu_usage: judged.cpus.map(|cpus| cpus.0 / capacity),
+            useful_work: judged.cpus.map(|cpus| judged.useful.0 / cpus.0.max(1e-3)),
+            useful_cpus: judged.useful,
+            watts: judged.power,
+            speeds: speeds.clone().map(|(id, speed)| (self.name(id), *speed)).collect(),
+            slowdowns: speeds.map(slowdown).collect(),
+            windows: judged.windows,
+            measured: judged.windows > 0 && !judged.assumed,
+            rejected: judged.flaw.clone(),
+        }
+    }
+}

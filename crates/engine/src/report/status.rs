@@ -1,0 +1,274 @@
+//! What runs when, and why, in brief.
+
+use serde::{Deserialize, Serialize};
+
+use crate::contention::misplaced;
+use crate::cycle::{self, Purpose};
+use crate::group::Group;
+use crate::solo::Trust;
+use crate::{CpuSet, Cpus, Engine, GroupId, Meter, Speed};
+
+/// What the engine is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Phase {
+    /// No groups.
+    Idle,
+    /// The operator said `off`.
+    Off,
+    /// Watching for contention, and pausing nothing.
+    Observing,
+    /// Running groups alone.
+    Evaluating,
+    /// Trying partitions.
+    Trying,
+    /// Keeping to the best partition, which may be plain Linux.
+    Enforcing,
+}
+
+/// The enforced partition's work per second over plain Linux's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Gain {
+    /// `None` if the meter could not measure it.
+    pub ratio: Option<f64>,
+    /// The standard error of `ratio`.
+    pub error: Option<f64>,
+    /// Seconds since plain Linux was last measured.
+    pub age_s: f64,
+}
+
+/// One group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GroupStatus {
+    /// Its identity.
+    pub id: GroupId,
+    /// Its name.
+    pub name: String,
+    /// Its owner's uid.
+    pub user: u32,
+    /// Its weight.
+    pub weight: f64,
+    /// Whether we are pausing it now.
+    pub paused: bool,
+    /// Why it is never paused at present, if it is not.
+    pub exempt: Option<String>,
+    /// The meter that measures it, once it has been evaluated.
+    pub meter: Option<String>,
+    /// Where it may run.
+    pub allowed_cpus: CpuSet,
+    /// CPU time that it gets or waits for.
+    pub demand_cpus: Option<Cpus>,
+    /// CPU time that it uses alone.
+    pub solo_cpus: Option<Cpus>,
+    /// Its measured speed under the enforced partition.
+    pub speed: Option<Speed>,
+    /// All its finished pauses.
+    pub paused_s: f64,
+    /// The longest of them.
+    pub longest_pause_s: f64,
+}
+
+/// The engine's state. `G` lets the daemon add what only it knows about a group.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Status<G = GroupStatus> {
+    /// What it is doing.
+    pub phase: Phase,
+    /// Why the schedule is what it is.
+    pub reason: String,
+    /// The meter for groups that have none of their own.
+    pub meter: String,
+    /// Oldest first.
+    pub groups: Vec<G>,
+    /// The enforced partition. A group that is never paused is in every slot.
+    pub schedule: Vec<Vec<String>>,
+    /// Each slot's part of the time.
+    pub shares: Vec<f64>,
+    /// `None` while plain Linux is kept.
+    pub gain: Option<Gain>,
+    /// The groups that compete for CPUs and could take turns.
+    pub contending: Vec<String>,
+    /// The CPUs that we may use.
+    pub machine_cpus: Cpus,
+    /// CPU time of unregistered processes, and steal time.
+    pub unregistered_cpus: Option<Cpus>,
+    /// Time spent on evaluation and trials.
+    pub exploring_s: f64,
+    /// Cycles of a partition run as a trial.
+    pub trial_rounds: u64,
+    /// What else the user should know.
+    pub notes: Vec<String>,
+}
+
+impl<G> Status<G> {
+    /// The same status with other records of its groups.
+    pub fn map_groups<H>(self, convert: impl FnOnce(Vec<G>) -> Vec<H>) -> Status<H> {
+        Status {
+            groups: convert(self.groups),
+            phase: self.phase,
+            reason: self.reason,
+            meter: self.meter,
+            schedule: self.schedule,
+            shares: self.shares,
+            gain: self.gain,
+            contending: self.contending,
+            machine_cpus: self.machine_cpus,
+            unregistered_cpus: self.unregistered_cpus,
+            exploring_s: self.exploring_s,
+            trial_rounds: self.trial_rounds,
+            notes: self.notes,
+        }
+    }
+}
+
+fn word(meter: Meter) -> String {
+    format!("{meter:?}").to_lowercase()
+}
+
+impl Engine {
+    /// What it is doing.
+    pub fn phase(&self) -> Phase {
+        let studying = self.study.open && self.known.settings.schedule.is_empty();
+        match self.window.purpose {
+            _ if !self.enabled => Phase::Off,
+            _ if self.known.groups.is_empty() => Phase::Idle,
+            _ if self.study.rota.is_empty() => Phase::Observing,
+            Purpose::Evaluate => Phase::Evaluating,
+            _ if studying || self.survey > 0 => Phase::Trying,
+            _ => Phase::Enforcing,
+        }
+    }
+
+    /// What runs when.
+    pub fn status(&self) -> Status {
+        let (known, study) = (&self.known, &self.study);
+        let mut slots = study.incumbent.clone();
+        slots.resize(slots.len().max(known.groups.len().min(1)), Vec::new());
+        for slot in &mut slots {
+            slot.extend(known.groups.keys().filter(|id| study.rota.binary_search(id).is_err()));
+            slot.sort();
+        }
+        let lengths: Vec<f64> = match slots.len() {
+            0 | 1 => vec![1.0; slots.len()],
+            _ => cycle::lengths(known, study).iter().map(|length| length.as_secs_f64()).collect(),
+        };
+        let shares: Vec<f64> = lengths.iter().map(|l| l / lengths.iter().sum::<f64>()).collect();
+        let speed = |id: &GroupId| {
+            let at = study.incumbent.iter().position(|slot| slot.contains(id))?;
+            let estimate = known.estimate(&study.incumbent[at])?;
+            let own = estimate.speeds[study.incumbent[at].binary_search(id).ok()?];
+            (estimate.windows > 0 && !estimate.assumed).then(|| Speed(own.0 * shares[at]))
+        };
+        let groups = known.groups.iter().map(|(id, group)| self.describe(*id, group, speed(id)));
+        Status {
+            phase: self.phase(),
+            reason: self.reason(),
+            meter: word(match known.settings.meter {
+                Meter::Auto if known.machine.profiles => Meter::Profile,
+                Meter::Auto => Meter::Proc,
+                chosen => chosen,
+            }),
+            groups: groups.collect(),
+            schedule: self.names(&slots),
+            shares,
+            gain: self.gain(),
+            contending: self.contending.iter().map(|id| self.name(id)).collect(),
+            machine_cpus: known.machine.capacity,
+            unregistered_cpus: known.outside,
+            exploring_s: study.budget.spent.as_secs_f64(),
+            trial_rounds: study.rounds,
+            notes: self.notes(),
+        }
+    }
+
+    fn describe(&self, id: GroupId, group: &Group, speed: Option<Speed>) -> GroupStatus {
+        GroupStatus {
+            id,
+            name: group.spec.name.clone(),
+            user: group.spec.user,
+            weight: group.spec.weight,
+            paused: group.paused_since.is_some(),
+            exempt: group.exemption(self.now, &self.known.settings).map(str::to_owned),
+            meter: group.is_evaluated().then(|| word(group.meter(&self.known.settings))),
+            allowed_cpus: group.allowed.clone(),
+            demand_cpus: group.demand,
+            solo_cpus: group.solo.cpus(),
+            speed,
+            paused_s: group.paused_total.as_secs_f64(),
+            longest_pause_s: group.longest_pause.as_secs_f64(),
+        }
+    }
+
+    fn gain(&self) -> Option<Gain> {
+        let (ours, linux) = self.study.standing(&self.known)?;
+        let since = self.known.ledger.get(&self.study.rota)?.measured_at;
+        let ratio = (!ours.assumed && !linux.assumed).then_some(ours.useful.0 / linux.useful.0);
+        (ours.slots.len() > 1 && ours.windows > 0).then(|| Gain {
+            ratio,
+            error: ratio.map(|ratio| ratio * ours.noise.hypot(linux.noise)),
+            age_s: self.now.saturating_sub(since).as_secs_f64(),
+        })
+    }
+
+    pub(super) fn reason(&self) -> String {
+        let settings = &self.known.settings;
+        let text = match self.phase() {
+            Phase::Idle => "no groups are registered",
+            Phase::Off => "plain Linux is kept: switched off",
+            Phase::Observing if !self.contending.is_empty() => {
+                "plain Linux is kept: these groups contend, but this is a dry run"
+            }
+            Phase::Observing => "plain Linux is kept: no two groups that may be paused contend",
+            _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
+            Phase::Evaluating => "the groups contend, so each is being measured alone",
+            Phase::Trying => "the groups contend, so partitions are being tried",
+            Phase::Enforcing if self.study.incumbent.len() == 1 => {
+                "plain Linux is kept: no partition beat it by more than the noise and min_gain"
+            }
+            Phase::Enforcing if self.gain().is_some_and(|gain| gain.ratio.is_none()) => {
+                "groups that fill their CPUs take turns, which costs little; the gain is unmeasured"
+            }
+            Phase::Enforcing => "this partition scored best, and beat plain Linux",
+        };
+        text.to_owned()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let known = &self.known;
+        let mut notes = Vec::new();
+        if known.settings.dry_run {
+            notes.push(
+                "a dry run sees who waits for a CPU, but cannot know speeds, the best partition \
+                 or the gain: those need each group to run alone"
+                    .to_owned(),
+            );
+        }
+        if let Some((id, to)) =
+            misplaced(&known.machine, &known.groups, known.outside.unwrap_or_default())
+        {
+            notes.push(format!(
+                "{} is pinned to CPUs {} with others, while CPUs {} are free; --spread moves it",
+                self.name(&id),
+                to.from,
+                to.to
+            ));
+        }
+        for group in known.groups.values() {
+            let name = &group.spec.name;
+            if let Some(moved) = &group.moved {
+                notes.push(format!("{name} was moved from CPUs {} to {}", moved.from, moved.to));
+            }
+            notes.extend(match group.solo.trust {
+                Trust::Tied => Some(format!("{name} stalls when alone: it waits on another group")),
+                Trust::Unsteady => Some(format!(
+                    "{name} differs from one window to the next, so only its CPU time is used"
+                )),
+                Trust::Pending | Trust::Firm => None,
+            });
+        }
+        notes
+    }
+}

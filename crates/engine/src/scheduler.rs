@@ -1,0 +1,300 @@
+//! The state machine: takes an event, moves to the next window when one ends, and returns the plan.
+
+use std::time::Duration;
+
+use crate::contention::{Demand, misplaced};
+use crate::cycle::{self, Cycle, Purpose, Window};
+use crate::group::Group;
+use crate::knowledge::Knowledge;
+use crate::study::{Next, Study, tidy};
+use crate::{
+    Cpus, Event, GroupId, Machine, Partition, Plan, Sample, SearchMode, Settings, arbiter,
+};
+
+/// How often groups are looked at while they do not contend.
+const WATCH: Duration = Duration::from_millis(500);
+/// How long after its grace period a new group is watched closely.
+const YOUTH: Duration = Duration::from_secs(2);
+/// Windows of each pair in a survey, and the cycles that it may take for each of them.
+const SURVEY_WINDOWS: u32 = 4;
+const SURVEY_PATIENCE: usize = 3;
+
+/// The scheduler. Time is whatever the caller counts from, and must not run backwards.
+#[derive(Debug)]
+pub struct Engine {
+    pub(crate) known: Knowledge,
+    pub(crate) study: Study,
+    pub(crate) window: Window,
+    pub(crate) enabled: bool,
+    /// The groups that contend and could be paused. In a dry run they never join the rota.
+    pub(crate) contending: Vec<GroupId>,
+    /// Cycles left to a survey of all pairs.
+    pub(crate) survey: usize,
+    pub(crate) now: Duration,
+    pub(crate) plan: Plan,
+    cycle: Cycle,
+    /// The window has not run as planned, so it teaches nothing.
+    spoiled: bool,
+}
+
+impl Engine {
+    /// An engine with no groups. The settings must have passed [`Settings::check`].
+    pub fn new(settings: Settings, machine: Machine) -> Self {
+        Self {
+            known: Knowledge::new(settings, machine),
+            study: Study::default(),
+            window: Window::default(),
+            enabled: true,
+            contending: Vec::new(),
+            survey: 0,
+            now: Duration::ZERO,
+            plan: Plan::default(),
+            cycle: Cycle::new(),
+            spoiled: false,
+        }
+    }
+
+    /// The plan in force.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Takes in an event. The caller applies the plan, and sends a sample at its `until`.
+    pub fn step(&mut self, now: Duration, event: Event) -> &Plan {
+        self.now = now;
+        match event {
+            Event::Think => self.study.think(&self.known),
+            Event::Sample(sample) => {
+                self.learn(&sample);
+                self.regroup();
+                self.begin_window();
+                self.arbitrate();
+            }
+            change => {
+                self.change(change);
+                self.regroup();
+                self.cycle.clear();
+                (self.spoiled, self.plan.until) = (true, now);
+                self.arbitrate();
+            }
+        }
+        self.plan.thinking = self.study.wants_thought();
+        &self.plan
+    }
+
+    fn change(&mut self, event: Event) {
+        let (now, known) = (self.now, &mut self.known);
+        let grace_until = now + known.settings.grace;
+        match event {
+            Event::Arrive(id, spec) => {
+                known.reset(id);
+                let new = Group::new(spec.clone(), known.machine.cpus.clone(), grace_until);
+                let group = known.groups.entry(id).or_insert(new);
+                (group.spec, group.grace_until) = (spec, grace_until);
+            }
+            Event::Leave(id) => {
+                known.forget(id);
+                known.groups.remove(&id);
+            }
+            Event::Hold(id, held) => {
+                let hold =
+                    |group: &mut Group| (group.held, group.grace_until) = (held, grace_until);
+                known.groups.entry(id).and_modify(hold);
+            }
+            Event::Unpausable(id, reason) => {
+                known.groups.entry(id).and_modify(|group| group.give_up(now, reason));
+            }
+            Event::Enable(enabled) => {
+                self.enabled = enabled;
+                known.groups.values_mut().for_each(|group| group.moved = None);
+            }
+            Event::Survey => {
+                self.survey = SURVEY_PATIENCE * SURVEY_WINDOWS as usize * known.groups.len();
+                known.reset_all();
+            }
+            Event::Machine(machine) => {
+                known.machine = machine;
+                known.reset_all();
+            }
+            Event::Sample(_) | Event::Think => {}
+        }
+    }
+
+    fn learn(&mut self, sample: &Sample) {
+        let (now, known, seconds) = (self.now, &mut self.known, sample.length.as_secs_f64());
+        let exploring = matches!(self.window.purpose, Purpose::Evaluate | Purpose::Try);
+        self.study.budget.pass(sample.length, exploring, known.settings.explore_share);
+        for (id, &held) in &sample.pauses {
+            known.groups.entry(*id).and_modify(|group| group.note_pause(now, held));
+        }
+        if sample.length < cycle::SHORTEST / 2 {
+            return;
+        }
+        let plain = self.plan.paused.is_empty() && !self.spoiled;
+        for (id, reading) in &sample.groups {
+            let Some(group) = known.groups.get_mut(id) else { continue };
+            group.observe(reading, seconds, plain, self.study.rota.binary_search(id).is_ok());
+            if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
+                group.allowed.clone_from(allowed);
+            }
+        }
+        if let Some(busy) = sample.busy {
+            let ours: Duration = sample.groups.values().map(|reading| reading.cpu).sum();
+            let outside = busy.saturating_sub(ours).as_secs_f64() / seconds;
+            let usual = known.outside.map_or(outside, |usual| usual.0);
+            known.outside = Some(Cpus(usual + (outside - usual) * seconds.min(1.0)));
+        }
+        if !self.plan.measure {
+            return;
+        }
+        if self.spoiled
+            || sample.window != self.plan.window
+            || sample.pauses.values().any(|held| !held)
+        {
+            known.discarded += 1;
+            return;
+        }
+        known.absorb(now, &self.window, sample);
+        if self.window.purpose == Purpose::Try && self.study.is_hopeless(known) {
+            self.cycle.clear();
+        }
+    }
+
+    /// Works out which groups belong in the rota now, and tells the study if that has changed.
+    fn regroup(&mut self) {
+        let (now, known) = (self.now, &mut self.known);
+        if known.settings.spread
+            && self.enabled
+            && !known.settings.dry_run
+            && let Some((id, to)) =
+                misplaced(&known.machine, &known.groups, known.outside.unwrap_or_default())
+            && let Some(group) = known.groups.get_mut(&id)
+            && now >= group.grace_until
+        {
+            (group.allowed, group.moved) = (to.to.clone(), Some(to));
+        }
+        let named =
+            |group: &Group| known.settings.schedule.iter().flatten().any(|n| *n == group.spec.name);
+        let wants = |id: &GroupId, group: &Group| {
+            let alone = group.solo.cpus().filter(|_| self.study.rota.binary_search(id).is_ok());
+            Cpus(group.demand.unwrap_or_default().0.max(alone.unwrap_or_default().0))
+        };
+        let demands = known.groups.iter().map(|(id, group)| (&group.allowed, wants(id, group)));
+        let contended = Demand::new(&known.machine, demands).contended(!self.contending.is_empty());
+        let joins = |group: &Group| match &known.settings.schedule[..] {
+            _ if group.exemption(now, &known.settings).is_some() => false,
+            [] => self.survey > 0 || group.allowed.shared(&contended) > 0,
+            _ => named(group),
+        };
+        self.contending =
+            known.groups.iter().filter(|(_, g)| joins(g)).map(|(id, _)| *id).collect();
+        if self.contending.len() < 2 {
+            self.contending.clear();
+            self.survey = 0;
+        }
+        let active = self.enabled && !known.settings.dry_run;
+        let rota = if active { self.contending.clone() } else { Vec::new() };
+        if rota != self.study.rota {
+            // While a group was out of the rota, nothing checked that it still behaves as it did.
+            let back = rota.iter().filter(|id| self.study.rota.binary_search(id).is_err());
+            known.recheck(&back.copied().collect::<Vec<_>>());
+            self.study.reshape(rota);
+            self.cycle.clear();
+            if !known.settings.schedule.is_empty() {
+                self.study.incumbent = self.fixed_partition();
+            }
+        }
+    }
+
+    fn fixed_partition(&self) -> Partition {
+        let slot = |names: &Vec<String>| {
+            let named = |id: &&GroupId| names.contains(&self.known.groups[id].spec.name);
+            self.study.rota.iter().filter(named).copied().collect()
+        };
+        tidy(self.known.settings.schedule.iter().map(slot).collect())
+    }
+
+    fn begin_window(&mut self) {
+        if self.cycle.is_empty() {
+            let cycle = self.next_cycle();
+            self.cycle = cycle::fit(self.now, &self.known, cycle);
+        }
+        self.window = self.cycle.pop_front().unwrap_or_default();
+        self.spoiled = false;
+        self.plan.window += 1;
+        self.plan.until = self.now + self.window.length;
+        self.plan.measure =
+            self.window.needs_measuring(self.now, &self.known, self.study.incumbent.len());
+        // A newcomer runs beside every slot until its grace period ends, so that must not be missed.
+        let graces = self.known.groups.values().map(|group| group.grace_until);
+        if let Some(end) = graces.filter(|end| (self.now..self.plan.until).contains(end)).min() {
+            self.plan.until = end.max(self.now + self.window.length.min(self.known.settings.tau));
+        }
+    }
+
+    fn next_cycle(&mut self) -> Cycle {
+        let (now, settings) = (self.now, &self.known.settings);
+        if self.study.rota.is_empty() {
+            let young = self.known.groups.values().any(|group| now < group.grace_until + YOUTH);
+            let length = match self.known.groups.len() {
+                0 | 1 => WATCH * 2,
+                _ if young => settings.tau * 2 / 3,
+                _ => WATCH,
+            };
+            return Cycle::from([Window { length, ..Window::default() }]);
+        }
+        let fixed = !settings.schedule.is_empty();
+        let mut pending = self.study.rota.clone();
+        pending.retain(|id| !self.known.groups[id].is_evaluated());
+        let alone = self.survey > 0 || fixed || settings.search == SearchMode::Exhaustive;
+        let next = if (self.survey > 0 || (fixed && settings.measure)) && !pending.is_empty() {
+            Next::Evaluate(pending)
+        } else if let Some(pairs) = self.unsurveyed() {
+            Next::Try(pairs)
+        } else if fixed {
+            Next::Enforce
+        } else {
+            self.study.next(now, &mut self.known)
+        };
+        self.survey = self.survey.saturating_sub(1);
+        match next {
+            Next::Evaluate(groups) => cycle::evaluate(&self.known, &self.study, &groups, alone),
+            Next::Try(slots) => cycle::trial(&self.known, slots),
+            Next::Enforce => cycle::enforce(now, &self.known, &self.study),
+        }
+    }
+
+    /// The next round of a survey: pairs that lack windows, and the other groups each alone.
+    fn unsurveyed(&mut self) -> Option<Partition> {
+        if self.survey == 0 {
+            return None;
+        }
+        let (mut free, mut slots) = (self.study.rota.clone(), Partition::new());
+        while let Some(last) = free.pop() {
+            let lacking = |id: &GroupId| self.known.ledger.windows(&[*id, last]) < SURVEY_WINDOWS;
+            let mate = free.iter().position(lacking).map(|at| free.remove(at));
+            slots.push(mate.into_iter().chain([last]).collect());
+        }
+        if slots.len() == self.study.rota.len() {
+            self.survey = 0;
+        }
+        (self.survey > 0).then_some(slots)
+    }
+
+    fn arbitrate(&mut self) {
+        // A change ends the window, so it may lift pauses but starts none.
+        let runs = |id: &GroupId| self.window.running.binary_search(id).is_ok();
+        let rota = &self.study.rota;
+        let claims = rota.iter().copied().filter(|id| !runs(id));
+        let claims = claims.filter(|id| !self.spoiled || self.plan.paused.contains(id));
+        let ruling = arbiter::rule(self.now, &self.known, self.enabled, claims);
+        self.spoiled |= ruling.overruled;
+        for (id, group) in &mut self.known.groups {
+            group.set_paused(self.now, ruling.paused.contains(id));
+        }
+        self.plan.until = self.plan.until.min(ruling.deadline);
+        self.plan.paused = ruling.paused;
+        let moves = self.known.groups.iter().filter_map(|(id, g)| Some((*id, g.moved.clone()?)));
+        self.plan.moves = moves.collect();
+    }
+}

@@ -1,0 +1,251 @@
+//! Decides what to do next with the groups that contend: evaluate them, try a partition, or
+//! enforce the best one known. A study opens when the groups or their behaviour change, and from
+//! time to time; it closes when nothing untried looks better than what is enforced.
+
+mod budget;
+mod proposer;
+
+use std::time::Duration;
+
+use crate::appraisal::Appraisal;
+use crate::knowledge::Knowledge;
+use crate::{GroupId, Partition, SearchMode};
+use budget::Budget;
+use proposer::Proposer;
+
+/// A decision rests on at least this many windows of each slot, and stops asking after this many.
+pub(crate) const LEAST_WINDOWS: u32 = 2;
+const MOST_WINDOWS: u32 = 8;
+/// Standard errors by which a partition must beat plain Linux.
+const SURE: f64 = 2.0;
+/// To replace another rota takes less, as a mistake there costs little.
+const ROTA_MARGIN: f64 = 0.01;
+const FAIRLY_SURE: f64 = 1.0;
+/// A trial stops once its partition cannot reach this part of the incumbent's merit.
+const HOPELESS: f64 = 0.85;
+/// A study opens when the incumbent falls to this part of what it was chosen for.
+const DECAYED: f64 = 0.85;
+const ROUNDS_PER_GROUP: usize = 3;
+/// Annealing gets this many more rounds to find something before the study closes.
+const FRUITLESS_ROUNDS: u32 = 8;
+const LONGEST_BACKOFF: u32 = 40;
+const REMEMBERED: usize = 48;
+
+pub(crate) enum Next {
+    Evaluate(Vec<GroupId>),
+    Try(Partition),
+    Enforce,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Study {
+    /// The groups that contend and may be paused, ascending.
+    pub rota: Vec<GroupId>,
+    pub incumbent: Partition,
+    /// The rotas proposed for these groups, oldest first.
+    pub tried: Vec<Partition>,
+    pub open: bool,
+    pub rounds: u64,
+    pub budget: Budget,
+    proposer: Option<Proposer>,
+    /// The candidate that ran last, while it may yet win.
+    candidate: Option<Partition>,
+    optional_rounds: usize,
+    fruitless: u32,
+    /// The incumbent when the last study closed, and its merit then.
+    settled: Option<(Partition, f64)>,
+    backoff: u32,
+    review_at: Duration,
+}
+
+pub(crate) fn tidy(mut slots: Partition) -> Partition {
+    slots.retain(|slot| !slot.is_empty());
+    slots.iter_mut().for_each(|slot| slot.sort());
+    slots.sort();
+    slots
+}
+
+impl Study {
+    pub fn linux(&self) -> Partition {
+        vec![self.rota.clone()]
+    }
+
+    /// Follows a change of groups. Those that stay keep their slots while the rest is worked out.
+    pub fn reshape(&mut self, rota: Vec<GroupId>) {
+        let newcomers = rota.iter().filter(|id| self.rota.binary_search(id).is_err());
+        let mut slots: Partition = newcomers.map(|&id| vec![id]).collect();
+        self.budget.resize(rota.len(), slots.len());
+        self.incumbent.iter_mut().for_each(|slot| slot.retain(|id| rota.binary_search(id).is_ok()));
+        let took_turns = self.incumbent.len() > 1;
+        slots.append(&mut self.incumbent);
+        self.rota = rota;
+        self.incumbent = tidy(if took_turns { slots } else { self.linux() });
+        self.tried.clear();
+        self.settled = None;
+        self.reopen();
+    }
+
+    fn reopen(&mut self) {
+        (self.open, self.optional_rounds, self.fruitless) = (true, 0, 0);
+        (self.proposer, self.candidate) = (None, None);
+    }
+
+    pub fn wants_thought(&self) -> bool {
+        self.open && self.proposer.as_ref().is_some_and(Proposer::wants_thought)
+    }
+
+    pub fn think(&mut self, known: &Knowledge) {
+        if let Some(proposer) = &mut self.proposer {
+            proposer.think(known);
+        }
+    }
+
+    /// The incumbent and plain Linux, as far as they are known.
+    pub fn standing(&self, known: &Knowledge) -> Option<(Appraisal, Appraisal)> {
+        let linux = Appraisal::of(known, &self.linux(), None).filter(|_| !self.rota.is_empty())?;
+        Some((Appraisal::of(known, &self.incumbent, Some(&linux))?, linux))
+    }
+
+    /// Whether the trial under way has already shown that its partition cannot win.
+    pub fn is_hopeless(&self, known: &Knowledge) -> bool {
+        let verdict = || {
+            let candidate = Appraisal::of(known, self.candidate.as_ref()?, None)?;
+            let incumbent = Appraisal::of(known, &self.incumbent, None)?;
+            let best_case = candidate.merit * (1.0 + candidate.hope);
+            Some(best_case < HOPELESS * incumbent.merit * (1.0 - incumbent.noise))
+        };
+        known.settings.search == SearchMode::Auto && verdict().unwrap_or(false)
+    }
+
+    pub fn next(&mut self, now: Duration, known: &mut Knowledge) -> Next {
+        if !self.open && !self.is_due(now, known) {
+            return Next::Enforce;
+        }
+        if std::mem::take(&mut known.changed) || !self.open {
+            self.reopen();
+        }
+        let exhaustive = known.settings.search == SearchMode::Exhaustive;
+        let next =
+            if exhaustive || !self.budget.is_overdrawn() { self.advance(known) } else { None };
+        let Some(next) = next else {
+            self.close(now, known);
+            return Next::Enforce;
+        };
+        self.rounds += u64::from(matches!(next, Next::Try(_)));
+        next
+    }
+
+    fn is_due(&mut self, now: Duration, known: &mut Knowledge) -> bool {
+        let merit = Appraisal::of(known, &self.incumbent, None).map(|now| now.merit);
+        let decayed = match (merit, &self.settled) {
+            (Some(merit), Some((_, promised))) => merit < DECAYED * promised,
+            _ => true,
+        };
+        if known.changed || decayed {
+            return self.budget.allows_repair();
+        }
+        let due = now >= self.review_at && self.budget.allows_curiosity();
+        if due {
+            known.ledger.age();
+            known.recheck(&self.rota);
+        }
+        due
+    }
+
+    fn close(&mut self, now: Duration, known: &Knowledge) {
+        let same = self.settled.as_ref().is_some_and(|(slots, _)| *slots == self.incumbent);
+        self.backoff = if same { (self.backoff * 2).min(LONGEST_BACKOFF) } else { 1 };
+        self.review_at = now + known.settings.review * self.backoff;
+        self.settled = Appraisal::of(known, &self.incumbent, None).map(|a| (a.slots, a.merit));
+        (self.open, self.proposer, self.candidate) = (false, None, None);
+    }
+
+    /// The next thing worth running, or `None` when there is nothing left to learn.
+    fn advance(&mut self, known: &mut Knowledge) -> Option<Next> {
+        let mut pending = self.rota.clone();
+        pending.retain(|id| !known.groups[id].is_evaluated());
+        if !pending.is_empty() {
+            return Some(Next::Evaluate(pending));
+        }
+        let last = self.candidate.take();
+        for slots in [self.linux(), self.incumbent.clone()] {
+            if slots.iter().any(|slot| known.ledger.windows(slot) < LEAST_WINDOWS) {
+                return Some(Next::Try(slots));
+            }
+        }
+        known.introduce(&self.rota);
+        let mut proposer = self.proposer.take().unwrap_or_else(|| Proposer::new(known, &self.rota));
+        let next = self.compare(known, &mut proposer, last);
+        self.proposer = Some(proposer);
+        next
+    }
+
+    fn compare(
+        &mut self,
+        known: &Knowledge,
+        proposer: &mut Proposer,
+        last: Option<Partition>,
+    ) -> Option<Next> {
+        let (mut best, linux) = self.standing(known)?;
+        let min_gain = known.settings.min_gain;
+        // Half the margin that it took to leave plain Linux, so that noise cannot flap between them.
+        if !best.beats(&linux, min_gain / 2.0, 0.0) {
+            best = linux.clone();
+        }
+        let margin = |best: &Appraisal| if best.slots.len() == 1 { min_gain } else { ROTA_MARGIN };
+        let judge = |slots: &Partition| Appraisal::of(known, slots, Some(&linux));
+        let last = last.as_ref().and_then(judge);
+        let proposals: Vec<Appraisal> = proposer.propose(known).iter().filter_map(judge).collect();
+        let earlier: Vec<Appraisal> = self.tried.iter().rev().take(4).filter_map(judge).collect();
+        for rival in last.iter().chain(&proposals).chain(&earlier) {
+            self.remember(rival);
+            if rival.windows >= LEAST_WINDOWS
+                && rival.beats(&linux, min_gain, SURE)
+                && rival.beats(&best, margin(&best), FAIRLY_SURE)
+            {
+                best = rival.clone();
+            }
+        }
+        self.incumbent = best.slots.clone();
+        if let Some(slots) = proposer.next_in_queue() {
+            return Some(Next::Try(slots));
+        }
+
+        // Until a rota has won, the first candidate is not a luxury: it is the reason we run.
+        let first = self.optional_rounds < MOST_WINDOWS as usize && best.slots.len() == 1;
+        let limit = (ROUNDS_PER_GROUP * self.rota.len()).max(2 * MOST_WINDOWS as usize);
+        if !first && (self.optional_rounds >= limit || !self.budget.allows_curiosity()) {
+            return None;
+        }
+        let bar = best.merit * (1.0 + margin(&best));
+        let open = |rival: &&Appraisal| {
+            rival.slots != best.slots
+                && rival.slots.len() > 1
+                && (rival.flaw.is_none() || rival.windows == 0)
+                && rival.windows.min(best.windows) < MOST_WINDOWS
+        };
+        let leading = last.iter().filter(open).find(|rival| rival.merit > bar);
+        let hopeful = proposals.iter().filter(open).find(|r| r.merit * (1.0 + r.hope) > bar);
+        let Some(rival) = leading.or(hopeful) else {
+            self.fruitless += 1;
+            let more = proposer.wants_thought() && self.fruitless < FRUITLESS_ROUNDS;
+            return more.then_some(Next::Enforce);
+        };
+        (self.optional_rounds, self.fruitless) = (self.optional_rounds + 1, 0);
+        self.candidate = Some(rival.slots.clone());
+        // Measure whichever side of the comparison is less certain.
+        let doubt_is_ours = best.windows < MOST_WINDOWS
+            && rival.windows >= LEAST_WINDOWS
+            && (best.noise > rival.noise || rival.windows >= MOST_WINDOWS);
+        Some(Next::Try(if doubt_is_ours { best.slots } else { rival.slots.clone() }))
+    }
+
+    fn remember(&mut self, rival: &Appraisal) {
+        if rival.slots.len() > 1 && rival.windows > 0 && !self.tried.contains(&rival.slots) {
+            if self.tried.len() == REMEMBERED {
+                self.tried.remove(0);
+            }
+            self.tried.push(rival.slots.clone());
+        }
+    }
+}

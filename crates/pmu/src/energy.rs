@@ -1,0 +1,237 @@
+//! The machine's energy use: from perf's `power` PMU, else from powercap.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use engine::{CpuSet, Joules};
+use perf_event_open::config::{Cpu, Opts, Proc};
+use perf_event_open::count::Counter;
+use perf_event_open::event::dp::DynamicPmu;
+
+use crate::powercap::{Powercap, read};
+
+/// RAPL counters tick about every millisecond. One that stands still for this long is a dummy.
+const SETTLE: Duration = Duration::from_millis(20);
+
+/// Why energy cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum EnergyError {
+    /// There is no source.
+    #[error("no RAPL events in perf and no powercap zones; most virtual machines have none")]
+    Absent,
+    /// A source could not be read.
+    #[error("cannot read energy from {0}: {1}; run as root or grant CAP_PERFMON")]
+    Unreadable(PathBuf, io::Error),
+    /// A source reads, but does not count.
+    #[error("the RAPL counters do not advance; a hypervisor or the firmware is hiding them")]
+    Constant,
+}
+
+struct PerfEvent {
+    counter: Counter,
+    joules_per_count: f64,
+    last: u64,
+}
+
+enum Source {
+    Perf(PathBuf, Vec<PerfEvent>),
+    Powercap(Powercap),
+}
+
+/// Packages plus DRAM.
+pub struct Energy(Source);
+
+impl Energy {
+    /// Opens the first source that works, and checks that it counts.
+    pub fn open(sys_root: &Path) -> Result<Self, EnergyError> {
+        let counting = |source| {
+            let mut energy = Self(source);
+            std::thread::sleep(SETTLE);
+            energy.take().map(|_| energy)
+        };
+        open_perf(sys_root).and_then(counting).or_else(|first| {
+            match Powercap::open(sys_root).map(Source::Powercap).and_then(counting) {
+                Err(EnergyError::Absent) => Err(first),
+                second => second,
+            }
+        })
+    }
+
+    /// `perf` or `powercap`.
+    pub fn source(&self) -> &'static str {
+        match self.0 {
+            Source::Perf(..) => "perf",
+            Source::Powercap(_) => "powercap",
+        }
+    }
+
+    /// The energy used since the last call. Call it every few seconds, as powercap wraps.
+    pub fn take(&mut self) -> Result<Joules, EnergyError> {
+        let used = match &mut self.0 {
+            Source::Powercap(zones) => zones.take()?,
+            Source::Perf(pmu, events) => {
+                let mut joules = 0.0;
+                for event in events {
+                    let stat = event.counter.stat();
+                    let now =
+                        stat.map_err(|error| EnergyError::Unreadable(pmu.clone(), error))?.count;
+                    joules += now.wrapping_sub(event.last) as f64 * event.joules_per_count;
+                    event.last = now;
+                }
+                Joules(joules)
+            }
+        };
+        if used.0 > 0.0 { Ok(used) } else { Err(EnergyError::Constant) }
+    }
+}
+
+fn open_perf(sys_root: &Path) -> Result<Source, EnergyError> {
+    let pmu = sys_root.join("bus/event_source/devices/power");
+    let unreadable = |error| EnergyError::Unreadable(pmu.clone(), error);
+    let names = ["events/energy-pkg", "events/energy-ram"].map(|name| pmu.join(name));
+    if !names[0].exists() {
+        return Err(EnergyError::Absent);
+    }
+    let mut events = Vec::new();
+    for name in names.iter().filter(|name| name.exists()) {
+        let encoding: String = read(name)?;
+        let code =
+            encoding.strip_prefix("event=0x").and_then(|hex| u64::from_str_radix(hex, 16).ok());
+        let config = code.ok_or_else(|| unreadable(io::ErrorKind::InvalidData.into()))?;
+        let event =
+            DynamicPmu { ty: read(&pmu.join("type"))?, config, config1: 0, config2: 0, config3: 0 };
+        // The mask names one CPU in each package.
+        for cpu in read::<CpuSet>(&pmu.join("cpumask"))?.iter() {
+            let options = Opts { enable: true, ..Opts::default() };
+            events.push(PerfEvent {
+                counter: Counter::new(&event, (Proc::ALL, Cpu(cpu)), options)
+                    .map_err(unreadable)?,
+                joules_per_count: read(&name.with_extension("scale"))?,
+                last: 0,
+            });
+        }
+    }
+    Ok(Source::Perf(pmu, events))
+}
+
+#[cfg(test)]
+mod tests {
+    //! On sysfs trees composed from the kernel's documentation, but for the last test.
+
+    use std::fs;
+
+    use tempfile::TempDir;
+
+    use super::*;
+
+    fn write(root: &TempDir, file: &str, text: impl ToString) {
+        let path = root.path().join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text.to_string() + "\n").unwrap();
+    }
+
+    /// `(zone, name, first reading)`.
+    fn tree(zones: &[(&str, &str, u64)]) -> TempDir {
+        let root = TempDir::new().unwrap();
+        for (id, name, energy) in zones {
+            write(&root, &format!("class/powercap/{id}/name"), name);
+            write(&root, &format!("class/powercap/{id}/energy_uj"), energy);
+            write(&root, &format!("class/powercap/{id}/max_energy_range_uj"), 262_143_328_850_u64);
+        }
+        root
+    }
+
+    /// Microjoules counted when the zones go from their first readings to `later`.
+    fn counted(zones: &[(&str, &str, u64)], later: &[u64]) -> u64 {
+        let root = tree(zones);
+        let mut powercap = Powercap::open(root.path()).unwrap();
+        for ((id, ..), energy) in zones.iter().zip(later) {
+            write(&root, &format!("class/powercap/{id}/energy_uj"), energy);
+        }
+        (powercap.take().unwrap().0 * 1e6).round() as u64
+    }
+
+    #[test]
+    fn a_counter_that_wraps_is_followed() {
+        assert_eq!(counted(&[("intel-rapl:0", "package-0", 262_143_000_000)], &[500_000]), 828_850);
+    }
+
+    #[test]
+    fn packages_and_dram_are_counted_once() {
+        let zones = [
+            ("intel-rapl:0", "package-0", 0),
+            ("intel-rapl:0:0", "core", 0),
+            ("intel-rapl:0:1", "uncore", 0),
+            ("intel-rapl:0:2", "dram", 0),
+            ("intel-rapl:1", "psys", 0),
+            ("intel-rapl-mmio:0", "package-0", 0),
+            ("intel-rapl:2", "package-1", 0),
+            ("intel-rapl:2:0", "dram", 0),
+        ];
+        assert_eq!(counted(&zones, &[1, 2, 4, 8, 16, 32, 64, 128]), 1 + 8 + 64 + 128);
+    }
+
+    #[test]
+    fn dies_that_mirror_one_counter_count_once_and_others_both() {
+        let dies = |second| {
+            [("intel-rapl:0", "package-0-die-0", 100), ("intel-rapl:1", "package-0-die-1", second)]
+        };
+        assert_eq!(counted(&dies(100), &[150, 150]), 50);
+        assert_eq!(counted(&dies(700), &[150, 720]), 70);
+    }
+
+    #[test]
+    fn a_constant_or_unreadable_counter_is_unavailable_and_not_zero() {
+        let root = tree(&[("intel-rapl:0", "package-0", 5)]);
+        assert!(matches!(Energy::open(root.path()), Err(EnergyError::Constant)));
+        fs::remove_file(root.path().join("class/powercap/intel-rapl:0/energy_uj")).unwrap();
+        let message = Energy::open(root.path()).err().unwrap().to_string();
+        assert!(message.contains("intel-rapl:0/energy_uj"), "{message}");
+    }
+
+    #[test]
+    fn no_powercap_directory_is_reported() {
+        assert!(matches!(Energy::open(tree(&[]).path()), Err(EnergyError::Absent)));
+    }
+
+    /// The software CPU clock stands in for RAPL: at 1e-9 J a count, it draws 1 W for each event.
+    #[test]
+    fn the_perf_source_is_opened_from_sysfs_and_scaled() {
+        let root = tree(&[]);
+        let file = |name: &str, text| {
+            write(&root, &format!("bus/event_source/devices/power/{name}"), text)
+        };
+        file("type", "1");
+        file("cpumask", "0");
+        for (name, scale) in [("energy-pkg", "1e-9"), ("energy-ram", "2e-9"), ("energy-cores", "1")]
+        {
+            file(&format!("events/{name}"), "event=0x00");
+            file(&format!("events/{name}.scale"), scale);
+        }
+        let outer = std::time::Instant::now();
+        let mut energy = match Energy::open(root.path()) {
+            Err(EnergyError::Unreadable(_, error)) => {
+                return eprintln!("skipped: per-CPU perf: {error}");
+            }
+            other => other.unwrap(),
+        };
+        std::thread::sleep(SETTLE);
+        let used = energy.take().unwrap().0;
+        assert_eq!(energy.source(), "perf");
+        assert!((2.9 * SETTLE.as_secs_f64()..3.0 * outer.elapsed().as_secs_f64()).contains(&used));
+    }
+
+    #[test]
+    fn real_rapl_gives_a_plausible_power() {
+        let mut energy = match Energy::open(Path::new("/sys")) {
+            Ok(energy) => energy,
+            Err(error) => return eprintln!("skipped: {error}"),
+        };
+        let start = std::time::Instant::now();
+        std::thread::sleep(10 * SETTLE);
+        let watts = energy.take().unwrap().0 / start.elapsed().as_secs_f64();
+        assert!((0.1..5000.0).contains(&watts), "{watts} W");
+    }
+}
