@@ -84,7 +84,7 @@ pub(crate) fn evaluate(
     // Time samples cannot see a neighbour's effect on caches, so they lose nothing by company.
     let alone = |id: &GroupId| {
         let group = &known.groups[id];
-        alone || (study.rota.len() <= EVALUATED_ALONE && (group.counts || group.cpus() > WIDE))
+        alone || (study.rota.len() <= EVALUATED_ALONE && (group.counts() || group.cpus() > WIDE))
     };
     let fits = |slot: &[GroupId], id: &GroupId| {
         let all = || slot.iter().chain([id]).map(|id| &known.groups[id]);

@@ -13,6 +13,8 @@ pub(crate) const WIDE: Cpus = Cpus(1.25);
 /// After this many pauses in a row that did not hold, a group is left alone for a while.
 const FAILED_PAUSES: u32 = 3;
 const RESPITE: Duration = Duration::from_secs(60);
+/// A job that rewrites its progress file leaves it empty for a moment, now and then.
+const MISSED_COUNTS: u32 = 8;
 
 #[derive(Debug)]
 pub(crate) struct Group {
@@ -24,8 +26,8 @@ pub(crate) struct Group {
     pub usage: Cpus,
     /// CPU time that it would take: what it gets, and what it waits for.
     pub demand: Option<Cpus>,
-    /// Whether it reports its own progress.
-    pub counts: bool,
+    /// Windows for which it is still taken to report its own progress, should its file stay empty.
+    counting: u32,
     /// Measured windows in a row that did not look like the ones before.
     pub surprises: u32,
     pub grace_until: Duration,
@@ -47,7 +49,7 @@ impl Group {
             solo: Solo::default(),
             usage: Cpus(0.0),
             demand: None,
-            counts: false,
+            counting: 0,
             surprises: 0,
             grace_until,
             held: false,
@@ -63,7 +65,10 @@ impl Group {
     /// Takes in any window in which it ran. `plain` says that no group was paused.
     pub fn observe(&mut self, reading: &Reading, seconds: f64, plain: bool, in_rota: bool) {
         self.gpu = reading.gpu.unwrap_or(self.gpu);
-        self.counts = reading.progress.is_some();
+        self.counting = match reading.progress {
+            Some(_) => MISSED_COUNTS,
+            None => self.counting.saturating_sub(1),
+        };
         let blend = match self.demand {
             Some(_) => 1.0 - (-seconds / SMOOTHING).exp(),
             None => 1.0,
@@ -88,6 +93,11 @@ impl Group {
 
     pub fn meter(&self, settings: &Settings) -> Meter {
         self.solo.meter(settings.meter)
+    }
+
+    /// Whether it reports its own progress.
+    pub fn counts(&self) -> bool {
+        self.counting > 0
     }
 
     pub fn is_evaluated(&self) -> bool {

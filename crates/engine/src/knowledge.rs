@@ -112,7 +112,11 @@ impl Knowledge {
     /// Learns from a window that ran as planned and was measured in full.
     pub fn absorb(&mut self, now: Duration, window: &Window, sample: &Sample) {
         let (slot, seconds) = (&window.running, sample.length.as_secs_f64());
-        if !slot.iter().all(|id| sample.groups.contains_key(id)) {
+        let complete = |id| {
+            let reading = sample.groups.get(id);
+            reading.is_some_and(|reading| reading.progress.is_some() || !self.groups[id].counts())
+        };
+        if !slot.iter().all(complete) {
             return;
         }
         let used: f64 = slot.iter().map(|id| sample.groups[id].cpu.as_secs_f64()).sum();

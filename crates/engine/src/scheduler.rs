@@ -11,7 +11,7 @@ use crate::{
     Cpus, Event, GroupId, Machine, Partition, Plan, Sample, SearchMode, Settings, arbiter,
 };
 
-/// How often groups are looked at while they do not contend.
+/// How often groups are looked at while they do not contend. Many are looked at less often.
 const WATCH: Duration = Duration::from_millis(500);
 /// How long after its grace period a new group is watched closely.
 const YOUTH: Duration = Duration::from_secs(2);
@@ -239,7 +239,7 @@ impl Engine {
             let length = match self.known.groups.len() {
                 0 | 1 => WATCH * 2,
                 _ if young => settings.tau * 2 / 3,
-                _ => WATCH,
+                many => WATCH * (many as u32 / 4).clamp(1, 4),
             };
             return Cycle::from([Window { length, ..Window::default() }]);
         }

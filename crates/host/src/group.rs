@@ -1,0 +1,187 @@
+//! One registered group: its cgroups and its loose processes, paused and read as one.
+
+use std::collections::HashMap;
+use std::io;
+use std::time::{Duration, Instant};
+
+use engine::{CpuSet, Move, Reading};
+
+use crate::affinity;
+use crate::family::Family;
+use crate::freezer::Freezer;
+use crate::process::Identity;
+use crate::procs::Procs;
+use crate::stops::Stops;
+use crate::undo::{Change, UndoLog};
+
+/// Threads are looked at this often even when nothing asks for it.
+const THREADS_EVERY: Duration = Duration::from_secs(4);
+/// Open files are searched for a GPU after as long again as the group has lived, up to this.
+const GPU_EVERY: Duration = Duration::from_secs(20);
+/// A thread is busy if it has this part of the busiest one's CPU time.
+const BUSY: u32 = 10;
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub name: String,
+    pub family: Family,
+    pub freezers: Vec<Freezer>,
+    pub paused_at: Option<Instant>,
+    /// Busiest first, as of the last look.
+    pub threads: Vec<i32>,
+    stops: Stops,
+    moved: Option<(Move, Vec<Change>)>,
+    /// Each thread's time run and time waited.
+    times: HashMap<i32, (Duration, Duration)>,
+    looked_at: Instant,
+    /// CPU time since the last look, while every window since has been plain Linux.
+    plain_cpu: Option<Duration>,
+    born: Instant,
+    gpu_due: Instant,
+}
+
+impl Group {
+    pub fn new(name: &str) -> Self {
+        let now = Instant::now();
+        Self {
+            name: name.to_owned(),
+            family: Family::default(),
+            freezers: Vec::new(),
+            paused_at: None,
+            threads: Vec::new(),
+            stops: Stops::default(),
+            moved: None,
+            times: HashMap::new(),
+            looked_at: now,
+            plain_cpu: None,
+            born: now,
+            gpu_due: now,
+        }
+    }
+
+    /// Its live processes, the keepers among them.
+    pub fn all_pids(&self) -> Vec<i32> {
+        let mut pids = self.family.live();
+        pids.extend(self.freezers.iter().flat_map(Freezer::pids));
+        pids
+    }
+
+    /// Its live processes, ascending, without the keepers.
+    pub fn pids(&self) -> Vec<i32> {
+        let mut pids = self.all_pids();
+        pids.retain(|pid| {
+            !self.family.members.get(pid).is_some_and(|member| member.keeper)
+                && !self.freezers.iter().any(|f| f.root_is_keeper && f.root.pid() == *pid)
+        });
+        pids.sort();
+        pids
+    }
+
+    /// Drops the cgroups that have emptied, and says whether any process is left.
+    pub fn prune(&mut self, log: &mut UndoLog) -> bool {
+        let empty = |freezer: &mut Freezer| freezer.root.has_ended() && freezer.pids().is_empty();
+        self.freezers.extract_if(.., empty).for_each(|freezer| freezer.release(log));
+        !self.freezers.is_empty() || self.family.members.values().any(|m| !m.process.has_ended())
+    }
+
+    pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+        self.paused_at = Some(Instant::now());
+        self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
+        self.stops.pause(procs, &self.family, log)
+    }
+
+    pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+        self.paused_at = None;
+        let thawed: Vec<_> = self.freezers.iter().map(|freezer| freezer.set(false)).collect();
+        self.stops.resume(procs, &self.family, log)?;
+        thawed.into_iter().collect()
+    }
+
+    pub fn confirm(&mut self, procs: &Procs) -> bool {
+        self.freezers.iter().all(Freezer::confirm) && self.stops.confirm(procs, &self.family)
+    }
+
+    /// Makes `wanted` the move in force.
+    pub fn place(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        wanted: Option<&Move>,
+    ) -> io::Result<()> {
+        if self.moved.as_ref().map(|(moved, _)| moved) == wanted {
+            return Ok(());
+        }
+        if let Some((moved, changes)) = self.moved.take() {
+            // Children born since have inherited the new CPUs, and go back too.
+            self.pids().iter().try_for_each(|&pid| affinity::undo(procs, pid, &moved).map(drop))?;
+            log.settle(&changes);
+        }
+        let Some(wanted) = wanted else { return Ok(()) };
+        self.moved = Some((wanted.clone(), Vec::new()));
+        let stats: Vec<_> = self.pids().into_iter().filter_map(|pid| procs.stat(pid)).collect();
+        let change = |stat: &procfs::process::Stat| {
+            Change::Affinity(Identity { pid: stat.pid, start: stat.starttime }, wanted.clone())
+        };
+        let changes: Vec<Change> = stats.iter().map(change).collect();
+        log.record(&changes)?;
+        self.moved = Some((wanted.clone(), changes));
+        stats.iter().try_for_each(|stat| affinity::apply(procs, stat.pid, wanted).map(drop))
+    }
+
+    pub fn release(mut self, procs: &Procs, log: &mut UndoLog) {
+        if let Err(error) = self.resume(procs, log).and(self.place(procs, log, None)) {
+            tracing::warn!("while letting {} go: {error}", self.name);
+        }
+        self.freezers.iter().for_each(|freezer| freezer.release(log));
+    }
+
+    /// What it has done since the last call. `plain` says that no group was paused meanwhile, and
+    /// `closely` asks for a look at every thread.
+    pub fn read(&mut self, procs: &Procs, plain: bool, closely: bool) -> Reading {
+        let mut reading = Reading::default();
+        reading.cpu = self.family.take_cpu(procs);
+        reading.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
+        self.plain_cpu = self.plain_cpu.filter(|_| plain).map(|before| before + reading.cpu);
+        let now = Instant::now();
+        if !closely && now < self.looked_at + THREADS_EVERY {
+            return reading;
+        }
+        let pids = self.pids();
+        let (wait, allowed) = self.look_at_threads(procs, &pids);
+        // The look may span several windows; this one gets its part of the wait.
+        reading.wait = self.plain_cpu.map(|cpu| match cpu {
+            Duration::ZERO => wait,
+            _ => wait.mul_f64(reading.cpu.div_duration_f64(cpu)),
+        });
+        reading.allowed = Some(allowed);
+        (self.plain_cpu, self.looked_at) = (Some(Duration::ZERO), now);
+        if now >= self.gpu_due {
+            reading.gpu = Some(pids.iter().any(|&pid| procs.holds_gpu(pid)));
+            self.gpu_due = now + (now - self.born).min(GPU_EVERY);
+        }
+        reading
+    }
+
+    /// Time waited since the last look, and where the busy threads may run. An idle `mpirun` may
+    /// run anywhere, while its ranks are bound.
+    fn look_at_threads(&mut self, procs: &Procs, pids: &[i32]) -> (Duration, CpuSet) {
+        let before = std::mem::take(&mut self.times);
+        let (mut waited, mut ran) = (Duration::ZERO, Vec::new());
+        for &pid in pids {
+            for tid in procs.threads(pid) {
+                let Some((run, wait)) = procs.run_and_wait(pid, tid) else { continue };
+                let (run_before, wait_before) = before.get(&tid).copied().unwrap_or_default();
+                waited += wait.saturating_sub(wait_before);
+                ran.push((run.saturating_sub(run_before), tid));
+                self.times.insert(tid, (run, wait));
+            }
+        }
+        ran.sort_by(|a, b| b.cmp(a));
+        self.threads = ran.iter().map(|(_, tid)| *tid).collect();
+        let least = ran.first().map_or(Duration::ZERO, |(most, _)| *most / BUSY);
+        let busy = ran.iter().take_while(|(run, _)| *run > least);
+        let mut allowed = CpuSet::default();
+        busy.filter_map(|(_, tid)| affinity::of(*tid)).for_each(|set| allowed.extend(set.iter()));
+        (waited, allowed)
+    }
+}

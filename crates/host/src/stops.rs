@@ -1,0 +1,190 @@
+//! The signal gate: SIGSTOP and SIGCONT through pidfds, sent so that parents do not notice and
+//! other people's stops are left in place.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use crate::family::{Family, Member};
+use crate::process::{Identity, Process};
+use crate::procs::{Procs, Status};
+use crate::undo::{Change, UndoLog};
+
+/// How long one pause waits, in all, for parents to stop before their children do.
+const PARENT_PATIENCE: Duration = Duration::from_millis(15);
+/// A parent that has sat through a pause this long without stopping never will.
+const PROOF: Duration = Duration::from_millis(20);
+/// How many wrappers above a stopped process are watched: `sudo su -c`, and one to spare.
+const WRAPPERS: usize = 3;
+
+/// One group's stops.
+#[derive(Debug, Default)]
+pub(crate) struct Stops {
+    /// What the present pause has logged: wrappers, outermost first, then stops, parents first.
+    changes: Vec<Change>,
+    since: Option<Instant>,
+    /// Parents known not to stop when a child does.
+    calm: Vec<Identity>,
+    /// Leaving a supervisor running has failed once, so every member is stopped.
+    stop_supervisors: bool,
+}
+
+/// Lifts a stop of ours, and returns whether it did.
+///
+/// A stop signal sent to a stopped process stays pending, and SIGCONT would discard it. So a
+/// pending one is somebody else's, and must still take effect.
+pub(crate) fn lift(procs: &Procs, process: &Process) -> io::Result<bool> {
+    let status = procs.status(process.pid()).unwrap_or_default();
+    if status.is_stopped() && status.is_pending(Signal::STOP) {
+        return Ok(false);
+    }
+    process.signal(Signal::CONT)?;
+    if status.is_pending(Signal::TSTP) {
+        process.signal(Signal::TSTP)?;
+    }
+    Ok(true)
+}
+
+/// Resumes a wrapper, such as `su`, if it has stopped itself because its child did.
+pub(crate) fn lift_echo(procs: &Procs, process: &Process) -> io::Result<bool> {
+    let stopped = procs.status(process.pid()).is_some_and(|status| status.is_stopped());
+    if stopped {
+        process.signal(Signal::CONT)?;
+    }
+    Ok(stopped)
+}
+
+/// Whether it will run no more of its own code. Only a fatal signal wakes a `D` sleep.
+fn is_halted(procs: &Procs, pid: i32) -> bool {
+    procs.status(pid).is_none_or(|status| !matches!(status.state, 'R' | 'S'))
+}
+
+impl Stops {
+    /// An idle parent that handles SIGCONT would act on each one: `mpirun` prints a line and
+    /// passes it on. It uses no CPU, so it is left running, unless it is a job-control shell.
+    fn spares(&self, member: &Member, status: &Status) -> bool {
+        !self.stop_supervisors
+            && member.idle
+            && status.catches(Signal::CONT)
+            && !status.ignores(Signal::TTOU)
+    }
+
+    pub fn pause(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
+        let jobs = family.members.iter().filter(|(_, m)| !m.keeper && !m.process.has_ended());
+        let mut targets: BTreeMap<i32, Status> = BTreeMap::new();
+        for (&pid, _) in jobs {
+            targets.extend(procs.status(pid).map(|status| (pid, status)));
+        }
+        if let Some((pid, _)) = targets.iter().find(|(_, status)| status.traced) {
+            return Err(io::Error::other(format!("a debugger is attached to process {pid}")));
+        }
+        let parents: BTreeSet<i32> = targets.values().map(|status| status.parent).collect();
+        targets.retain(|pid, status| {
+            !(status.is_stopped()
+                || parents.contains(pid) && self.spares(&family.members[pid], status))
+        });
+        let depth = |pid: &i32| {
+            let up = |pid: &i32| Some(targets.get(pid)?.parent);
+            std::iter::successors(Some(*pid), up).take(targets.len() + 1).count()
+        };
+        let mut order: Vec<i32> = targets.keys().copied().collect();
+        order.sort_by_cached_key(depth);
+
+        let tops = order.iter().filter(|pid| !targets.contains_key(&targets[pid].parent));
+        let mut changes: Vec<Change> = Vec::new();
+        for top in tops {
+            let echoes = self.wrappers(procs, family, *top, targets[top].parent);
+            let new: Vec<Change> = echoes.into_iter().filter(|c| !changes.contains(c)).collect();
+            changes.extend(new);
+        }
+        changes.extend(order.iter().map(|pid| Change::Stop(family.members[pid].identity)));
+        log.record(&changes)?;
+        (self.changes, self.since) = (changes, Some(Instant::now()));
+
+        // A parent that is still running when its child stops may see that, and act on it later.
+        let (deadline, mut halted) = (Instant::now() + PARENT_PATIENCE, BTreeSet::new());
+        for pid in order {
+            let parent = targets[&pid].parent;
+            if targets.contains_key(&parent) && halted.insert(parent) {
+                while !is_halted(procs, parent) && Instant::now() < deadline {
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            }
+            family.members[&pid].process.signal(Signal::STOP).map_err(|error| {
+                io::Error::new(error.kind(), format!("cannot signal process {pid}: {error}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The running ancestors of `pid` that may stop when it does, outermost first.
+    fn wrappers(&self, procs: &Procs, family: &Family, pid: i32, parent: i32) -> Vec<Change> {
+        let is_calm = |pid: i32| {
+            family.members.get(&pid).is_some_and(|member| member.keeper)
+                || self.calm.iter().any(|calm| calm.pid == pid)
+        };
+        if is_calm(parent) {
+            return Vec::new();
+        }
+        let above = procs.ancestors(pid).take_while(|stat| stat.state != 'T' && !is_calm(stat.pid));
+        let echo = |stat: procfs::process::Stat| {
+            Change::Echo(Identity { pid: stat.pid, start: stat.starttime })
+        };
+        let mut echoes: Vec<Change> = above.take(WRAPPERS).map(echo).collect();
+        echoes.reverse();
+        echoes
+    }
+
+    /// Whether everything that we stopped is still stopped.
+    pub fn confirm(&mut self, procs: &Procs, family: &Family) -> bool {
+        let held = self.changes.iter().all(|change| match change {
+            Change::Stop(who) => {
+                is_halted(procs, who.pid)
+                    || family.members.get(&who.pid).is_none_or(|m| m.process.has_ended())
+            }
+            _ => true,
+        });
+        self.stop_supervisors |= !held;
+        held
+    }
+
+    /// Resumes, children first. Whatever fails, the rest is resumed; an error says why this group
+    /// should not be paused again.
+    pub fn resume(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
+        let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
+        let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
+        changes.reverse();
+        let mut supervisor_followed = false;
+        changes.retain(|change| {
+            let lifted = match change {
+                Change::Stop(who) => match family.members.get(&who.pid) {
+                    Some(member) => lift(procs, &member.process).map(|_| false),
+                    None => Ok(false),
+                },
+                Change::Echo(who) => match Process::find(procs, *who) {
+                    Ok(Some(wrapper)) => lift_echo(procs, &wrapper),
+                    other => other.map(|_| false),
+                },
+                _ => Ok(false),
+            };
+            match (change, &lifted) {
+                (Change::Echo(who), Ok(true)) if family.members.contains_key(&who.pid) => {
+                    (self.stop_supervisors, supervisor_followed) = (true, true);
+                }
+                (Change::Echo(who), Ok(true)) if !supervisor_followed => {
+                    let message =
+                        format!("process {} stops itself whenever its child does", who.pid);
+                    outcome = Err(io::Error::other(message));
+                }
+                (Change::Echo(who), Ok(false)) if proven => self.calm.push(*who),
+                _ => {}
+            }
+            lifted.map_err(|error| outcome = Err(error)).is_ok()
+        });
+        self.calm.retain(|who| family.members.values().any(|member| member.parent == who.pid));
+        log.settle(&changes);
+        outcome
+    }
+}
