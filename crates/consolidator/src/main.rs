@@ -1,2 +1,75 @@
-//! x
-fn main() {}
+//! The `consolidator` command: the daemon, its clients, and the helper processes that they start.
+
+mod cli;
+mod client;
+mod commands;
+mod config;
+mod daemon;
+mod guardian;
+mod input;
+mod keeper;
+mod output;
+mod protocol;
+mod render;
+mod run;
+mod runtime;
+mod signals;
+mod trace;
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::{Cli, Command};
+use commands::{control, demo, doctor, exec, offline, reports, workload};
+
+fn proc_root() -> &'static Path {
+    Path::new("/proc")
+}
+
+fn sys_root() -> &'static Path {
+    Path::new("/sys")
+}
+
+/// Starts this very program again, even if its file has since been replaced.
+fn ourselves(subcommand: &str) -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("consolidator").arg(subcommand);
+    command
+}
+
+fn dispatch(command: Command) -> anyhow::Result<u8> {
+    match command {
+        Command::Run(args) => return run::main(&args),
+        Command::Exec(args) => return exec::main(&args),
+        Command::Demo(format) => demo::main(format)?,
+        Command::Register(args) => control::register(&args)?,
+        Command::Unregister { name } => control::unregister(name)?,
+        Command::Status(format) => reports::status(format)?,
+        Command::Explain(format) => reports::explain(format)?,
+        Command::Matrix { measure, format } => reports::matrix(measure, format)?,
+        Command::Off => control::enable(false)?,
+        Command::On => control::enable(true)?,
+        Command::Restore(format) => control::restore(format)?,
+        Command::Doctor(format) => doctor::main(format)?,
+        Command::Daemon { options, on_demand } => daemon::main(&options, on_demand)?,
+        Command::Plan { usage, alpha, format } => offline::plan(&usage, alpha, format)?,
+        Command::Replay { file, format } => offline::replay(&file, format)?,
+        Command::Simulate(args) => offline::simulate(&args)?,
+        Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
+        Command::Keeper(args) => keeper::main(&args)?,
+        Command::Workload { threads, steps } => workload::main(threads, steps)?,
+    }
+    Ok(0)
+}
+
+fn main() -> ExitCode {
+    // Started through /proc/self/exe, it would show in `top` as "exe".
+    let _ = rustix::thread::set_name(c"consolidator");
+    ExitCode::from(dispatch(Cli::parse().command).unwrap_or_else(|error| {
+        output::warn(format!("{error:#}"));
+        if error.is::<input::BadInput>() { 2 } else { 1 }
+    }))
+}

@@ -1,0 +1,235 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, value_parser};
+use engine::{Meter, Objective, Order, SearchMode};
+use host::Gate;
+use serde::de::{DeserializeOwned, value};
+
+use crate::run::MOST_AT_ONCE;
+
+/// Makes parallel jobs that share a machine finish sooner, by measuring which should take turns.
+#[derive(Parser)]
+#[command(version, disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run shell commands side by side, one group each
+    Run(RunArgs),
+    /// Run one command in a group, with this terminal
+    Exec(ExecArgs),
+    /// Put running processes in a group
+    Register(RegisterArgs),
+    /// Let a group go, running
+    Unregister {
+        /// The group's name
+        name: String,
+    },
+    /// Show what runs when
+    Status(Format),
+    /// Show each tried partition's score beside plain Linux's
+    Explain(Format),
+    /// Show how much each group slows beside each other one
+    Matrix {
+        /// First run every pair, so that no cell is a prediction
+        #[arg(long)]
+        measure: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Release everything, and keep the groups
+    Off,
+    /// Start scheduling again
+    On,
+    /// Compare built-in jobs under plain Linux and consolidated
+    Demo(Format),
+    /// List what this machine can measure and control
+    Doctor(Format),
+    /// Undo what a dead daemon left
+    Restore(Format),
+    /// Run the service in the foreground
+    Daemon {
+        #[command(flatten)]
+        options: DaemonOptions,
+        /// Take the config from standard input, and end with the last group
+        #[arg(long, hide = true)]
+        on_demand: bool,
+    },
+    /// List the partitions that exhaustive search would try
+    Plan {
+        /// Each group's CPU usage alone, as a fraction of the machine
+        #[arg(long, required = true, value_delimiter = ',', allow_negative_numbers = true)]
+        usage: Vec<f64>,
+        /// Slots hold from alpha to twice alpha of the machine
+        #[arg(long, default_value_t = engine::Settings::default().alpha)]
+        alpha: f64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Make a recorded trace's decisions again
+    Replay {
+        /// A trace written by --record
+        file: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run the scheduler on a simulated machine
+    Simulate(SimulateArgs),
+    #[command(hide = true)]
+    Guardian { daemon: i32, dir: PathBuf },
+    #[command(hide = true)]
+    Keeper(KeeperArgs),
+    #[command(hide = true)]
+    Workload { threads: u16, steps: u64 },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// One of `words`, read as the config reads it.
+fn word<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    words: &'static [&'static str],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(words)
+        .try_map(|word| T::deserialize(value::StringDeserializer::<value::Error>::new(word)))
+}
+
+#[derive(Args, Clone, Default, PartialEq)]
+#[command(next_help_heading = "Scheduling (with any of these, `run` uses a private daemon)")]
+pub struct DaemonOptions {
+    /// Read settings from this TOML file; flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// How groups are paused
+    #[arg(long, value_parser = word::<Gate>(&["auto", "signal", "freezer"]))]
+    pub gate: Option<Gate>,
+    /// How speed is measured
+    #[arg(long, value_parser = word::<Meter>(&["auto", "retiring", "profile", "cpu"]))]
+    pub meter: Option<Meter>,
+    /// Which partitions are tried
+    #[arg(long, value_parser = word::<SearchMode>(&["auto", "exhaustive"]))]
+    pub search: Option<SearchMode>,
+    /// What to maximise
+    #[arg(long, value_parser = word::<Objective>(&["balanced", "efficiency", "throughput"]))]
+    pub objective: Option<Objective>,
+    /// Advance all groups together, or the oldest first
+    #[arg(long, value_parser = word::<Order>(&["fair", "fifo"]))]
+    pub order: Option<Order>,
+    /// Enforce this partition, such as 'job1,job2/job3'
+    #[arg(long, value_name = "SLOTS")]
+    pub schedule: Option<String>,
+    /// With --schedule, also measure each group's speed under it
+    #[arg(long, requires = "schedule")]
+    pub measure: bool,
+    /// The longest pause, such as 500ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub max_pause: Option<Duration>,
+    /// Move jobs that are pinned to the same CPUs while others are free
+    #[arg(long)]
+    pub spread: bool,
+    /// Pause nothing; only report contention
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Write every event and decision to this file, for `replay`
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub struct RunArgs {
+    /// Shell commands
+    #[arg(value_name = "CMD", required_unless_present = "file")]
+    pub commands: Vec<String>,
+    /// Also run each line of this file
+    #[arg(long, value_name = "JOBS")]
+    pub file: Option<PathBuf>,
+    /// Write the status, with each job's exit code and time, to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    pub summary: Option<PathBuf>,
+    /// Run at most this many jobs at once
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MOST_AT_ONCE)))]
+    pub jobs: Option<u16>,
+    /// Start a job only if this much memory would stay free, such as 2GiB
+    #[arg(long, value_name = "SIZE")]
+    pub min_free: Option<ByteSize>,
+    /// The jobs' weights, in order; the rest get 1
+    #[arg(long, value_delimiter = ',', value_name = "W,..")]
+    pub weight: Vec<f64>,
+    /// The file in which a job counts its work; once for each job, in order, with - for none
+    #[arg(long, value_name = "FILE")]
+    pub progress_file: Vec<PathBuf>,
+    #[command(flatten)]
+    pub daemon: DaemonOptions,
+}
+
+#[derive(Args)]
+pub struct GroupArgs {
+    /// The group to make or join
+    pub name: String,
+    /// Its claim to time, against other groups' weights [default: 1]
+    #[arg(long)]
+    pub weight: Option<f64>,
+    /// A file in which the job keeps a rising count of work done; it overrides the meter
+    #[arg(long, value_name = "FILE")]
+    pub progress_file: Option<PathBuf>,
+    /// A lower pause limit for this group, such as 200ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub max_pause: Option<Duration>,
+    /// Never pause this group
+    #[arg(long)]
+    pub never_pause: bool,
+}
+
+#[derive(Args)]
+pub struct RegisterArgs {
+    #[command(flatten)]
+    pub group: GroupArgs,
+    /// The processes; their descendants, present and future, belong too
+    #[arg(long, required = true, num_args = 1.., value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
+    pub pid: Vec<i32>,
+}
+
+#[derive(Args)]
+pub struct ExecArgs {
+    #[command(flatten)]
+    pub group: GroupArgs,
+    /// The command and its arguments
+    #[arg(required = true, last = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct SimulateArgs {
+    /// How many groups
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u32).range(2..=512))]
+    pub groups: u32,
+    /// How many CPUs
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u32).range(2..=1024))]
+    pub cpus: u32,
+    /// The same seed gives the same run
+    #[arg(long, default_value_t = 1)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct KeeperArgs {
+    pub channel: i32,
+    pub process_group: i32,
+    #[arg(required = true, last = true)]
+    pub command: Vec<OsString>,
+}

@@ -1,0 +1,121 @@
+//! Talks to a daemon, and starts one on demand.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use serde::de::DeserializeOwned;
+
+use crate::config::Config;
+use crate::protocol::{Envelope, Reply, Request, VERSION};
+use crate::{ourselves, runtime};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A daemon may be ending, or another client may be starting one, just as we look.
+const ATTEMPTS: u32 = 20;
+
+/// One connection. A daemon that was started on demand does not end while it has any.
+pub struct Client {
+    stream: BufReader<UnixStream>,
+    pub dir: PathBuf,
+    /// The daemon, if we started it.
+    pub daemon: Option<Child>,
+}
+
+impl Client {
+    fn connect(dir: &Path) -> anyhow::Result<Self> {
+        let stream = UnixStream::connect(dir.join(runtime::SOCKET))?;
+        // Anyone could have made a directory in /tmp before us.
+        let peer = rustix::net::sockopt::socket_peercred(&stream)?.uid;
+        let us = rustix::process::geteuid();
+        anyhow::ensure!(
+            peer.is_root() || us.is_root() || peer == us,
+            "the socket is another user's"
+        );
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        let mut client = Self { stream: BufReader::new(stream), dir: dir.into(), daemon: None };
+        // Once it has answered, it has counted us, and will not end under us.
+        client.ask::<Vec<String>>(Request::Reserve { count: 0 })?;
+        Ok(client)
+    }
+
+    /// Joins this user's daemon, or failing that the newest private one.
+    pub fn existing() -> anyhow::Result<Self> {
+        let dir = runtime::dir();
+        Self::connect(&dir).or_else(|error| {
+            runtime::private_dirs().iter().find_map(|dir| Self::connect(dir).ok()).ok_or_else(
+                || {
+                    anyhow!(
+                        "no daemon answers in {} ({error}); `run`, `exec` and `register` start one",
+                        dir.display()
+                    )
+                },
+            )
+        })
+    }
+
+    /// Joins this user's daemon, or starts one that ends with its last group.
+    pub fn shared() -> anyhow::Result<Self> {
+        let dir = runtime::dir();
+        let mut attempt = 1;
+        loop {
+            match Self::connect(&dir).or_else(|_| Self::start(&dir, &Config::default())) {
+                Err(_) if attempt < ATTEMPTS && dir.is_dir() => attempt += 1,
+                outcome => return outcome,
+            }
+            std::thread::sleep(Duration::from_millis(10) * attempt);
+        }
+    }
+
+    /// Starts a daemon for this process alone.
+    pub fn private(config: &Config) -> anyhow::Result<Self> {
+        Self::start(&runtime::private_dir(), config)
+    }
+
+    fn start(dir: &Path, config: &Config) -> anyhow::Result<Self> {
+        runtime::create(dir)?;
+        let log = dir.join(runtime::LOG);
+        let log = File::create(&log).with_context(|| format!("cannot write {}", log.display()))?;
+        let mut daemon = ourselves("daemon")
+            .arg("--on-demand")
+            .env(runtime::VARIABLE, dir)
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log)
+            .spawn()
+            .context("cannot start a daemon")?;
+        let (Some(stdin), Some(stdout)) = (daemon.stdin.take(), daemon.stdout.take()) else {
+            anyhow::bail!("cannot talk to the daemon that was started");
+        };
+        serde_json::to_writer(stdin, config)?;
+        if let Err(error) = receive::<()>(&mut BufReader::new(stdout)) {
+            daemon.wait()?;
+            return Err(error);
+        }
+        Ok(Self { daemon: Some(daemon), ..Self::connect(dir)? })
+    }
+
+    pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> anyhow::Result<T> {
+        let line = serde_json::to_string(&Envelope { version: VERSION, request })? + "\n";
+        self.stream.get_mut().write_all(line.as_bytes()).context("the daemon has gone")?;
+        receive(&mut self.stream)
+    }
+}
+
+fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> anyhow::Result<T> {
+    let mut line = String::new();
+    let read = from.read_line(&mut line);
+    read.and_then(
+        |bytes| if bytes == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) },
+    )
+    .context("the daemon did not answer")?;
+    serde_json::from_str::<Reply<T>>(&line)
+        .context("cannot read the daemon's answer")?
+        .into_result()
+}

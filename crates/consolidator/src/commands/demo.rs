@@ -1,0 +1,90 @@
+//! `demo`: times the same built-in jobs under plain Linux and consolidated.
+
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::workload;
+use crate::cli::{DaemonOptions, Format, RunArgs};
+use crate::output::{report, say, table};
+use crate::protocol::Report;
+use crate::{ourselves, proc_root, render, row, run};
+
+const JOBS: usize = 2;
+const JOB_ALONE: Duration = Duration::from_secs(3);
+/// Plain Linux can be slower without bound, and the demo should be over within a minute.
+const LONGEST_BASELINE: Duration = Duration::from_secs(35);
+
+#[derive(Serialize)]
+struct Outcome {
+    jobs: usize,
+    threads: usize,
+    linux_s: f64,
+    /// If false, the jobs were stopped at `linux_s`, and `speedup` is a lower bound.
+    linux_finished: bool,
+    consolidated_s: f64,
+    speedup: f64,
+    status: Option<Report>,
+}
+
+/// Seconds until all end, and whether they did within the limit.
+fn under_linux(arguments: &[String]) -> anyhow::Result<(f64, bool)> {
+    let began = Instant::now();
+    let start = |_| ourselves("workload").args(arguments).stdout(Stdio::null()).spawn();
+    let mut children: Vec<Child> = (0..JOBS).map(start).collect::<Result<_, _>>()?;
+    let mut finished = true;
+    for child in &children {
+        let left = LONGEST_BASELINE.saturating_sub(began.elapsed());
+        finished &= host::Process::open(child.id() as i32)?.ends_within(left);
+    }
+    let seconds = began.elapsed().as_secs_f64();
+    for child in &mut children {
+        child.kill()?;
+        anyhow::ensure!(child.wait()?.success() || !finished, "a built-in job failed");
+    }
+    Ok((seconds, finished))
+}
+
+pub fn main(format: Format) -> anyhow::Result<()> {
+    let threads = host::cpus(proc_root())?.1.0.ceil() as usize;
+    let (began, mut steps, mut state) = (Instant::now(), 0, 1);
+    while began.elapsed() < JOB_ALONE / 20 {
+        (steps, state) = (steps + 20, std::hint::black_box(workload::step(state)));
+    }
+    let arguments = [threads.to_string(), steps.to_string()];
+    say(format!(
+        "{JOBS} jobs of {threads} threads that meet at barriers, about {JOB_ALONE:?} each alone."
+    ));
+    say("Running them under plain Linux...");
+    let (linux_s, linux_finished) = under_linux(&arguments)?;
+
+    say("Running them consolidated...");
+    let command = format!(
+        "exec /proc/{}/exe workload {} >/dev/null",
+        std::process::id(),
+        arguments.join(" ")
+    );
+    // Any option gives the demo a daemon of its own.
+    let daemon = DaemonOptions { gate: Some(host::Gate::Auto), ..DaemonOptions::default() };
+    let (summary, _) =
+        run::execute(&RunArgs { commands: vec![command; JOBS], daemon, ..RunArgs::default() })?;
+    anyhow::ensure!(summary.exit_code() == 0, "the built-in jobs did not finish");
+    let consolidated_s = summary.wall.as_secs_f64();
+    let (speedup, status) = (linux_s / consolidated_s, summary.report().cloned());
+    let outcome =
+        Outcome { jobs: JOBS, threads, linux_s, linux_finished, consolidated_s, speedup, status };
+    report(format, &outcome, |outcome| {
+        let over = if linux_finished { "" } else { "over " };
+        let times = table([
+            row!["plain Linux", format!("{over}{linux_s:.1} s")],
+            row!["consolidated", format!("{consolidated_s:.1} s")],
+            row!["speed-up", format!("{over}{speedup:.2}x")],
+        ]);
+        [times]
+            .into_iter()
+            .chain(outcome.status.iter().map(render::verdict))
+            .collect::<Vec<_>>()
+            .join("\n\n")
+    })
+}

@@ -1,0 +1,9 @@
+//! The commands, other than `run` and `daemon`.
+
+pub mod control;
+pub mod demo;
+pub mod doctor;
+pub mod exec;
+pub mod offline;
+pub mod reports;
+pub mod workload;

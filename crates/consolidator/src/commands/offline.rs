@@ -1,0 +1,115 @@
+//! `plan`, `replay` and `simulate`: the scheduler's logic, with no machine behind it.
+
+use std::path::Path;
+
+use engine::Engine;
+use engine::report::Phase;
+use partitioner::Candidate;
+use serde::Serialize;
+
+use crate::cli::{Format, SimulateArgs};
+use crate::input::bad;
+use crate::output::{report, table};
+use crate::{render, row, trace};
+
+#[derive(Serialize)]
+struct Partitions {
+    partitions: Vec<Candidate>,
+}
+
+pub fn plan(usage: &[f64], alpha: f64, format: Format) -> anyhow::Result<()> {
+    let partitions = partitioner::enumerate(usage, alpha).map_err(bad)?;
+    report(format, &Partitions { partitions }, |all| {
+        let line = |candidate: &Candidate| {
+            let slots = candidate.slots.iter();
+            slots.map(|slot| format!("{:?} weight {:.2}", slot.groups, slot.weight)).collect()
+        };
+        table(all.partitions.iter().map(line))
+    })
+}
+
+#[derive(Serialize)]
+struct Decision {
+    at_s: f64,
+    phase: Phase,
+    schedule: Vec<Vec<String>>,
+}
+
+#[derive(Serialize)]
+struct Replay {
+    events: u64,
+    /// Each change of phase or schedule.
+    decisions: Vec<Decision>,
+    /// Whether every plan equals the recorded one.
+    identical: bool,
+    first_difference_line: Option<u64>,
+}
+
+pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
+    let (mut reader, header) = trace::Reader::open(path)?;
+    let mut engine = Engine::new(header.settings, header.machine);
+    let (mut events, mut decisions, mut difference) = (0, Vec::<Decision>::new(), None);
+    while let Some(step) = reader.next_step()? {
+        events += 1;
+        if *engine.step(step.at, step.event) != step.plan {
+            difference.get_or_insert(reader.line());
+        }
+        let engine::report::Status { phase, schedule, .. } = engine.status();
+        if decisions.last().is_none_or(|last| (last.phase, &last.schedule) != (phase, &schedule)) {
+            decisions.push(Decision { at_s: step.at.as_secs_f64(), phase, schedule });
+        }
+    }
+    let replay = Replay {
+        events,
+        decisions,
+        identical: difference.is_none(),
+        first_difference_line: difference,
+    };
+    report(format, &replay, |replay| {
+        let line = |made: &Decision| {
+            let phase = format!("{:?}", made.phase).to_lowercase();
+            row![format!("{:8.2} s", made.at_s), phase, render::schedule(&made.schedule)]
+        };
+        let verdict = if replay.identical {
+            "every plan equals the recorded one"
+        } else {
+            "the plans differ"
+        };
+        format!("{}\n{events} events; {verdict}", table(replay.decisions.iter().map(line)))
+    })?;
+    match difference {
+        Some(line) => anyhow::bail!(
+            "the plan first differs at line {line}: the trace was edited, or is from another release"
+        ),
+        None => Ok(()),
+    }
+}
+
+pub fn simulate(args: &SimulateArgs) -> anyhow::Result<()> {
+    let outcome = simulator::benchmark(args.groups as usize, args.cpus, args.seed);
+    report(args.format, &outcome, |outcome| {
+        let part = |useful: engine::Cpus| {
+            format!(
+                "{:.1} useful CPUs, {:.1}% of the optimum",
+                useful.0,
+                100.0 * useful.0 / outcome.optimum.0
+            )
+        };
+        table([
+            row![
+                "simulated",
+                format!(
+                    "{} groups on {} CPUs; nothing here is a measurement",
+                    args.groups, args.cpus
+                )
+            ],
+            row![
+                "optimum",
+                format!("{:.1} useful CPUs ({})", outcome.optimum.0, outcome.optimum_by)
+            ],
+            row!["plain Linux", part(outcome.linux)],
+            row!["found", part(outcome.found)],
+            row!["trial rounds", outcome.trial_rounds],
+        ])
+    })
+}

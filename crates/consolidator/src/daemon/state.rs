@@ -1,0 +1,237 @@
+//! The one path for data: instruments and host give a sample, the engine gives a plan, the host
+//! applies it, and what goes wrong there is the next event.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use engine::report::Phase;
+use engine::{Engine, Event, GroupId, GroupSpec, Plan, Sample};
+use host::{Gate, Host, Lock};
+
+use super::instruments::Instruments;
+use super::progress::Progress;
+use super::requests::Session;
+use super::socket::Connection;
+use crate::config::Config;
+use crate::guardian::{Guardian, LOOSE, TIGHT};
+use crate::input::bad;
+use crate::proc_root;
+use crate::trace::{Recorder, Step};
+
+const REMEMBERED_SWITCHES: usize = 1000;
+
+pub struct Registered {
+    pub spec: GroupSpec,
+    pub progress: Option<Progress>,
+}
+
+pub struct Daemon {
+    pub config: Config,
+    pub engine: Engine,
+    pub host: Host,
+    pub instruments: Instruments,
+    pub guardian: Option<Guardian>,
+    pub groups: BTreeMap<GroupId, Registered>,
+    pub next_id: GroupId,
+    pub sessions: BTreeMap<Connection, Session>,
+    pub has_had_clients: bool,
+    pub lateness: VecDeque<Duration>,
+    dir: PathBuf,
+    epoch: Instant,
+    recorder: Option<Recorder>,
+    /// What the host has been told to pause.
+    paused: BTreeSet<GroupId>,
+    /// The groups that have been paused since this window began, with no break.
+    waiting: BTreeSet<GroupId>,
+    /// Those of them whose pause has not been checked yet.
+    unconfirmed: BTreeSet<GroupId>,
+}
+
+impl Daemon {
+    pub fn new(config: Config, dir: &Path, lock: &Lock) -> anyhow::Result<Self> {
+        if let (Gate::Freezer, (Err(error), _)) = (config.gate, host::controls(proc_root())) {
+            return Err(bad(format!(
+                "cannot use the freezer: {error}; run as root, or use --gate signal"
+            )));
+        }
+        let instruments = Instruments::open(&config)?;
+        let (settings, machine) = (&config.scheduler, &instruments.machine);
+        let record = |path: &PathBuf| Recorder::create(path, settings.clone(), machine.clone());
+        let recorder = config.record.as_ref().map(record).transpose()?;
+        let mut host = Host::new(proc_root(), lock, config.gate)?;
+        let guardian = Guardian::spawn(dir).context("cannot start the guardian")?;
+        host.set_guardian(guardian.pid() as i32);
+        Ok(Self {
+            engine: Engine::new(settings.clone(), machine.clone()),
+            host,
+            instruments,
+            guardian: Some(guardian),
+            groups: BTreeMap::new(),
+            next_id: GroupId(1),
+            sessions: BTreeMap::new(),
+            has_had_clients: false,
+            lateness: VecDeque::new(),
+            dir: dir.into(),
+            epoch: Instant::now(),
+            recorder,
+            paused: BTreeSet::new(),
+            waiting: BTreeSet::new(),
+            unconfirmed: BTreeSet::new(),
+            config,
+        })
+    }
+
+    pub fn due(&self) -> Instant {
+        self.epoch + self.engine.plan().until
+    }
+
+    pub fn is_unwanted(&self) -> bool {
+        self.groups.is_empty() && self.sessions.is_empty()
+    }
+
+    /// Tells the engine, and does not act on its plan yet.
+    pub fn step(&mut self, event: Event) {
+        let at = self.epoch.elapsed();
+        let copy = self.recorder.as_ref().map(|_| event.clone());
+        let plan = self.engine.step(at, event);
+        if let Some((recorder, event)) = self.recorder.as_mut().zip(copy)
+            && let Err(error) = recorder.write(&Step { at, event, plan: plan.clone() })
+        {
+            tracing::warn!("the trace ends here: {error}");
+            self.recorder = None;
+        }
+    }
+
+    /// Resumes every group until the next [`Self::enforce`], ahead of work that may take long.
+    pub fn relax(&mut self) {
+        let mut plan = Plan::default();
+        plan.moves.clone_from(&self.engine.plan().moves);
+        self.apply(&plan);
+        self.beat(LOOSE);
+    }
+
+    /// Applies the plan. Nothing is paused unless a guardian has taken the heartbeat.
+    pub fn enforce(&mut self) {
+        let plan = self.engine.plan().clone();
+        let left = self.due().saturating_duration_since(Instant::now());
+        let any_pause = !(plan.paused.is_empty() && self.paused.is_empty());
+        if self.beat(left + if any_pause { TIGHT } else { LOOSE }) {
+            self.apply(&plan);
+        } else {
+            self.apply(&Plan::default());
+        }
+        if any_pause && self.paused.is_empty() {
+            self.beat(left + LOOSE);
+        }
+    }
+
+    fn apply(&mut self, plan: &Plan) {
+        self.host.follow_forks();
+        let faults = self.host.apply(plan);
+        self.unconfirmed.extend(plan.paused.difference(&self.paused));
+        self.paused.clone_from(&plan.paused);
+        for (id, reason) in faults {
+            if let Some(group) = self.groups.get(&id) {
+                tracing::warn!("{} is not pausable: {reason}", group.spec.name);
+            }
+            self.paused.remove(&id);
+            self.step(Event::Unpausable(id, reason));
+        }
+        self.waiting.retain(|id| self.paused.contains(id));
+        self.unconfirmed.retain(|id| self.paused.contains(id));
+    }
+
+    /// Sends a heartbeat, to a new guardian if the old one has gone.
+    fn beat(&mut self, within: Duration) -> bool {
+        if self.guardian.as_mut().is_some_and(|guardian| guardian.beat(within)) {
+            return true;
+        }
+        self.guardian.take().into_iter().for_each(Guardian::dismiss);
+        match Guardian::spawn(&self.dir) {
+            Ok(guardian) => {
+                tracing::warn!("the guardian had gone, and has been replaced");
+                self.host.set_guardian(guardian.pid() as i32);
+                self.guardian.insert(guardian).beat(within)
+            }
+            Err(error) => {
+                tracing::error!("pausing nothing, for want of a guardian: {error:#}");
+                false
+            }
+        }
+    }
+
+    pub fn remove(&mut self, id: GroupId) {
+        if self.groups.remove(&id).is_some() {
+            self.host.release(id);
+            self.step(Event::Leave(id));
+        }
+    }
+
+    pub fn note_exits(&mut self) {
+        self.host.follow_forks();
+        for id in self.host.exited() {
+            if !self.host.is_alive(id) {
+                self.remove(id);
+            }
+        }
+        self.enforce();
+    }
+
+    pub fn end_window(&mut self) {
+        let (due, paused_before) = (self.due(), self.paused.clone());
+        self.host.follow_forks();
+        let sample = self.sample();
+        let ran: Vec<GroupId> = sample.groups.keys().copied().collect();
+        for id in ran {
+            if !self.host.is_alive(id) {
+                self.remove(id);
+            }
+        }
+        if let Some(machine) = self.instruments.changed_machine() {
+            self.step(Event::Machine(machine));
+        }
+        self.step(Event::Sample(sample));
+        self.enforce();
+        if self.paused != paused_before {
+            self.lateness.truncate(REMEMBERED_SWITCHES - 1);
+            self.lateness.push_front(due.elapsed());
+        }
+        self.waiting.clone_from(&self.paused);
+        let measure = self.engine.plan().measure;
+        let running = self.groups.keys().filter(|id| measure && !self.paused.contains(id));
+        let sampled: Vec<GroupId> = running.copied().collect();
+        self.instruments.begin(&self.host, &sampled, measure || self.paused.is_empty());
+    }
+
+    /// Paused groups do nothing, so only those that ran are read.
+    fn sample(&mut self) -> Sample {
+        let (plan, mut sample) = (self.engine.plan(), Sample::default());
+        sample.window = plan.window;
+        let plain = self.waiting.is_empty();
+        let closely = self.engine.phase() != Phase::Enforcing
+            && (plain || self.instruments.follows_threads());
+        for (&id, group) in &mut self.groups {
+            if !self.waiting.contains(&id) {
+                let Some(mut reading) = self.host.read(id, plain, closely) else { continue };
+                reading.progress = group.progress.as_mut().and_then(Progress::take);
+                sample.groups.insert(id, reading);
+            } else if (plan.measure || self.unconfirmed.contains(&id))
+                && let Some(held) = self.host.confirm(id)
+            {
+                self.unconfirmed.remove(&id);
+                sample.pauses.insert(id, held);
+            }
+        }
+        self.instruments.finish(&mut sample);
+        sample
+    }
+
+    /// Lets every group go, and hands back the guardian, which is needed until the log is clear.
+    pub fn release_all(mut self) -> Option<Guardian> {
+        self.relax();
+        self.groups.keys().for_each(|&id| self.host.release(id));
+        self.guardian
+    }
+}

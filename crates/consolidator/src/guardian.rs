@@ -1,0 +1,103 @@
+//! The guardian: a process in a session of its own that restores when the daemon dies, and kills
+//! the daemon first if it hangs.
+//!
+//! Each heartbeat is the time by which the next one is promised. The guardian does not wait on the
+//! pipe, so a heartbeat wakes nobody.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::{Child, ChildStdin, Stdio};
+use std::time::Duration;
+
+use anyhow::Context;
+use host::Process;
+use nix::sys::signal::SigSet;
+use nix::time::{ClockId, clock_gettime};
+use rustix::io::ioctl_fionbio;
+use rustix::process::{Signal, getppid};
+
+use crate::{ourselves, runtime};
+
+/// How late a heartbeat may be while something is paused. With the margin in every planned pause,
+/// this frees the jobs within a second of their pause limit.
+pub const TIGHT: Duration = Duration::from_millis(700);
+/// How late it may be while nothing is.
+pub const LOOSE: Duration = Duration::from_secs(30);
+/// Under `TIGHT`, so that a promise is always read before it falls due.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+fn clock() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from)
+}
+
+/// The daemon's end.
+pub struct Guardian {
+    child: Child,
+    pipe: ChildStdin,
+}
+
+impl Guardian {
+    /// Returns once the guardian is on watch.
+    pub fn spawn(dir: &Path) -> anyhow::Result<Self> {
+        let mut command = ourselves("guardian");
+        command.arg(std::process::id().to_string()).arg(dir);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let (pipe, mut ready) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
+        let guardian = Self { child, pipe };
+        ioctl_fionbio(&guardian.pipe, true)?;
+        ready.read_exact(&mut [0]).context("the guardian did not start")?;
+        Ok(guardian)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Promises another heartbeat within this time. False if the guardian is dead or not reading.
+    pub fn beat(&mut self, within: Duration) -> bool {
+        self.pipe.write_all(&((clock() + within).as_nanos() as u64).to_ne_bytes()).is_ok()
+    }
+
+    /// Ends the guardian. Being dropped does not: then it is needed most.
+    pub fn dismiss(mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+/// The guardian's process.
+pub fn main(daemon: i32, dir: &Path) -> anyhow::Result<()> {
+    rustix::process::setsid()?;
+    SigSet::all().thread_block()?;
+    let is_parent = || getppid().is_some_and(|parent| parent.as_raw_pid() == daemon);
+    if let Some(daemon) = Process::open(daemon).ok().filter(|_| is_parent()) {
+        ioctl_fionbio(std::io::stdin(), true)?;
+        let _ = std::io::stdout().write_all(b"\n");
+        watch(&daemon)?;
+    }
+    runtime::clean_if_dead(dir)?;
+    Ok(())
+}
+
+/// Returns when the daemon is no more.
+fn watch(daemon: &Process) -> anyhow::Result<()> {
+    let (mut pipe, mut beat) = (std::io::stdin().lock(), [0; 8]);
+    let mut due = clock() + LOOSE;
+    loop {
+        let (before, nap) = (clock(), due.saturating_sub(clock()).min(LOOK_EVERY));
+        if daemon.ends_within(nap) {
+            return Ok(());
+        }
+        while pipe.read_exact(&mut beat).is_ok() {
+            due = Duration::from_nanos(u64::from_ne_bytes(beat));
+        }
+        // If we overslept, the whole machine or container stood still, and the daemon with it.
+        if clock() > before + nap + TIGHT / 2 {
+            due = due.max(clock() + TIGHT / 2);
+        }
+        if clock() >= due {
+            daemon.signal(Signal::KILL)?;
+            while !daemon.ends_within(LOOSE) {}
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What passes over the daemon's socket: one JSON object a line, a reply for each request.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use engine::report::{GroupStatus, Status};
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+pub const LONGEST_REQUEST: u64 = 64 * 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub version: u32,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    /// Answers with the next free `jobN` names, and keeps them until the connection closes.
+    Reserve {
+        count: usize,
+    },
+    /// Answers with warnings.
+    Register(Registration),
+    Unregister {
+        name: String,
+    },
+    /// Stops pausing these groups, until told otherwise or until the connection closes.
+    Hold {
+        names: Vec<String>,
+        held: bool,
+    },
+    Enable {
+        enabled: bool,
+    },
+    Survey,
+    Status,
+    Explain,
+    Matrix,
+}
+
+/// Options that are left out stay as they are, in a group that exists.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Registration {
+    pub name: String,
+    pub pids: Vec<i32>,
+    /// The processes are keepers.
+    pub keepers: bool,
+    pub weight: Option<f64>,
+    #[serde(with = "humantime_serde")]
+    pub max_pause: Option<Duration>,
+    pub never_pause: bool,
+    pub progress_file: Option<PathBuf>,
+}
+
+impl Registration {
+    /// Applies its options to `spec`, and checks the result.
+    pub fn onto(&self, mut spec: engine::GroupSpec) -> anyhow::Result<engine::GroupSpec> {
+        spec.name.clone_from(&self.name);
+        spec.weight = self.weight.unwrap_or(spec.weight);
+        spec.max_pause = self.max_pause.or(spec.max_pause);
+        spec.never_pause |= self.never_pause;
+        spec.check().map_err(crate::input::bad)?;
+        Ok(spec)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply<T> {
+    Ok(T),
+    /// The request was at fault, and nothing was changed.
+    Refused(String),
+    Failed(String),
+}
+
+impl<T> From<anyhow::Result<T>> for Reply<T> {
+    fn from(result: anyhow::Result<T>) -> Self {
+        match result {
+            Ok(value) => Self::Ok(value),
+            Err(error) if error.is::<crate::input::BadInput>() => {
+                Self::Refused(format!("{error:#}"))
+            }
+            Err(error) => Self::Failed(format!("{error:#}")),
+        }
+    }
+}
+
+impl<T> Reply<T> {
+    pub fn into_result(self) -> anyhow::Result<T> {
+        match self {
+            Self::Ok(value) => Ok(value),
+            Self::Refused(cause) => Err(crate::input::bad(cause)),
+            Self::Failed(cause) => Err(anyhow::anyhow!(cause)),
+        }
+    }
+}
+
+/// The object that `status --json` prints.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub version: u32,
+    #[serde(flatten)]
+    pub status: Status<GroupReport>,
+    pub energy_source: Option<String>,
+    pub daemon_pid: u32,
+    pub guardian_pid: Option<u32>,
+    /// How long after it was due a slot switch was complete, over the last thousand.
+    pub switch_late_p99_ms: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupReport {
+    #[serde(flatten)]
+    pub status: GroupStatus,
+    pub pids: Vec<i32>,
+    pub gate: String,
+}

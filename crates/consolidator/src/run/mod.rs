@@ -1,0 +1,283 @@
+//! `run`: starts shell commands as groups when there is room, passes the terminal's signals on to
+//! them, and waits for them.
+
+mod jobs;
+mod room;
+mod summary;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use engine::SearchMode;
+use indicatif::ProgressBar;
+use nix::sys::signal::Signal;
+use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
+
+use crate::cli::{DaemonOptions, RunArgs};
+use crate::client::Client;
+use crate::config::Config;
+use crate::input::bad;
+use crate::keeper::Keeper;
+use crate::output::{say, warn};
+use crate::protocol::{Report, Request};
+use crate::signals::{RELAYED, Signals, shell_code, succumb};
+use crate::{render, runtime};
+use jobs::{Job, State};
+use room::Room;
+pub use summary::Summary;
+
+pub const MOST_JOBS: usize = 10_000;
+/// Each running job takes one of our descriptors, and the usual limit is 1,024.
+pub const MOST_AT_ONCE: u16 = 512;
+/// The daemon is asked for its status this often while someone may be watching or the plan is
+/// young, and otherwise seldom.
+const OFTEN: Duration = Duration::from_millis(250);
+const SELDOM: Duration = Duration::from_secs(2);
+const YOUNG: Duration = Duration::from_secs(5);
+
+struct Run {
+    jobs: Vec<Job>,
+    /// `None` if there is no daemon, or it has gone. The jobs run all the same.
+    client: Option<Client>,
+    summary: Summary,
+    bar: ProgressBar,
+    warned: Vec<String>,
+    /// Keepers whose jobs have ended, until they can be reaped.
+    lingering: Vec<Keeper>,
+    changed_at: Instant,
+    interrupted: Option<Signal>,
+}
+
+pub fn main(args: &RunArgs) -> anyhow::Result<u8> {
+    let file = args.summary.as_deref().map(summary::open).transpose()?;
+    let (summary, interrupted) = execute(args)?;
+    say(summary.text());
+    if let Some(file) = file {
+        summary.write(file)?;
+    }
+    if interrupted == Some(Signal::SIGINT) && summary.exit_code() != 0 {
+        // A shell abandons its script only if the command died of the interrupt.
+        succumb(Signal::SIGINT);
+    }
+    Ok(summary.exit_code())
+}
+
+/// Runs the jobs to their end. Also returns the signal that cut the batch short, if one did.
+pub fn execute(args: &RunArgs) -> anyhow::Result<(Summary, Option<Signal>)> {
+    let mut jobs = jobs::list(args)?;
+    let at_once = usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)).min(jobs.len());
+    let mut room = Room::new(at_once, args.min_free, args.file.is_some());
+    let private = args.daemon != DaemonOptions::default();
+    let mut client = match private {
+        true => Some(Client::private(&private_config(args, &jobs, at_once)?)?),
+        false => Client::shared()
+            .inspect_err(|error| warn(format!("{error:#}; the jobs will run under plain Linux")))
+            .ok(),
+    };
+    if let Some(client) = &mut client {
+        let names: Vec<String> = client.ask(Request::Reserve { count: jobs.len() })?;
+        jobs.iter_mut().zip(names).for_each(|(job, name)| job.registration.name = name);
+    }
+    let signals = Signals::catch(&RELAYED)?;
+    let mut run = Run {
+        jobs,
+        client,
+        summary: Summary::new(),
+        bar: ProgressBar::new_spinner(),
+        warned: Vec::new(),
+        lingering: Vec::new(),
+        changed_at: Instant::now(),
+        interrupted: None,
+    };
+    run.bar.set_style(indicatif::ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")?);
+    run.attend(&signals, &mut room)?;
+    Ok(run.finish(private))
+}
+
+fn private_config(args: &RunArgs, jobs: &[Job], at_once: usize) -> anyhow::Result<Config> {
+    let config = Config::from_options(&args.daemon)?;
+    if config.scheduler.search == SearchMode::Exhaustive && at_once > EXHAUSTIVE_LIMIT {
+        return Err(bad(EnumerateError::Size(at_once)));
+    }
+    let is_job = |name: &&String| jobs.iter().any(|job| job.registration.name == **name);
+    match config.scheduler.schedule.iter().flatten().find(|name| !is_job(name)) {
+        Some(name) => Err(bad(format!(
+            "the schedule names {name:?}, but the jobs are job1 to job{}",
+            jobs.len()
+        ))),
+        None => Ok(config),
+    }
+}
+
+impl Run {
+    fn keepers(&mut self) -> impl Iterator<Item = &mut Keeper> {
+        self.jobs.iter_mut().filter_map(|job| match &mut job.state {
+            State::Running(keeper, _) => Some(keeper),
+            _ => None,
+        })
+    }
+
+    fn next_waiting(&self) -> Option<usize> {
+        let waiting = self.jobs.iter().position(|job| matches!(job.state, State::Waiting));
+        waiting.filter(|_| self.interrupted.is_none())
+    }
+
+    fn attend(&mut self, signals: &Signals, room: &mut Room) -> anyhow::Result<()> {
+        let mut poll_at = Instant::now();
+        loop {
+            while let Some(received) = signals.take() {
+                self.relay(received.signal);
+            }
+            let running = self.keepers().count();
+            let mut timeout = poll_at.saturating_duration_since(Instant::now());
+            match self.next_waiting().map(|index| (index, room.admits(running))) {
+                Some((index, Ok(()))) => {
+                    self.start(index);
+                    timeout = Duration::ZERO;
+                }
+                Some((_, Err(wait))) => {
+                    timeout = timeout.min(room::LOOK_EVERY);
+                    wait.into_iter().for_each(|reason| self.warn_once(reason));
+                }
+                None if running == 0 => return Ok(()),
+                None => {}
+            }
+            if Instant::now() >= poll_at {
+                self.poll();
+                let watched = !self.bar.is_hidden() || self.changed_at.elapsed() < YOUNG;
+                poll_at = Instant::now() + if watched { OFTEN } else { SELDOM };
+            }
+            let channels =
+                self.jobs.iter().enumerate().filter_map(|(index, job)| match &job.state {
+                    State::Running(keeper, _) => Some((index, keeper.as_fd())),
+                    _ => None,
+                });
+            let (indices, channels): (Vec<usize>, Vec<_>) = channels.unzip();
+            let ready = signals.wait(&channels, Some(timeout))?;
+            for (index, _) in indices.into_iter().zip(ready).filter(|(_, ready)| *ready) {
+                self.collect(index);
+            }
+        }
+    }
+
+    fn warn_once(&mut self, message: String) {
+        if !self.warned.contains(&message) {
+            self.bar.suspend(|| warn(&message));
+            self.warned.push(message);
+        }
+    }
+
+    fn start(&mut self, index: usize) {
+        self.changed_at = Instant::now();
+        let job = &self.jobs[index];
+        let (name, mut registration) = (job.registration.name.clone(), job.registration.clone());
+        let started =
+            Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], false).and_then(|mut keeper| {
+                registration.pids = vec![keeper.pid()];
+                match self
+                    .client
+                    .as_mut()
+                    .map(|client| client.ask::<Vec<String>>(Request::Register(registration)))
+                {
+                    Some(Ok(warnings)) => {
+                        warnings.into_iter().for_each(|text| self.warn_once(text))
+                    }
+                    Some(Err(error)) => {
+                        self.warn_once(format!("{name} runs unscheduled: {error:#}"))
+                    }
+                    None => {}
+                }
+                let began = Instant::now();
+                keeper.go()?;
+                Ok(State::Running(keeper, began))
+            });
+        self.jobs[index].state = started.unwrap_or_else(|error| {
+            self.warn_once(format!("cannot start {name}: {error:#}"));
+            State::Ended(126, Duration::ZERO)
+        });
+    }
+
+    fn collect(&mut self, index: usize) {
+        let State::Running(mut keeper, began) =
+            std::mem::replace(&mut self.jobs[index].state, State::Waiting)
+        else {
+            return;
+        };
+        let name = self.jobs[index].registration.name.clone();
+        let code = keeper.status().map(shell_code).unwrap_or_else(|error| {
+            self.warn_once(format!("{name}: {error}"));
+            1
+        });
+        self.jobs[index].state = State::Ended(code, began.elapsed());
+        self.changed_at = Instant::now();
+        // What the job left in the background is let go. Usually the group has gone already.
+        self.tell(Request::Unregister { name });
+        self.lingering.push(keeper);
+        self.lingering.retain_mut(|keeper| !keeper.is_gone());
+    }
+
+    /// A request that may fail without harm. A dead daemon is noticed by the next poll.
+    fn tell(&mut self, request: Request) {
+        if let Some(client) = &mut self.client {
+            let _ = client.ask::<()>(request);
+        }
+    }
+
+    fn poll(&mut self) {
+        let ended = self.jobs.iter().filter(|job| matches!(job.state, State::Ended(..))).count();
+        let mut line = format!("{ended} of {} done", self.jobs.len());
+        match self.client.as_mut().map(|client| client.ask::<Report>(Request::Status)) {
+            Some(Ok(report)) => {
+                line = format!("{line}; {}", render::headline(&report));
+                self.summary.observe(report, &self.jobs);
+            }
+            Some(Err(error)) => {
+                self.warn_once(format!("{error:#}; the jobs go on under plain Linux"));
+                // Its guardian may have been killed with it.
+                if let Some(Err(error)) =
+                    self.client.take().map(|client| runtime::clean_if_dead(&client.dir))
+                {
+                    self.warn_once(format!("{error}; try `consolidator restore`"));
+                }
+            }
+            None => {}
+        }
+        self.bar.set_message(line);
+        self.bar.tick();
+    }
+
+    /// A paused job would not act on a signal until its turn, so the daemon lets go first.
+    fn relay(&mut self, signal: Signal) {
+        let running = self.jobs.iter().filter(|job| matches!(job.state, State::Running(..)));
+        let names: Vec<String> = running.map(|job| job.registration.name.clone()).collect();
+        self.tell(Request::Hold { names: names.clone(), held: true });
+        let suspending = signal == Signal::SIGTSTP;
+        for keeper in self.keepers() {
+            keeper.set_suspended(suspending);
+            keeper.signal(signal);
+        }
+        if suspending {
+            self.bar.suspend(|| succumb(signal));
+            for keeper in self.keepers() {
+                keeper.signal(Signal::SIGCONT);
+                keeper.set_suspended(false);
+            }
+        } else if ![Signal::SIGUSR1, Signal::SIGUSR2].contains(&signal) {
+            self.interrupted = Some(signal);
+            // As a shell does, so that a job which the user has stopped can still end.
+            self.keepers().for_each(|keeper| keeper.signal(Signal::SIGCONT));
+        }
+        self.tell(Request::Hold { names, held: false });
+    }
+
+    fn finish(mut self, private: bool) -> (Summary, Option<Signal>) {
+        self.bar.finish_and_clear();
+        self.summary.conclude(&self.jobs, self.interrupted);
+        // Once we hang up, a private daemon completes its trace and clears its directory away.
+        let daemon = self.client.take().and_then(|client| client.daemon).filter(|_| private);
+        if let Some(daemon) = daemon.and_then(|child| host::Process::open(child.id() as i32).ok()) {
+            daemon.ends_within(SELDOM);
+        }
+        (self.summary, self.interrupted)
+    }
+}
