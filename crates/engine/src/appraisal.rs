@@ -32,7 +32,7 @@ pub(crate) struct Appraisal {
     pub merit: f64,
     /// The standard error of `merit`, as a part of it.
     pub noise: f64,
-    /// The part by which `merit` would rise if every slot were one standard error better.
+    /// The part by which `merit` would rise if every slot were as good as can be hoped.
     pub hope: f64,
     /// Of its least measured slot.
     pub windows: u32,
@@ -126,7 +126,7 @@ impl Appraisal {
             power,
             merit: score(useful, counted) * claim / ignored,
             noise: errors().map(|error| error * error).sum::<f64>().sqrt(),
-            hope: errors().sum(),
+            hope: timed().map(|(share, e)| share * e.terms.useful.0 * e.hope() / useful.0).sum(),
             windows: estimates.iter().map(|e| e.windows).min().unwrap_or(0),
             assumed: estimates.iter().any(|e| e.assumed),
             flaw: None,

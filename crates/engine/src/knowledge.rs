@@ -21,6 +21,9 @@ const LEAST_NOISE: f64 = 0.04;
 /// How wrong the model is taken to be, before and however long after it has been checked.
 const FIRST_MODEL_ERROR: f64 = 0.08;
 const MOST_MODEL_ERROR: f64 = 0.15;
+/// Standard errors by which a slot is hoped to beat its estimate.
+const HOPE_UNTRIED: f64 = 2.0;
+const HOPE_TRIED: f64 = 1.0;
 /// A window is a surprise if a speed is off by this part, and by this many useful CPUs.
 const SURPRISE: f64 = 0.35;
 const SURPRISE_CPUS: f64 = 0.15;
@@ -41,6 +44,13 @@ pub(crate) struct Estimate {
     pub assumed: bool,
 }
 
+impl Estimate {
+    /// The part by which the slot may plausibly be better than it looks.
+    pub fn hope(&self) -> f64 {
+        (self.noise * if self.windows == 0 { HOPE_UNTRIED } else { HOPE_TRIED }).min(1.0)
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Knowledge {
     pub settings: Settings,
@@ -57,6 +67,9 @@ pub(crate) struct Knowledge {
     power: Average,
     /// The mean square of the model's errors on slots that it had not seen.
     model_error: f64,
+    /// Mean squares of the error in one group's speed: in a new slot, and in a repeated one.
+    misses: Average,
+    noise: Average,
     /// Load that no rota group could push aside even when alone.
     background: Average,
 }
@@ -76,6 +89,8 @@ impl Knowledge {
             discarded: 0,
             power: Average::default(),
             model_error: FIRST_MODEL_ERROR.powi(2),
+            misses: Average::default(),
+            noise: Average::default(),
             background: Average::default(),
         }
     }
@@ -251,14 +266,20 @@ impl Knowledge {
             return;
         }
         self.introduce(slot);
-        // A crowded slot's first window is a surprise by design, and no guide to the others.
-        if windows == 0
-            && slot.len() > 1
-            && let Some(predicted) = self.estimate(slot)
-            && predicted.terms.demand.0 < 1.5 * self.machine.capacity.0
+        // A crowded slot is erratic, and no guide to the errors in the others.
+        if slot.len() > 1
+            && let Some(expected) = self.estimate(slot)
+            && expected.terms.demand.0 < 1.5 * self.machine.capacity.0
         {
-            let error = (useful / predicted.terms.useful.0).ln().abs().min(MOST_MODEL_ERROR);
-            self.model_error += (error * error - self.model_error) / 8.0;
+            let errors = speeds.iter().zip(&expected.speeds).map(|(a, b)| (a.0 - b.0).powi(2));
+            let square = errors.sum::<f64>() / slot.len() as f64;
+            if windows == 0 {
+                let error = (useful / expected.terms.useful.0).ln().abs().min(MOST_MODEL_ERROR);
+                self.model_error += (error * error - self.model_error) / 8.0;
+                self.misses.add(square, 2.0 * MEMORY);
+            } else {
+                self.noise.add(square * f64::from(windows) / f64::from(windows + 1), 2.0 * MEMORY);
+            }
         }
         self.model.observe(&slot.iter().copied().zip(speeds.iter().copied()).collect::<Vec<_>>());
     }
@@ -281,6 +302,11 @@ impl Knowledge {
 
     fn terms(&self, slot: &[GroupId], speeds: &[Speed]) -> SlotTerms {
         SlotTerms::of(slot.iter().zip(speeds).map(|(id, &speed)| self.member(id, speed)))
+    }
+
+    /// Whether groups' speeds in new company still surprise the model by more than noise would.
+    pub fn has_more_to_learn(&self) -> bool {
+        self.misses.mean > self.noise.mean.max(LEAST_NOISE * LEAST_NOISE)
     }
 
     pub fn has_energy(&self) -> bool {

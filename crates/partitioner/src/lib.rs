@@ -9,6 +9,7 @@ mod enumerate;
 mod model;
 mod score;
 mod search;
+mod sorter;
 mod units;
 
 pub use cpuset::{CpuListError, CpuSet};

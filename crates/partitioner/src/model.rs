@@ -20,8 +20,11 @@ const PAIR_PRIOR: f64 = 0.2;
 const NOISE: f64 = 0.005;
 const CROWDED_NOISE: f64 = 0.02;
 /// The oversubscription at which a barrier job has lost most of what it will lose.
-const CLIFF_WIDTH: f64 = 0.25;
+const CLIFF_WIDTH: f64 = 0.4;
+/// An excess of less than this many CPUs is an error of measurement.
+const ROUNDING: f64 = 0.1;
 const LEAST_SPEED: f64 = 0.02;
+const MOST_SPEED: f64 = 2.0;
 const WINDOWS_PER_GROUP: usize = 32;
 /// Bounds on the refitting that one new window sets off.
 const REFIT_PAIRS: usize = 300_000;
@@ -43,6 +46,9 @@ pub struct Model {
 struct Row {
     solo: f64,
     allowed: CpuSet,
+    /// One over the number of its CPUs.
+    narrowness: f64,
+    ran_alone: bool,
     own: [f64; 4],
     pair: Vec<f64>,
     /// By column: the load that each group puts on one of this group's CPUs.
@@ -89,6 +95,7 @@ impl Model {
         let width = self.rows.len().max(column + 1);
         self.rows.resize_with(width, Row::default);
         self.rows[column].solo = solo.0;
+        self.rows[column].narrowness = 1.0 / allowed.len().max(1) as f64;
         self.rows[column].allowed = allowed.clone();
         for row in &mut self.rows {
             row.pair.resize(width, 0.0);
@@ -115,7 +122,7 @@ impl Model {
         }
         self.rows.iter_mut().for_each(|row| row.pair[column] = 0.0);
         let row = &mut self.rows[column];
-        (row.allowed, row.own) = Default::default();
+        (row.allowed, row.ran_alone, row.own) = Default::default();
         row.pair.fill(0.0);
     }
 
@@ -123,6 +130,9 @@ impl Model {
     pub fn observe(&mut self, speeds: &[(GroupId, Speed)]) {
         let known = speeds.iter().filter_map(|(id, speed)| Some((*self.columns.get(id)?, speed.0)));
         let (columns, speeds): (Vec<usize>, Vec<f64>) = known.unzip();
+        if let [only] = columns[..] {
+            self.rows[only].ran_alone = true;
+        }
         let demand = self.demand(&columns);
         let scale = 1.0 / demand.max(self.capacity.0);
         let window = columns.iter().zip(speeds).map(|(&column, speed)| {
@@ -168,7 +178,9 @@ impl Model {
         if load <= 1.0 {
             return (1.0, [1.0, 0.0, 0.0, mates]);
         }
-        (1.0 / load, [1.0, ((load - 1.0) / CLIFF_WIDTH).min(1.0), load.ln(), mates])
+        // The first thread too many does the most harm.
+        let excess = (load - 1.0 - ROUNDING * self.rows[column].narrowness).max(0.0);
+        (1.0 / load, [1.0, (excess / CLIFF_WIDTH).min(1.0).sqrt(), load.ln(), mates])
     }
 
     /// One descent step for each reading of a window. Returns the work done.
@@ -204,6 +216,13 @@ impl Row {
 }
 
 impl Predictor<'_> {
+    /// The part of a full slot's work that these two cost each other, beyond what any two would.
+    pub fn clash(&self, a: usize, b: usize) -> f64 {
+        let (rows, a, b) = (&self.model.rows, self.columns[a], self.columns[b]);
+        -(rows[a].pair[b] + rows[b].pair[a]) * rows[a].solo * rows[b].solo
+            / self.model.capacity.0.powi(2)
+    }
+
     /// The speed of each member of `slot`, in order.
     pub fn speeds(&self, slot: &[usize]) -> Vec<Speed> {
         let model = self.model;
@@ -219,9 +238,9 @@ impl Predictor<'_> {
                 pairs += row.pair[other] * solo;
             }
             let (fair, features) = model.situation(column, pressure, (demand - row.solo) * scale);
-            // Company is never predicted to make a group faster than it is without any.
             let ln_speed = dot(&row.own, &features) + pairs * scale;
-            Speed((fair * ln_speed.exp()).min(1.0 + row.own[0].max(0.0)))
+            // A group that has only been evaluated in company may be faster in better company.
+            Speed((fair * ln_speed.exp()).min(if row.ran_alone { 1.0 } else { MOST_SPEED }))
         };
         columns.iter().map(speed).collect()
     }

@@ -73,7 +73,7 @@ fn annealing_sorts_many_items_by_colour() {
     let mut search = Search::new(vec![0.1; 40], 0);
     assert!(search.propose(cost).iter().any(|slot| clashes(slot) > 0));
     while search.wants_steps() {
-        search.improve(cost);
+        search.improve(cost, |a, b| cost(&[a, b]) - 1.0);
     }
     let found = search.propose(cost);
     assert!(found.iter().all(|slot| clashes(slot) == 0), "{found:?}");

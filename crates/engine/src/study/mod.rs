@@ -28,6 +28,7 @@ const DECAYED: f64 = 0.85;
 const ROUNDS_PER_GROUP: usize = 3;
 /// Annealing gets this many more rounds to find something before the study closes.
 const FRUITLESS_ROUNDS: u32 = 8;
+const PROBES_PER_GUESS: usize = 8;
 const LONGEST_BACKOFF: u32 = 40;
 const REMEMBERED: usize = 48;
 
@@ -226,7 +227,19 @@ impl Study {
         };
         let leading = last.iter().filter(open).find(|rival| rival.merit > bar);
         let hopeful = proposals.iter().filter(open).find(|r| r.merit * (1.0 + r.hope) > bar);
+        // With many groups, trying only the best guess would never show most pairs to the model.
+        let probe = proposer.probe().filter(|slots| {
+            leading.is_none()
+                && known.has_more_to_learn()
+                && !self.optional_rounds.is_multiple_of(PROBES_PER_GUESS)
+                && slots.iter().any(|slot| known.ledger.windows(slot) == 0)
+        });
+        if let Some(slots) = probe {
+            (self.optional_rounds, self.fruitless) = (self.optional_rounds + 1, 0);
+            return Some(Next::Try(slots));
+        }
         let Some(rival) = leading.or(hopeful) else {
+            self.optional_rounds += 1;
             self.fruitless += 1;
             let more = proposer.wants_thought() && self.fruitless < FRUITLESS_ROUNDS;
             return more.then_some(Next::Enforce);

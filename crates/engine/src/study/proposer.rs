@@ -50,11 +50,6 @@ impl Proposer {
             Self::Exhaustive { ran, .. } => return ran.iter().cloned().collect(),
             Self::Auto { units, search } => (&*units, search),
         };
-        let expand = |slot: &[usize]| {
-            let mut ids: Vec<GroupId> = slot.iter().flat_map(|&at| &units[at]).copied().collect();
-            ids.sort();
-            ids
-        };
         // Cheapest in energy and in time; with hope, to explore, and without, to settle.
         let mut goals = vec![(false, true), (false, false)];
         if known.has_energy() && known.settings.objective != Objective::Throughput {
@@ -66,16 +61,25 @@ impl Proposer {
         let mut proposals = Vec::new();
         for (by_energy, hopeful) in goals {
             let found = search.propose(|slot| {
-                let Some(estimate) = known.estimate(&expand(slot)) else { return f64::INFINITY };
+                let Some(estimate) = known.estimate(&expand(units, slot)) else {
+                    return f64::INFINITY;
+                };
                 let watts = estimate.power.filter(|_| by_energy).map_or(1.0, |watts| watts.0);
-                let hope = if hopeful { 1.0 + estimate.noise.min(1.0) } else { 1.0 };
+                let hope = if hopeful { 1.0 + estimate.hope() } else { 1.0 };
                 cost(known, &estimate.terms, slot.len()) * watts / hope
             });
-            proposals.push(tidy(found.iter().map(|slot| expand(slot)).collect()));
+            proposals.push(tidy(found.iter().map(|slot| expand(units, slot)).collect()));
         }
         // All apart is the last resort, for when the cheapest partitions are unfair to someone.
         proposals.push(units.clone());
         proposals
+    }
+
+    /// A partition to run for what it teaches, where there are too many for hope to guide us.
+    pub fn probe(&mut self) -> Option<Partition> {
+        let Self::Auto { units, search } = self else { return None };
+        let slots = (!search.is_exact()).then(|| search.shuffled())?;
+        Some(tidy(slots.iter().map(|slot| expand(units, slot)).collect()))
     }
 
     pub fn wants_thought(&self) -> bool {
@@ -91,13 +95,27 @@ impl Proposer {
         let mut next = 0..;
         let spans: Vec<Vec<usize>> =
             units.iter().map(|unit| next.by_ref().take(unit.len()).collect()).collect();
-        search.improve(|slot| {
+        let clash = |a: usize, b: usize| {
+            spans[a]
+                .iter()
+                .flat_map(|&a| spans[b].iter().map(move |&b| (a, b)))
+                .map(|(a, b)| predictor.clash(a, b))
+                .sum()
+        };
+        let price = |slot: &[usize]| {
             let indices: Vec<usize> = slot.iter().flat_map(|&unit| &spans[unit]).copied().collect();
             let running = indices.iter().zip(predictor.speeds(&indices));
             let running = running.map(|(&at, speed)| partitioner::Member { speed, ..members[at] });
             cost(known, &SlotTerms::of(running), slot.len())
-        });
+        };
+        search.improve(price, clash);
     }
+}
+
+fn expand(units: &Partition, slot: &[usize]) -> Vec<GroupId> {
+    let mut ids: Vec<GroupId> = slot.iter().flat_map(|&at| &units[at]).copied().collect();
+    ids.sort();
+    ids
 }
 
 fn cost(known: &Knowledge, terms: &SlotTerms, members: usize) -> f64 {
