@@ -44,7 +44,7 @@ impl<'a> Demand<'a> {
     /// Every CPU that is contended. `already` says that some were, a moment ago.
     pub fn contended(&self, already: bool) -> CpuSet {
         let threshold = if already { END } else { ONSET };
-        let sets = self.by_set.keys().copied().chain([&self.machine.cpus]);
+        let sets = self.by_set.keys().copied();
         sets.filter(|set| self.excess(set) > threshold).flat_map(CpuSet::iter).collect()
     }
 }

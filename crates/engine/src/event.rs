@@ -83,6 +83,8 @@ pub struct Reading {
     pub allowed: Option<CpuSet>,
     /// Whether it has a GPU open. `None` if not looked up in this window.
     pub gpu: Option<bool>,
+    /// Whether it is a virtual machine. `None` if not looked up in this window.
+    pub vm: Option<bool>,
 }
 
 /// The measurements of one window.

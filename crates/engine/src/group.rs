@@ -13,6 +13,8 @@ pub(crate) const WIDE: Cpus = Cpus(1.25);
 /// After this many pauses in a row that did not hold, a group is left alone for a while.
 const FAILED_PAUSES: u32 = 3;
 const RESPITE: Duration = Duration::from_secs(60);
+/// A guest that loses its CPUs for seconds reports lock-ups.
+const VM_PAUSE: Duration = Duration::from_millis(200);
 /// A job that rewrites its progress file leaves it empty for a moment, now and then.
 const MISSED_COUNTS: u32 = 8;
 
@@ -36,6 +38,7 @@ pub(crate) struct Group {
     pub paused_total: Duration,
     pub longest_pause: Duration,
     gpu: bool,
+    vm: bool,
     failed_pauses: u32,
     unpausable: Option<(Duration, String)>,
 }
@@ -57,14 +60,23 @@ impl Group {
             paused_total: Duration::ZERO,
             longest_pause: Duration::ZERO,
             gpu: false,
+            vm: false,
             failed_pauses: 0,
             unpausable: None,
         }
     }
 
+    /// Takes in what any reading, however short its window, says about what the group is.
+    pub fn identify(&mut self, reading: &Reading) {
+        self.gpu = reading.gpu.unwrap_or(self.gpu);
+        self.vm = reading.vm.unwrap_or(self.vm);
+        if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
+            self.allowed.clone_from(allowed);
+        }
+    }
+
     /// Takes in any window in which it ran. `plain` says that no group was paused.
     pub fn observe(&mut self, reading: &Reading, seconds: f64, plain: bool, in_rota: bool) {
-        self.gpu = reading.gpu.unwrap_or(self.gpu);
         self.counting = match reading.progress {
             Some(_) => MISSED_COUNTS,
             None => self.counting.saturating_sub(1),
@@ -111,7 +123,8 @@ impl Group {
 
     /// The longest that a pause may be planned for. The margin is for a switch that comes late.
     pub fn pause_budget(&self, settings: &Settings) -> Duration {
-        let limit = self.spec.max_pause.unwrap_or(Duration::MAX).min(settings.max_pause);
+        let default = if self.vm { VM_PAUSE } else { Duration::MAX };
+        let limit = self.spec.max_pause.unwrap_or(default).min(settings.max_pause);
         limit - (limit / 10).max(Duration::from_millis(20))
     }
 

@@ -127,16 +127,17 @@ impl Engine {
         for (id, &held) in &sample.pauses {
             known.groups.entry(*id).and_modify(|group| group.note_pause(now, held));
         }
-        if sample.length < cycle::SHORTEST / 2 {
-            return;
-        }
+        let too_short = sample.length < cycle::SHORTEST / 2;
         let plain = self.plan.paused.is_empty() && !self.spoiled;
         for (id, reading) in &sample.groups {
             let Some(group) = known.groups.get_mut(id) else { continue };
-            group.observe(reading, seconds, plain, self.study.rota.binary_search(id).is_ok());
-            if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
-                group.allowed.clone_from(allowed);
+            group.identify(reading);
+            if !too_short {
+                group.observe(reading, seconds, plain, self.study.rota.binary_search(id).is_ok());
             }
+        }
+        if too_short {
+            return;
         }
         if let Some(busy) = sample.busy {
             let ours: Duration = sample.groups.values().map(|reading| reading.cpu).sum();

@@ -16,8 +16,8 @@ use crate::undo::{Change, UndoLog};
 
 /// Threads are looked at this often even when nothing asks for it.
 const THREADS_EVERY: Duration = Duration::from_secs(4);
-/// Open files are searched for a GPU after as long again as the group has lived, up to this.
-const GPU_EVERY: Duration = Duration::from_secs(20);
+/// Open files are searched for a GPU or a VM after as long again as the group has lived, up to this.
+const FILES_EVERY: Duration = Duration::from_secs(20);
 /// A thread is busy if it has this part of the busiest one's CPU time.
 const BUSY: u32 = 10;
 
@@ -37,7 +37,7 @@ pub(crate) struct Group {
     /// CPU time since the last look, while every window since has been plain Linux.
     plain_cpu: Option<Duration>,
     born: Instant,
-    gpu_due: Instant,
+    files_due: Instant,
 }
 
 impl Group {
@@ -55,7 +55,7 @@ impl Group {
             looked_at: now,
             plain_cpu: None,
             born: now,
-            gpu_due: now,
+            files_due: now,
         }
     }
 
@@ -135,6 +135,12 @@ impl Group {
         self.freezers.iter().for_each(|freezer| freezer.release(log));
     }
 
+    /// Passes over what it has done so far, which is no part of the present window's work.
+    pub fn begin(&mut self, procs: &Procs) {
+        self.read(procs, true, true);
+        self.files_due = self.born;
+    }
+
     /// What it has done since the last call. `plain` says that no group was paused meanwhile, and
     /// `closely` asks for a look at every thread.
     pub fn read(&mut self, procs: &Procs, plain: bool, closely: bool) -> Reading {
@@ -143,7 +149,7 @@ impl Group {
         reading.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
         self.plain_cpu = self.plain_cpu.filter(|_| plain).map(|before| before + reading.cpu);
         let now = Instant::now();
-        if !closely && now < self.looked_at + THREADS_EVERY {
+        if !closely && now < self.files_due.min(self.looked_at + THREADS_EVERY) {
             return reading;
         }
         let pids = self.pids();
@@ -155,9 +161,11 @@ impl Group {
         });
         reading.allowed = Some(allowed);
         (self.plain_cpu, self.looked_at) = (Some(Duration::ZERO), now);
-        if now >= self.gpu_due {
-            reading.gpu = Some(pids.iter().any(|&pid| procs.holds_gpu(pid)));
-            self.gpu_due = now + (now - self.born).min(GPU_EVERY);
+        if now >= self.files_due {
+            let kinds: Vec<_> = pids.iter().map(|&pid| procs.is_gpu_job_and_vm(pid)).collect();
+            reading.gpu = Some(kinds.iter().any(|(gpu, _)| *gpu));
+            reading.vm = Some(kinds.iter().any(|(_, vm)| *vm));
+            self.files_due = now + (now - self.born).min(FILES_EVERY);
         }
         reading
     }

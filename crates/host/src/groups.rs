@@ -115,8 +115,7 @@ impl Host {
             }
             held.extend(new.all_pids());
         }
-        // What it did before today is not this window's work.
-        new.read(&self.procs, true, true);
+        new.begin(&self.procs);
         new.freezers.iter().for_each(|freezer| watch(&self.exits, &freezer.root, id));
         match self.groups.get_mut(&id) {
             Some(group) => {

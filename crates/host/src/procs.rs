@@ -129,12 +129,18 @@ impl Procs {
         Some((times.next()??, times.next()??))
     }
 
-    pub fn holds_gpu(&self, pid: i32) -> bool {
+    /// Whether it has a GPU open, and whether it is a virtual machine. QEMU without KVM has
+    /// nothing to show for being one but its name.
+    pub fn is_gpu_job_and_vm(&self, pid: i32) -> (bool, bool) {
         let fds = fs::read_dir(self.0.join(format!("{pid}/fd"))).into_iter().flatten().flatten();
-        fds.filter_map(|fd| fs::read_link(fd.path()).ok()).any(|target| {
-            let target = target.to_string_lossy();
-            ["/dev/nvidia", "/dev/dri/", "/dev/kfd"].iter().any(|gpu| target.starts_with(gpu))
-        })
+        let files: Vec<PathBuf> = fds.filter_map(|fd| fs::read_link(fd.path()).ok()).collect();
+        let holds =
+            |prefix: &str| files.iter().any(|file| file.to_string_lossy().starts_with(prefix));
+        let qemu = self.file(pid, "comm").is_some_and(|name| name.starts_with("qemu-system"));
+        (
+            ["/dev/nvidia", "/dev/dri/", "/dev/kfd"].into_iter().any(holds),
+            qemu || holds("anon_inode:kvm-vm"),
+        )
     }
 
     /// The directory of its cgroup in the hierarchy that has `controller`; `""` names cgroup v2.
@@ -161,13 +167,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_gpu_among_the_open_files_is_noticed() {
+    fn a_gpu_or_a_vm_among_the_open_files_is_noticed() {
         let root = tempfile::tempdir().unwrap();
-        for (pid, device) in [(7, "/dev/dri/renderD128"), (8, "/dev/null")] {
+        for (pid, device) in
+            [(7, "/dev/dri/renderD128"), (8, "anon_inode:kvm-vm"), (9, "/dev/null")]
+        {
             fs::create_dir_all(root.path().join(format!("{pid}/fd"))).unwrap();
             std::os::unix::fs::symlink(device, root.path().join(format!("{pid}/fd/3"))).unwrap();
         }
-        assert_eq!([7, 8].map(|pid| Procs::new(root.path()).holds_gpu(pid)), [true, false]);
+        let found = [7, 8, 9].map(|pid| Procs::new(root.path()).is_gpu_job_and_vm(pid));
+        assert_eq!(found, [(true, false), (false, true), (false, false)]);
     }
 
     #[test]

@@ -1,0 +1,35 @@
+#!/usr/bin/env python3
+"""Installs real programs and benchmarks consolidator on them. Run it on an idle machine."""
+
+import argparse
+
+import finish
+import meter
+import overhead
+from batch import install
+from mixes import MIXES
+from strategies import STRATEGIES
+
+PARTS = {"finish": finish.main, "meter": meter.main, "overhead": overhead.main}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--seconds", type=float, default=20, help="how long each job takes alone (default 20)")
+    add("--repeats", type=int, default=3, help="rounds of everything (default 3)")
+    add("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
+    add("--strategies", nargs="+", choices=STRATEGIES, default=list(STRATEGIES))
+    add("--once", nargs="+", choices=STRATEGIES, default=[], help="only in the first round")
+    add("--limit", type=float, default=10, help="stop a batch at this many times its serial time")
+    options = parser.parse_args()
+    if min(options.seconds, options.repeats, options.limit) < 1:
+        parser.error("--seconds, --repeats and --limit must each be at least 1")
+    rates = install()
+    for part in options.parts:
+        PARTS[part](options, rates)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Time to finish: every strategy on every mix, interleaved and repeated."""
+
+import argparse
+import contextlib
+import statistics
+import sys
+from dataclasses import dataclass
+
+from batch import CPUS, TooSlow, batch
+from mixes import MIXES
+from strategies import BASELINES, EXPERTS, STRATEGIES
+from tables import print_table
+
+
+@dataclass(frozen=True)
+class Result:
+    last: float
+    mean: float
+    # The batch was stopped at its limit, so both figures are lower bounds.
+    cut: bool
+    schedule: str
+
+
+def measure(mix: str, strategy: str, options: argparse.Namespace, rates: dict[str, float]) -> Result:
+    limit = options.limit * options.seconds * sum(job.length for job in MIXES[mix].jobs)
+    with batch(MIXES[mix], options.seconds, rates, limit) as running:
+        cut = True
+        with contextlib.suppress(TooSlow):
+            STRATEGIES[strategy](running)
+            cut = False
+        finishes = running.finishes()
+        if None in finishes and not cut:
+            sys.exit(f"a job of {mix} failed under {strategy}: {running.commands}")
+        times = [limit if finish is None else finish for finish in finishes]
+        slots = (running.summary() or {}).get("schedule", [])
+    schedule = "/".join(",".join(slot) for slot in slots).replace("job", "")
+    return Result(max(times), statistics.mean(times), cut, schedule)
+
+
+def cell(results: list[Result], figure: str) -> str:
+    """The mean of the runs, and half of their range."""
+    values = [getattr(result, figure) for result in results]
+    if not values:
+        return ""
+    bound = ">" if any(result.cut for result in results) else ""
+    spread = f" ±{(max(values) - min(values)) / 2:.1f}" if len(values) > 1 else ""
+    return f"{bound}{statistics.mean(values):.1f}{spread}"
+
+
+def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...]) -> str:
+    """The best rival's time over ours: above 1, we are ahead."""
+
+    def last(name: str) -> float:
+        return statistics.mean(result.last for result in results[name])
+
+    present = [name for name in rivals if results.get(name)]
+    if not present or not results.get("consolidator"):
+        return ""
+    best = min(present, key=last)
+    bound = ">" if any(result.cut for result in results[best]) else ""
+    return f"{bound}{last(best) / last('consolidator'):.2f}" + (f" {best}" if rivals[1:] else "")
+
+
+def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -> None:
+    for figure in ("last", "mean"):
+        rows = [[m, *(cell(by[s], figure) for s in strategies)] for m, by in results.items()]
+        print_table(f"Seconds to the {figure} finish", ["mix", *strategies], rows)
+    rows = []
+    for mix, by in results.items():
+        chosen = sorted({result.schedule for result in by.get("consolidator", [])})
+        rivals = (("linux",), BASELINES, EXPERTS)
+        rows.append([mix, *(ratio(by, names) for names in rivals), " or ".join(chosen)])
+    heading = ["mix", "plain Linux", "best baseline", "best expert tuning", "schedule chosen"]
+    print_table("Their last finish over ours", heading, rows)
+
+
+def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
+    results: dict[str, dict[str, list[Result]]]
+    results = {mix: {strategy: [] for strategy in options.strategies} for mix in options.mixes}
+    try:
+        for repeat in range(options.repeats):
+            for mix in options.mixes:
+                jobs = len(MIXES[mix].jobs)
+                # Every other round runs backwards, so that drift favours no strategy.
+                for strategy in options.strategies[:: -1 if repeat % 2 else 1]:
+                    same_as_linux = (strategy == "xargs" and jobs <= len(CPUS)) or (
+                        strategy in ("serial", "blind") and jobs == 1
+                    )
+                    if same_as_linux or (repeat and strategy in options.once):
+                        continue
+                    result = measure(mix, strategy, options, rates)
+                    results[mix][strategy].append(result)
+                    print(f"round {repeat + 1}, {mix}, {strategy}: {result}", file=sys.stderr)
+    finally:
+        report(results, options.strategies)

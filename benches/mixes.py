@@ -1,0 +1,42 @@
+"""The batches that the benchmark runs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    """One of the programs that `prepare` installs. Times are in job lengths."""
+
+    program: str
+    length: float = 1.0
+    arrival: float = 0.0
+
+
+@dataclass(frozen=True)
+class Mix:
+    jobs: tuple[Job, ...]
+    # An unregistered busy loop runs beside the jobs.
+    hog: bool = False
+
+
+def together(programs: str, length: float = 1.0, hog: bool = False) -> Mix:
+    return Mix(tuple(Job(program, length) for program in programs.split()), hog)
+
+
+MIXES: dict[str, Mix] = {
+    "2-lammps": together("lammps lammps"),
+    "2-gromacs": together("gromacs gromacs"),
+    "2-numpy": together("numpy numpy"),
+    "4-barrier": together("lammps gromacs numpy stencil"),
+    "barrier-narrow-bursty": together("lammps gromacs narrow narrow bursty bursty"),
+    "two-runs": Mix((Job("gromacs"), Job("lammps", arrival=0.5))),
+    "2-sysbench": together("sysbench sysbench"),
+    "2-narrow": together("narrow narrow"),
+    "alone": together("lammps"),
+    "beside-hog": together("sysbench sysbench", hog=True),
+    "8-jobs": together("lammps gromacs numpy stencil sysbench narrow narrow bursty", 0.5),
+    "staggered": Mix((Job("numpy"), Job("gromacs", arrival=0.25), Job("lammps", arrival=0.75))),
+    "phase-change": together("phased phased"),
+    "cache-pair": together("chase chase"),
+    "build-and-compress": together("compile xz gromacs"),
+}

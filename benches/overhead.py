@@ -1,0 +1,69 @@
+"""What the daemon and its guardian cost in steady state, and how late their switches come."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from batch import BINARY, CPUS, Batch, batch
+from mixes import Mix
+from tables import print_table
+
+FOREVER = 10**9
+BARRIER = f"exec {BINARY} workload {len(CPUS)} {FOREVER}"
+SHARING = "exec sysbench cpu --time=0 --events={} --threads={} run"
+# Name, groups, command, flags.
+CASES = (
+    ("16 barrier jobs, freezer", 16, BARRIER, ()),
+    ("16 barrier jobs, signals", 16, BARRIER, ("--gate=signal",)),
+    ("16 sharing jobs", 16, SHARING.format(FOREVER, 1), ()),
+    ("160 barrier jobs, freezer", 160, BARRIER, ()),
+    ("160 sharing jobs", 160, SHARING.format(FOREVER, 1), ()),
+    ("16 sharing jobs, 2,000 threads", 16, SHARING.format(FOREVER, 125), ()),
+)
+SETTLING = 60
+
+
+def status(running: Batch) -> dict[str, Any]:
+    argv = [str(BINARY), "status", "--json"]
+    answer = subprocess.run(argv, env=running.env, capture_output=True, check=False).stdout
+    return dict(json.loads(answer or "{}"))
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+
+
+def resident_mib(pid: int) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 1024
+
+
+def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
+    rows = []
+    for name, groups, command, flags in CASES:
+        limit = 2 * SETTLING + options.seconds * options.repeats
+        with batch(Mix(()), options.seconds, rates, limit) as running:
+            running.start([str(BINARY), "run", *flags, *[command] * groups])
+            while time.time() < running.began + SETTLING:
+                time.sleep(2)
+                now = status(running)
+                if now.get("phase") == "enforcing" and len(now["groups"]) == groups:
+                    break
+            pids = [now["daemon_pid"], now["guardian_pid"]]
+            time.sleep(options.seconds / 2)
+            percents = []
+            for _ in range(options.repeats):
+                before = cpu_seconds(pids)
+                time.sleep(options.seconds)
+                percents.append(100 * (cpu_seconds(pids) - before) / options.seconds)
+            now = status(running)
+            late = now["switch_late_p99_ms"]
+            cpu = f"{statistics.mean(percents):.2f} ±{(max(percents) - min(percents)) / 2:.2f}"
+            memory = f"{sum(map(resident_mib, pids)):.1f}"
+            rows.append([name, str(len(now["schedule"])), cpu, memory, f"{late:.1f}" if late else ""])
+    heading = ["groups", "slots", "% of one CPU", "resident MiB", "switch late, p99 ms"]
+    print_table("The daemon and its guardian", heading, rows)

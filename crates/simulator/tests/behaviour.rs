@@ -1,0 +1,279 @@
+//! The engine's rules, on simulated machines.
+#![allow(clippy::unwrap_used)]
+
+use std::time::Duration;
+
+use engine::report::Phase;
+use engine::{Event, GroupId, Joules, Objective, Order, SearchMode, Settings, Watts};
+use simulator::{Simulation, World};
+
+/// Widths and spins, on two CPUs.
+const BARRIER: (f64, f64) = (2.0, 1.0);
+const TOLERANT: (f64, f64) = (2.0, 0.0);
+const NARROW: (f64, f64) = (1.0, 0.0);
+const BURSTY: (f64, f64) = (0.25, 0.0);
+const MINUTE: Duration = Duration::from_secs(60);
+
+fn settings(adjust: impl FnOnce(&mut Settings)) -> Settings {
+    let mut settings = Settings::default();
+    adjust(&mut settings);
+    settings
+}
+
+fn settled(world: World, settings: Settings) -> Simulation {
+    let mut simulation = Simulation::new(world, settings, 1);
+    simulation.settle(10 * MINUTE);
+    simulation
+}
+
+fn two_cpus(jobs: &[(f64, f64)]) -> Simulation {
+    settled(World::plain(2, jobs), Settings::default())
+}
+
+#[test]
+fn barrier_jobs_get_slots_of_their_own_and_the_rest_share() {
+    let simulation = two_cpus(&[BARRIER, BARRIER, NARROW, NARROW, BURSTY, BURSTY]);
+    assert_eq!(simulation.schedule(), [vec![0], vec![1], vec![2, 3, 4, 5]]);
+}
+
+#[test]
+fn auto_keeps_a_job_apart_where_the_bounds_forbid_it() {
+    let world = World::plain(2, &[(2.0, 3.0), NARROW]);
+    let exhaustive = settings(|settings| settings.search = SearchMode::Exhaustive);
+    assert_eq!(settled(world.clone(), exhaustive).schedule(), [[0, 1]]);
+    assert_eq!(settled(world, Settings::default()).schedule(), [[0], [1]]);
+}
+
+#[test]
+fn exhaustive_search_tries_every_candidate_and_weights_its_slots() {
+    let world = World::plain(4, &[(4.0, 1.0), (2.0, 1.0), (1.0, 1.0), (3.0, 1.0)]);
+    let simulation =
+        settled(world, settings(|s| (s.search, s.alpha) = (SearchMode::Exhaustive, 0.5)));
+    // Of 0,1,2,3 with usages 1, 0.5, 0.25, 0.75, only these have slots within 0.5 to 1.
+    let tried: Vec<_> =
+        simulation.engine.explain().trials.into_iter().map(|trial| trial.schedule.len()).collect();
+    assert_eq!(tried, [1, 3, 3]);
+    for (slot, share) in simulation.schedule().iter().zip(simulation.engine.status().shares) {
+        let width: f64 = slot.iter().map(|&job| simulation.world.jobs[job].width).sum();
+        assert!((share - width / 10.0).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn without_contention_nothing_is_paused() {
+    let mut simulation = two_cpus(&[NARROW, NARROW, (0.01, 0.0)]);
+    assert!(simulation.run(MINUTE).iter().all(|speed| *speed > 0.99));
+    assert_eq!(simulation.engine.status().exploring_s, 0.0);
+}
+
+#[test]
+fn noise_causes_no_flapping_and_reviews_back_off() {
+    for (jobs, slots) in [([TOLERANT; 3], 1), ([BARRIER; 3], 3)] {
+        let mut world = World::plain(2, &jobs);
+        world.jobs.iter_mut().for_each(|job| job.counts = true);
+        let mut simulation = settled(world, Settings::default());
+        let mut explored = vec![simulation.engine.status().exploring_s];
+        for _ in 0..3 {
+            let end = simulation.now() + 10 * MINUTE;
+            while simulation.now() < end {
+                simulation.window();
+                assert_eq!(simulation.schedule().len(), slots);
+            }
+            explored.push(simulation.engine.status().exploring_s);
+        }
+        assert!(explored[3] - explored[2] < (explored[1] - explored[0]) / 2.0, "{explored:?}");
+    }
+}
+
+#[test]
+fn a_change_of_phase_is_noticed_within_seconds_either_way() {
+    let mut simulation =
+        settled(World::plain(2, &[TOLERANT; 2]), settings(|s| s.review = 60 * MINUTE));
+    for (phase, spin, slots) in [(1, 1.0, 2), (2, 0.0, 1)] {
+        simulation.run(MINUTE);
+        simulation.world.jobs.iter_mut().for_each(|job| (job.phase, job.spin) = (phase, spin));
+        simulation.run(Duration::from_secs(6));
+        assert_eq!(simulation.schedule().len(), slots);
+    }
+}
+
+#[test]
+fn exploration_keeps_to_its_share_when_jobs_never_hold_still() {
+    let world = World::plain(2, &[BARRIER, NARROW, NARROW]);
+    let mut simulation = settled(world, settings(|settings| settings.explore_share = 0.02));
+    for phase in 0..1200 {
+        simulation.world.jobs[1].phase = phase as u8;
+        simulation.run(Duration::from_secs(3));
+    }
+    let share = simulation.engine.status().exploring_s / simulation.now().as_secs_f64();
+    assert!((0.01..0.025).contains(&share), "{share}");
+}
+
+#[test]
+fn a_job_whose_code_never_repeats_is_judged_by_cpu_time() {
+    let mut simulation =
+        Simulation::new(World::plain(2, &[BARRIER, TOLERANT]), Settings::default(), 1);
+    for phase in 0..100 {
+        simulation.world.jobs[1].phase = phase;
+        simulation.window();
+    }
+    let status = simulation.engine.status();
+    assert_eq!((status.phase, status.groups[1].meter.as_deref()), (Phase::Enforcing, Some("proc")));
+    assert_eq!(simulation.schedule(), [[0], [1]]);
+}
+
+#[test]
+fn groups_joined_by_a_pipe_share_a_slot() {
+    let mut world = World::plain(2, &[NARROW, BARRIER, BARRIER, NARROW, NARROW, NARROW]);
+    (world.jobs[0].needs, world.jobs[5].needs) = (Some(5), Some(0));
+    let mut simulation = settled(world, Settings::default());
+    assert!(simulation.schedule().iter().any(|slot| slot.contains(&0) && slot.contains(&5)));
+    assert!(simulation.run(MINUTE).iter().all(|speed| *speed > 0.2));
+}
+
+#[test]
+fn beside_a_hog_turns_that_would_hand_it_the_machine_are_not_taken() {
+    let mut simulation =
+        settled(World { hogs: 1.0, ..World::plain(2, &[TOLERANT; 2]) }, Settings::default());
+    assert!(simulation.run(MINUTE).iter().all(|speed| *speed > 0.39));
+    assert!(simulation.engine.status().unregistered_cpus.unwrap().0 > 0.3);
+}
+
+#[test]
+fn a_window_is_discarded_if_outside_load_changed_or_a_pause_did_not_hold() {
+    let mut simulation = two_cpus(&[BARRIER; 2]);
+    assert_eq!(simulation.engine.explain().discarded_windows, 0);
+    simulation.world.hogs = 2.0;
+    simulation.window();
+    simulation.world.hogs = 0.0;
+    let mut sample = simulation.play();
+    sample.pauses.values_mut().for_each(|held| *held = false);
+    simulation.send(Event::Sample(sample));
+    assert_eq!(simulation.engine.explain().discarded_windows, 2);
+    assert!(simulation.engine.status().groups.iter().all(|group| group.speed.unwrap().0 > 0.49));
+}
+
+#[test]
+fn a_departure_changes_the_plan_at_once_and_what_is_known_is_kept() {
+    let mut simulation = two_cpus(&[BARRIER; 3]);
+    let paused = simulation.engine.plan().paused.clone();
+    simulation.leave((0..3).find(|job| !paused.contains(&GroupId(*job as u64))).unwrap());
+    assert_eq!(simulation.engine.plan().until, simulation.now());
+    simulation.window();
+    while simulation.engine.phase() != Phase::Enforcing {
+        assert_eq!((simulation.engine.phase(), simulation.schedule().len()), (Phase::Trying, 2));
+        simulation.window();
+    }
+}
+
+#[test]
+fn no_pause_outlasts_its_limit_in_any_phase() {
+    for seed in 0..30 {
+        let limit = Duration::from_millis(50 + 70 * seed);
+        let order = if seed % 3 == 0 { Order::Fifo } else { Order::Fair };
+        let groups = 2 + seed as usize;
+        let settings = settings(|settings| (settings.max_pause, settings.order) = (limit, order));
+        let mut simulation =
+            Simulation::empty(World::random(groups, 4, seed), settings, seed, true);
+        for job in 0..groups {
+            simulation.arrive(job, |spec| {
+                spec.max_pause = (job == 1).then_some(Duration::from_millis(100))
+            });
+            simulation.run(Duration::from_millis(700));
+        }
+        simulation.leave(0);
+        simulation.run(Duration::from_secs(10));
+        simulation.send(Event::Enable(false));
+        for group in simulation.engine.status().groups {
+            let limit =
+                if group.name == "1" { limit.min(Duration::from_millis(100)) } else { limit };
+            assert!(
+                !group.paused && group.longest_pause_s <= limit.as_secs_f64(),
+                "{seed}: {group:?}"
+            );
+        }
+    }
+}
+
+fn weighted(jobs: &[(f64, f64)], weights_and_users: &[(f64, u32)]) -> Vec<f64> {
+    let mut simulation = Simulation::empty(World::plain(2, jobs), Settings::default(), 1, true);
+    for (job, &values) in weights_and_users.iter().enumerate() {
+        simulation.arrive(job, |spec| (spec.weight, spec.user) = values);
+    }
+    simulation.settle(MINUTE);
+    simulation.run(5 * MINUTE)
+}
+
+#[test]
+fn weights_divide_time_but_starve_no_group_and_rob_no_user() {
+    let speeds = weighted(&[TOLERANT; 2], &[(3.0, 0), (1.0, 0)]);
+    assert!((speeds[0] / speeds[1] - 3.0).abs() < 0.2, "{speeds:?}");
+    // Plain Linux gives each 0.5.
+    let starved = weighted(&[TOLERANT; 2], &[(100.0, 0), (1.0, 0)])[1];
+    assert!((0.5 / 3.0..0.2).contains(&starved), "{starved}");
+    assert!(weighted(&[TOLERANT; 2], &[(100.0, 1), (1.0, 2)])[1] >= 0.45);
+}
+
+#[test]
+fn fifo_runs_the_oldest_job_almost_as_a_queue_would() {
+    for job in [BARRIER, TOLERANT] {
+        let mut simulation =
+            settled(World::plain(2, &[job; 3]), settings(|s| s.order = Order::Fifo));
+        let speeds = simulation.run(MINUTE);
+        assert!(speeds[0] > 0.95 && speeds[2] > 0.0, "{speeds:?}");
+    }
+}
+
+#[test]
+fn energy_changes_the_winner_only_when_asked_to_cost_time() {
+    // Together, two narrow jobs do more work a second. The machine is made to draw so much when
+    // both of its CPUs are busy that apart, they do more a joule.
+    let slots = |objective| {
+        let mut world = World::plain(2, &[NARROW; 3]);
+        world.power = Some((Watts(1.0), Watts(1.0)));
+        let mut simulation = Simulation::new(world, settings(|s| s.objective = objective), 1);
+        while simulation.now() < MINUTE {
+            let mut sample = simulation.play();
+            let (seconds, busy) = (sample.length.as_secs_f64(), sample.groups.len().min(2) as f64);
+            sample.energy = Some(Joules(10.0 * busy * busy * seconds));
+            simulation.send(Event::Sample(sample));
+        }
+        assert_eq!(simulation.engine.explain().denominator, "energy");
+        simulation.schedule().len()
+    };
+    assert_eq!(
+        [Objective::Throughput, Objective::Balanced, Objective::Efficiency].map(slots),
+        [1, 1, 3]
+    );
+}
+
+#[test]
+fn a_gpu_job_and_a_job_on_cpus_of_its_own_run_in_every_slot() {
+    let world = World::plain(4, &[BARRIER, BARRIER, BARRIER, NARROW]);
+    let mut simulation = Simulation::new(world, Settings::default(), 1);
+    while simulation.now() < MINUTE {
+        let mut sample = simulation.play();
+        for (id, reading) in &mut sample.groups {
+            reading.allowed = Some(if id.0 == 2 { 2..4 } else { 0..2 }.collect());
+            reading.gpu = Some(id.0 == 3);
+        }
+        simulation.send(Event::Sample(sample));
+    }
+    let paused: Vec<bool> =
+        simulation.engine.status().groups.iter().map(|group| group.paused_s > 0.0).collect();
+    assert_eq!(paused, [true, true, false, false]);
+}
+
+#[test]
+fn without_perf_only_groups_that_fill_their_cpus_take_turns() {
+    for (jobs, slots) in
+        [(vec![BARRIER; 2], 2), (vec![NARROW; 3], 1), (vec![BARRIER, BARRIER, NARROW, NARROW], 3)]
+    {
+        let mut simulation =
+            Simulation::empty(World::plain(2, &jobs), Settings::default(), 1, false);
+        (0..jobs.len()).for_each(|job| simulation.arrive(job, |_| {}));
+        simulation.settle(MINUTE);
+        assert_eq!(simulation.schedule().len(), slots);
+        assert!(simulation.engine.status().gain.is_none_or(|gain| gain.ratio.is_none()));
+    }
+}

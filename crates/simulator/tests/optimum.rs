@@ -1,0 +1,36 @@
+//! The search against known optima, with 5% noise and interference that the model cannot express.
+
+use simulator::benchmark;
+
+fn part_of_optimum(groups: usize, cpus: u32, seed: u64) -> f64 {
+    let outcome = benchmark(groups, cpus, seed);
+    assert!(outcome.trial_rounds as usize <= 3 * groups + 16, "{outcome:?}");
+    outcome.found.0 / outcome.optimum.0
+}
+
+/// Noise now and then hides the best partition, so this bounds the tail as well as the rule.
+#[test]
+fn up_to_ten_groups_come_within_3_percent_of_brute_force() {
+    let runs =
+        (2..=10).flat_map(|groups| (0..30).map(move |seed| part_of_optimum(groups, 8, seed)));
+    let mut parts: Vec<f64> = runs.collect();
+    parts.sort_by(f64::total_cmp);
+    let misses = parts.iter().filter(|part| **part < 0.97).count();
+    println!("{misses} of {} miss 3%; the worst reaches {:.3}", parts.len(), parts[0]);
+    assert!(misses * 50 <= parts.len() && parts[0] > 0.9, "{:?}", &parts[..10]);
+}
+
+#[test]
+fn many_groups_come_within_5_percent_of_a_planted_optimum() {
+    for groups in [64, 256] {
+        let outcome = benchmark(groups, groups as u32, 1);
+        assert!(outcome.found.0 >= 0.95 * outcome.optimum.0, "{outcome:?}");
+        assert!(outcome.trial_rounds as usize <= 3 * groups, "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_seed_fixes_the_run() {
+    assert_eq!(benchmark(16, 16, 7), benchmark(16, 16, 7));
+    assert_ne!(benchmark(16, 16, 7), benchmark(16, 16, 8));
+}

@@ -1,0 +1,330 @@
+//! A runtime directory of its own for each test, and the clearing away of all that it started.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::{Duration, Instant};
+
+pub use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_consolidator");
+pub const NOBODY: u32 = 65534;
+/// Jobs that use no CPU, and all that they can get.
+pub const IDLE: &str = "exec sleep 600";
+pub const BUSY: &str = "while :; do :; done";
+/// Groups `a` and `b` take quick turns from the moment that both are registered.
+pub const TURNS: &str = "schedule = [['a'], ['b']]\ngrace = '0s'\ngamma = '60ms'\n";
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Tests that judge CPU time need the machine to themselves.
+static MACHINE: RwLock<()> = RwLock::new(());
+
+pub fn share_machine() -> RwLockReadGuard<'static, ()> {
+    MACHINE.read().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+pub fn own_machine() -> RwLockWriteGuard<'static, ()> {
+    MACHINE.write().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Says why a test, or a part of one, did not run. It bypasses the capture of test output.
+pub fn skip(reason: &str) {
+    let test = std::thread::current();
+    writeln!(std::io::stderr(), "skipped in {}: {reason}", test.name().unwrap_or("a test"))
+        .unwrap();
+}
+
+/// The gates that work here.
+pub fn gates() -> Vec<&'static str> {
+    match host::controls("/proc".as_ref()).0 {
+        Ok(()) => vec!["signal", "freezer"],
+        Err(error) => {
+            skip(&format!("the freezer: {error}"));
+            vec!["signal"]
+        }
+    }
+}
+
+#[track_caller]
+pub fn within<T>(limit: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        let late = began.elapsed() > limit;
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(!late, "waited {limit:?} for {what}");
+        std::thread::sleep(
+            (began.elapsed() / 50).clamp(Duration::from_millis(2), Duration::from_millis(100)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn find<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    within(PATIENCE, what, look)
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    find(what, || holds().then_some(()));
+}
+
+pub fn kill(pid: u32, signal: Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), signal).unwrap();
+}
+
+pub fn state(pid: u32) -> Option<char> {
+    Some(procfs::process::Process::new(pid as i32).ok()?.stat().ok()?.state)
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    state(pid).is_some_and(|state| state != 'Z')
+}
+
+/// Its cgroup v2 directory.
+pub fn cgroup(pid: u32) -> Option<PathBuf> {
+    let listed = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let path = listed.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let mut mounts = procfs::mounts().ok()?.into_iter();
+    Some(PathBuf::from(mounts.find(|mount| mount.fs_vfstype == "cgroup2")?.fs_file).join(path))
+}
+
+/// By either gate, as the kernel has it.
+pub fn is_paused(pid: u32) -> bool {
+    let freeze = || fs::read_to_string(cgroup(pid)?.join("cgroup.freeze")).ok();
+    state(pid) == Some('T') || freeze().is_some_and(|value| value == "1\n")
+}
+
+/// Waits for a process to be paused and resumed this many times.
+#[track_caller]
+pub fn see_turns(pid: u32, turns: u32) {
+    for _ in 0..turns {
+        until("a pause", || is_paused(pid));
+        until("a turn", || !is_paused(pid));
+    }
+}
+
+pub fn stdout(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+pub fn group<'a>(status: &'a Value, name: &str) -> &'a Value {
+    let mut groups = status["groups"].as_array().into_iter().flatten();
+    groups.find(|group| group["name"] == name).unwrap_or(&Value::Null)
+}
+
+pub fn pids(status: &Value, name: &str) -> Vec<u32> {
+    serde_json::from_value(group(status, name)["pids"].clone()).unwrap_or_default()
+}
+
+pub struct Sandbox {
+    dir: TempDir,
+    pub binary: PathBuf,
+    uid: Option<u32>,
+    children: Vec<Child>,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self {
+            dir: TempDir::new().unwrap(),
+            binary: BINARY.into(),
+            uid: None,
+            children: Vec::new(),
+        }
+    }
+
+    /// Its commands run without root, even if the tests have it.
+    pub fn ordinary() -> Self {
+        let mut sandbox = Self::new();
+        if is_root() {
+            sandbox.binary = sandbox.path("consolidator");
+            // Copied by another process: a descriptor of ours could leak into a fork and make it busy.
+            assert!(
+                Command::new("cp").arg(BINARY).arg(&sandbox.binary).status().unwrap().success()
+            );
+            std::os::unix::fs::chown(sandbox.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+            sandbox.uid = Some(NOBODY);
+        }
+        sandbox
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// Waits for a job to write its PID to this file.
+    #[track_caller]
+    pub fn pid_in(&self, name: &str) -> u32 {
+        find(name, || self.read(name).trim().parse().ok())
+    }
+
+    /// In a session of its own, so that no terminal of the developer's is involved.
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.dir.path()).stdin(Stdio::null());
+        command
+            .env("CONSOLIDATOR_RUNTIME_DIR", self.path("runtime"))
+            .env("C", &self.binary)
+            .env("HOME", self.dir.path());
+        if let Some(uid) = self.uid {
+            command.uid(uid).gid(uid);
+        }
+        // SAFETY: setsid is async-signal-safe.
+        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        command
+    }
+
+    /// A shell command, in which `$C` is the binary.
+    pub fn shell(&self, script: &str) -> Command {
+        let mut command = self.command("/bin/sh");
+        command.args(["-c", script]);
+        command
+    }
+
+    pub fn adopt(&mut self, command: &mut Command) -> u32 {
+        self.children.push(command.spawn().unwrap());
+        self.children.last().unwrap().id()
+    }
+
+    /// Starts a script, with its output in the files `out` and `err`.
+    pub fn start(&mut self, script: &str) -> u32 {
+        self.adopt(&mut self.shell(&format!("exec >>out 2>>err; {script}")))
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self, pid: u32) -> std::process::ExitStatus {
+        let child = self.children.iter_mut().find(|child| child.id() == pid).unwrap();
+        find("a process to end", || child.try_wait().unwrap())
+    }
+
+    /// Runs the binary with arguments as a shell reads them.
+    pub fn cli(&self, arguments: &str) -> Output {
+        self.shell(&format!("exec $C {arguments}")).output().unwrap()
+    }
+
+    #[track_caller]
+    pub fn ok(&self, arguments: &str) -> Output {
+        let output = self.cli(arguments);
+        assert!(output.status.success(), "{arguments}: {}", stderr(&output));
+        output
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> Value {
+        serde_json::from_slice(&self.ok(&format!("{arguments} --json")).stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn refuses(&self, arguments: &str, cause: &str) {
+        let output = self.cli(arguments);
+        assert_eq!(output.status.code(), Some(2), "{arguments}: {}", stderr(&output));
+        assert!(stderr(&output).contains(cause), "{arguments}: {}", stderr(&output));
+        assert_eq!(stdout(&output), "");
+    }
+
+    /// Starts a daemon with these `[scheduler]` settings.
+    pub fn daemon(&mut self, gate: &str, settings: &str) -> u32 {
+        self.write("config.toml", format!("gate = '{gate}'\n[scheduler]\n{settings}"));
+        let pid = self.start("exec $C daemon --config config.toml");
+        until("the daemon", || self.status()["daemon_pid"] == pid);
+        pid
+    }
+
+    /// Sends a line to the daemon, and does not wait for the answer.
+    pub fn send(&self, line: &str) -> Option<BufReader<UnixStream>> {
+        let mut stream = UnixStream::connect(self.path("runtime/socket")).ok()?;
+        // The daemon may refuse a long line before it has all been sent.
+        let _ = stream.write_all(format!("{line}\n").as_bytes());
+        Some(BufReader::new(stream))
+    }
+
+    pub fn ask(&self, line: &str) -> Value {
+        let answer = self.send(line).and_then(|stream| stream.lines().next()?.ok());
+        answer.map_or(Value::Null, |line| serde_json::from_str(&line).unwrap())
+    }
+
+    /// Null if no daemon answers.
+    pub fn status(&self) -> Value {
+        self.ask(&json!({"version": 1, "request": "status"}).to_string())["ok"].take()
+    }
+
+    /// Waits for a status that passes a test.
+    #[track_caller]
+    pub fn status_when(&self, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+        let began = Instant::now();
+        loop {
+            let status = self.status();
+            if test(&status) {
+                return status;
+            }
+            assert!(
+                began.elapsed() < PATIENCE,
+                "waited for {what}: {status:#}\n{}",
+                self.read("err")
+            );
+            std::thread::sleep(Duration::from_millis(25));
+        }
+    }
+
+    /// Starts a script and registers it.
+    pub fn job(&mut self, name: &str, script: &str) -> u32 {
+        let pid = self.start(script);
+        self.ok(&format!("register {name} --pid {pid}"));
+        pid
+    }
+
+    /// Every live process that this sandbox started, or that one of those did.
+    pub fn processes(&self) -> Vec<u32> {
+        let mark = format!("CONSOLIDATOR_RUNTIME_DIR={}", self.path("runtime").display());
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|e| e.ok()?.file_name().to_str()?.parse().ok());
+        let ours = |pid: &u32| {
+            let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(mark.as_bytes()))
+        };
+        pids.filter(ours).collect()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        for child in &mut self.children {
+            let _ = (child.kill(), child.wait());
+        }
+        until("the test's processes to end", || {
+            let left = self.processes();
+            let handles = left.iter().filter_map(|&pid| host::Process::open(pid as i32).ok());
+            for process in handles {
+                let _ = process.signal(rustix::process::Signal::KILL);
+                process.ends_within(Duration::from_secs(1));
+            }
+            left.is_empty()
+        });
+        self.cli("restore");
+    }
+}
