@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -35,13 +35,26 @@ fn strike(gate: &str, seed: u64, signal: Signal, limit: Duration) -> bool {
     std::thread::sleep(Duration::from_micros(
         Pcg64Mcg::seed_from_u64(seed).random_range(0..150_000),
     ));
-    let caught = jobs.iter().any(|job| is_paused(job.id()));
+    let mut caught = jobs.iter().any(|job| is_paused(job.id()));
     kill(daemon, signal);
+    let struck = Instant::now();
+    until("the signal to land", || state(daemon).is_none_or(|state| "TZ".contains(state)));
+    if signal == Signal::SIGSTOP {
+        // A daemon that hangs with nothing paused is given longer.
+        caught = jobs.iter().any(|job| is_paused(job.id()));
+    }
 
-    within(limit, &format!("{gate} jobs to run, seed {seed}"), || {
-        (!is_alive(daemon) || caught).then_some(())?;
-        sandbox.processes().into_iter().all(|pid| pid == daemon || !is_paused(pid)).then_some(())
-    });
+    within(
+        limit.saturating_sub(struck.elapsed()),
+        &format!("{gate} jobs to run, seed {seed}"),
+        || {
+            sandbox
+                .processes()
+                .into_iter()
+                .all(|pid| pid == daemon || !is_paused(pid))
+                .then_some(())
+        },
+    );
     if signal == Signal::SIGKILL || caught {
         until("the guardian to finish", || !sandbox.path("runtime/undo.jsonl").exists());
         assert!(jobs.iter().all(|job| cgroup(job.id()) == home));

@@ -63,7 +63,7 @@ fn registering_a_job_that_could_be_hung_up_warns_or_uses_the_freezer() {
     let _machine = share_machine();
     for gate in gates() {
         let (mut sandbox, _) = turns(if gate == "freezer" { "auto" } else { gate });
-        sandbox.write("job", format!("set -m; {CHILD} & wait"));
+        sandbox.write("job", format!("set -m; {CHILD} & sleep 600"));
         sandbox.start("exec bash job");
         let output = sandbox.ok(&format!("register b --pid {}", sandbox.pid_in("child")));
         assert_eq!(stderr(&output).contains("hangs the job up"), gate == "signal");
@@ -213,4 +213,16 @@ fn a_second_controller_refuses_and_names_the_first() {
         first.ok("unregister a");
         second.ok(&format!("register b --pid {parent}"));
     }
+}
+
+#[test]
+fn exec_in_a_script_without_a_shell_above_it_gets_nobody_hung_up() {
+    let _machine = share_machine();
+    let mut sandbox = Sandbox::new();
+    sandbox.daemon("signal", &TURNS.replace("60ms", "1s"));
+    let script = format!(
+        "{CHILD} & $C register a --pid $!; $C exec b -- sh -c 'until grep -q stopped /proc/$0/status; do :; done' $!; echo survived"
+    );
+    let shell = sandbox.start(&script);
+    assert!(sandbox.wait(shell).success() && is_alive(sandbox.pid_in("child")));
 }

@@ -158,3 +158,30 @@ fn without_a_daemon_the_command_runs_anyway() {
         assert!(stderr(&output).contains("cannot create"));
     }
 }
+
+#[test]
+fn exec_does_not_repeat_a_signal_that_was_sent_to_its_whole_group() {
+    let _machine = share_machine();
+    let mut sandbox = Sandbox::new();
+    sandbox.write("job", "$| = 1; $SIG{$_} = sub { print qq($_[0]\\n) } for qw(USR1 USR2); print qq(up\\n); sleep 1 while 1");
+    let exec = sandbox.start("exec $C exec a -- perl job");
+    until("the job", || sandbox.read("out") == "up\n");
+    nix::sys::signal::killpg(nix::unistd::Pid::from_raw(exec as i32), Signal::SIGUSR1).unwrap();
+    until("the first signal", || sandbox.read("out").contains("USR1"));
+    kill(exec, Signal::SIGUSR2);
+    until("the second signal", || sandbox.read("out").contains("USR2"));
+    assert_eq!(sandbox.read("out"), "up\nUSR1\nUSR2\n");
+}
+
+#[test]
+fn off_reaches_every_daemon() {
+    let _machine = share_machine();
+    let mut sandbox = Sandbox::new();
+    sandbox.job("a", IDLE);
+    sandbox.start(&format!("exec $C run --schedule job1/job2 {TWO_JOBS}"));
+    let jobs = [sandbox.pid_in("one"), sandbox.pid_in("two")];
+    until("a pause", || is_paused(jobs[0]));
+    sandbox.ok("off");
+    assert!(!jobs.into_iter().any(is_paused));
+    assert_eq!(sandbox.status()["phase"], "off");
+}

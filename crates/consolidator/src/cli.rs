@@ -89,6 +89,8 @@ pub enum Command {
     #[command(hide = true)]
     Keeper(KeeperArgs),
     #[command(hide = true)]
+    Witness,
+    #[command(hide = true)]
     Workload { threads: u16, steps: u64 },
 }
 

@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use serde::de::DeserializeOwned;
 
 use crate::config::Config;
+use crate::output::warn;
 use crate::protocol::{Envelope, Reply, Request, VERSION};
 use crate::{ourselves, runtime};
 
@@ -44,19 +46,33 @@ impl Client {
         Ok(client)
     }
 
-    /// Joins this user's daemon, or failing that the newest private one.
-    pub fn existing() -> anyhow::Result<Self> {
+    /// Joins every daemon that answers: this user's, then the private ones, newest first. There is
+    /// at least one.
+    pub fn all() -> anyhow::Result<Vec<Self>> {
         let dir = runtime::dir();
-        Self::connect(&dir).or_else(|error| {
-            runtime::private_dirs().iter().find_map(|dir| Self::connect(dir).ok()).ok_or_else(
-                || {
-                    anyhow!(
-                        "no daemon answers in {} ({error}); `run`, `exec` and `register` start one",
-                        dir.display()
-                    )
-                },
-            )
-        })
+        let mut private: Vec<Self> =
+            runtime::private_dirs().iter().filter_map(|dir| Self::connect(dir).ok()).collect();
+        match Self::connect(&dir) {
+            Ok(shared) => private.insert(0, shared),
+            Err(error) if private.is_empty() => {
+                let remedy = "`run`, `exec` and `register` start one";
+                anyhow::bail!("no daemon answers in {} ({error}); {remedy}", dir.display());
+            }
+            Err(_) => {}
+        }
+        Ok(private)
+    }
+
+    /// Joins the first of [`Self::all`].
+    pub fn existing() -> anyhow::Result<Self> {
+        Ok(Self::all()?.remove(0))
+    }
+
+    /// Call when the daemon has gone: its guardian may have been killed with it.
+    pub fn clear_up(self) {
+        if let Err(error) = runtime::clean_if_dead(&self.dir) {
+            warn(format!("{error}; try `consolidator restore`"));
+        }
     }
 
     /// Joins this user's daemon, or starts one that ends with its last group.
@@ -118,4 +134,10 @@ fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> anyhow::Result<T> {
     serde_json::from_str::<Reply<T>>(&line)
         .context("cannot read the daemon's answer")?
         .into_result()
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.get_ref().as_fd()
+    }
 }

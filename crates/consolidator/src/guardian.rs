@@ -44,8 +44,11 @@ impl Guardian {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (pipe, mut ready) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
         let guardian = Self { child, pipe };
+        if let Err(error) = ready.read_exact(&mut [0]) {
+            guardian.dismiss();
+            return Err(error).context("the guardian did not start");
+        }
         ioctl_fionbio(&guardian.pipe, true)?;
-        ready.read_exact(&mut [0]).context("the guardian did not start")?;
         Ok(guardian)
     }
 

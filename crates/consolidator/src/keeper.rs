@@ -21,11 +21,11 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{WaitOptions, getpid, set_child_subreaper};
 
 use crate::cli::KeeperArgs;
-use crate::ourselves;
 use crate::signals::{RELAYED, Signals};
+use crate::{ourselves, proc_root};
 
-// The launcher sends these bytes. The keeper sends two integers: the job's PID or a negated
-// errno, and later its wait status.
+// The launcher sends these bytes. The keeper sends integers: the job's PID or a negated
+// errno, and then wait statuses.
 const GO: u8 = b'g';
 const SUSPENDED: u8 = b'z';
 const RESUMED: u8 = b'c';
@@ -34,7 +34,7 @@ const RESUMED: u8 = b'c';
 pub struct Keeper {
     child: Child,
     channel: UnixStream,
-    /// The job's PID, from when it starts until it has ended.
+    /// The job's PID, once it has started.
     job: Option<Pid>,
     in_foreground: bool,
 }
@@ -46,11 +46,14 @@ impl Keeper {
         let (channel, theirs) = UnixStream::pair()?;
         fcntl_setfd(&theirs, FdFlags::empty())?;
         let group = if in_foreground { nix::unistd::getpgrp().as_raw() } else { 0 };
+        // Joining an orphaned group from outside would make it a controlled one: Ctrl-Z would stop
+        // it with no shell to resume it, and the job's exit could get its other members hung up.
+        let own_group = if in_foreground && host::is_orphaned(proc_root()) { group } else { 0 };
         let child = ourselves("keeper")
             .args([theirs.as_raw_fd().to_string(), group.to_string(), "--".into()])
             .args(command)
             .stdin(if in_foreground { Stdio::inherit() } else { Stdio::null() })
-            .process_group(0)
+            .process_group(own_group)
             .spawn()
             .context("cannot start a process for the job")?;
         Ok(Self { child, channel, job: None, in_foreground })
@@ -75,9 +78,19 @@ impl Keeper {
         Ok(())
     }
 
+    /// The job's state. `None` once it has been reaped, whoever has its PID now.
+    fn state(&self) -> Option<char> {
+        let stat = procfs::process::Process::new(self.job?.as_raw()).ok()?.stat().ok()?;
+        (stat.ppid == self.pid()).then_some(stat.state)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state() == Some('T')
+    }
+
     /// Signals the job: its process group, if it has its own.
     pub fn signal(&self, signal: Signal) {
-        if let Some(job) = self.job {
+        if let Some(job) = self.job.filter(|_| self.state().is_some()) {
             // It may have just ended.
             let _ = if self.in_foreground { kill(job, signal) } else { killpg(job, signal) };
         }
@@ -88,10 +101,10 @@ impl Keeper {
         let _ = self.channel.write_all(&[if suspended { SUSPENDED } else { RESUMED }]);
     }
 
-    /// Waits for the job's status. It is ready once this keeper is readable.
+    /// Waits for the job to end, or to be stopped by the terminal or by itself. There is news
+    /// once this keeper is readable.
     pub fn status(&mut self) -> anyhow::Result<ExitStatus> {
         let status = self.receive();
-        self.job = None;
         Ok(ExitStatus::from_raw(
             status.context("the job's keeper was killed, so its status is lost")?,
         ))
@@ -147,7 +160,12 @@ pub fn main(args: &KeeperArgs) -> anyhow::Result<()> {
     loop {
         while children.take().is_some() {}
         loop {
-            match (rustix::process::wait(WaitOptions::NOHANG), &mut launcher) {
+            match (
+                rustix::process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED),
+                &mut launcher,
+            ) {
+                // That is how the daemon pauses it.
+                (Ok(Some((_, status))), _) if status.stopping_signal() == Some(libc::SIGSTOP) => {}
                 (Ok(Some((pid, status))), Some(channel)) if pid.as_raw_pid() == job => {
                     let _ = channel.write_all(&status.as_raw().to_ne_bytes());
                 }

@@ -15,6 +15,7 @@ mod run;
 mod runtime;
 mod signals;
 mod trace;
+mod witness;
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -60,15 +61,22 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Simulate(args) => offline::simulate(&args)?,
         Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
         Command::Keeper(args) => keeper::main(&args)?,
+        Command::Witness => witness::main()?,
         Command::Workload { threads, steps } => workload::main(threads, steps)?,
     }
     Ok(0)
 }
 
 fn main() -> ExitCode {
-    // Started through /proc/self/exe, it would show in `top` as "exe".
-    let _ = rustix::thread::set_name(c"consolidator");
-    ExitCode::from(dispatch(Cli::parse().command).unwrap_or_else(|error| {
+    let command = Cli::parse().command;
+    // Started through /proc/self/exe, it would be called "exe". The helpers that keep jobs safe
+    // have other names, so that `pkill -9 consolidator` spares them.
+    let _ = rustix::thread::set_name(match command {
+        Command::Guardian { .. } => c"cons-guardian",
+        Command::Keeper(_) => c"cons-keeper",
+        _ => c"consolidator",
+    });
+    ExitCode::from(dispatch(command).unwrap_or_else(|error| {
         output::warn(format!("{error:#}"));
         if error.is::<input::BadInput>() { 2 } else { 1 }
     }))

@@ -38,7 +38,10 @@ pub fn private_dir() -> PathBuf {
 
 /// The private daemons' directories, newest first.
 pub fn private_dirs() -> Vec<PathBuf> {
-    let entries = fs::read_dir(dir()).into_iter().flatten().flatten();
+    // A private daemon's own runtime directory is one of them.
+    let own = dir();
+    let entries = fs::read_dir(own.parent().filter(|_| is_private(&own)).unwrap_or(&own));
+    let entries = entries.into_iter().flatten().flatten();
     let mut dirs: Vec<PathBuf> =
         entries.map(|entry| entry.path()).filter(|d| is_private(d)).collect();
     dirs.sort_by_cached_key(|dir| {

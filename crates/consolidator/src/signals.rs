@@ -23,12 +23,6 @@ pub const RELAYED: [Signal; 7] = [
 
 pub struct Signals(SignalFd);
 
-pub struct Received {
-    pub signal: Signal,
-    /// The terminal sent it, to the whole process group.
-    pub from_terminal: bool,
-}
-
 impl Signals {
     /// Blocks these signals and reads them instead. Those that we were started ignoring, as by
     /// `nohup`, stay ignored. Children inherit the block, and must lift it.
@@ -40,10 +34,8 @@ impl Signals {
         Ok(Self(SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }
 
-    pub fn take(&self) -> Option<Received> {
-        let info = self.0.read_signal().ok()??;
-        let signal = Signal::try_from(info.ssi_signo as i32).ok()?;
-        Some(Received { signal, from_terminal: info.ssi_code == libc::SI_KERNEL })
+    pub fn take(&self) -> Option<Signal> {
+        Signal::try_from(self.0.read_signal().ok()??.ssi_signo as i32).ok()
     }
 
     /// Waits for a signal or for input. Says which of `inputs` have some.

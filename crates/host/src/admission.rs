@@ -2,6 +2,7 @@
 //! refusal changes nothing.
 
 use std::io;
+use std::path::Path;
 
 use procfs::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
@@ -71,6 +72,21 @@ pub(crate) fn descriptor_hint(error: &io::Error) -> &'static str {
     }
 }
 
+/// The ancestor that controls a process's group: the nearest one outside it, if that is in the
+/// same session. A group without one is orphaned.
+fn shell_of(procs: &Procs, stat: &Stat) -> Option<Stat> {
+    procs
+        .ancestors(stat.pid)
+        .find(|up| up.pgrp != stat.pgrp)
+        .filter(|up| up.session == stat.session)
+}
+
+/// Whether no shell controls our own process group, as under cron or `ssh HOST COMMAND`.
+pub fn is_orphaned(proc_root: &Path) -> bool {
+    let procs = Procs::new(proc_root);
+    procs.stat(std::process::id() as i32).is_some_and(|stat| shell_of(&procs, &stat).is_none())
+}
+
 pub(crate) struct Admitted {
     pub process: Process,
     pub root: Root,
@@ -124,14 +140,12 @@ pub(crate) fn admit(
         return Err(Refusal::Held(pid, daemon));
     }
 
-    // The nearest ancestor outside its process group ties that group to the session, if any does.
-    let shell =
-        above.iter().find(|up| up.pgrp != stat.pgrp).filter(|up| up.session == stat.session);
-    let shell = shell.filter(|_| !root.keeper);
-    let risk = shell.map(|shell| {
+    let shell = shell_of(procs, &stat).filter(|_| !root.keeper);
+    let risk = shell.as_ref().map(|shell| {
         format!(
-            "process {pid} is paused by signals: if process {} exits during a pause, the kernel \
-             hangs the job up. Start it with `consolidator exec` or `setsid` to rule that out",
+            "process {pid} is paused by signals: its shell (process {}) sees each stop, and if \
+             that exits during one, the kernel hangs the job up. \
+             Start it with `consolidator exec` or `setsid` to rule that out",
             shell.pid
         )
     });

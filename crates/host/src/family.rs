@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use procfs::process::Stat;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 
 use crate::process::{Identity, Process, is_gone};
 use crate::procs::Procs;
@@ -33,6 +35,8 @@ pub(crate) struct Family {
     owed: Duration,
 }
 
+/// Kept free, since resuming a group and writing the undo log need some.
+const SPARE_DESCRIPTORS: u64 = 16;
 const IDLE: Duration = Duration::from_millis(5);
 
 fn reaped(stat: &Stat) -> Duration {
@@ -50,6 +54,11 @@ impl Family {
             Err(error) if is_gone(&error) => return Ok(false),
             opened => opened?,
         };
+        // Descriptors are handed out lowest first, so its number says how many are in use.
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        if process.as_fd().as_raw_fd() as u64 + SPARE_DESCRIPTORS >= limit {
+            return Err(Errno::MFILE.into());
+        }
         let Some(stat) = procs.stat(pid) else { return Ok(false) };
         let member = Member {
             process,

@@ -98,6 +98,10 @@ impl Freezer {
         write(&self.dir, "cgroup.freeze", u8::from(frozen))
     }
 
+    pub fn thaw(&self) -> io::Result<()> {
+        thaw(&self.dir)
+    }
+
     /// Freezing is asynchronous, and a task in an uninterruptible sleep holds it up. If it has not
     /// finished, it is called off, lest it finish at a time when nobody expects it.
     pub fn confirm(&self) -> bool {
@@ -137,20 +141,22 @@ impl Freezer {
 }
 
 fn is_ours(dir: &Path) -> bool {
-    dir.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX)) && dir.exists()
+    dir.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX))
 }
 
 pub(crate) fn thaw(dir: &Path) -> io::Result<()> {
-    if is_ours(dir) && dir.join("cgroup.freeze").exists() {
-        write(dir, "cgroup.freeze", 0)?;
+    match is_ours(dir).then(|| write(dir, "cgroup.freeze", 0)) {
+        Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Moves its processes back to its parent and removes it. Returns whether it did. A cgroup in
 /// which the job has made cgroups of its own is left, thawed: those are not ours to undo.
 pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
-    let Some(parent) = dir.parent().filter(|_| is_ours(dir)) else { return Ok(false) };
+    let Some(parent) = dir.parent().filter(|_| is_ours(dir) && dir.exists()) else {
+        return Ok(false);
+    };
     let began = Instant::now();
     loop {
         for pid in numbers(&text(dir.join("cgroup.procs")).unwrap_or_default()) {

@@ -86,13 +86,17 @@ impl Group {
 
     pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         self.paused_at = Some(Instant::now());
+        if !self.freezers.is_empty() {
+            log.check()?;
+        }
         self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
         self.stops.pause(procs, &self.family, log)
     }
 
     pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
-        self.paused_at = None;
-        let thawed: Vec<_> = self.freezers.iter().map(|freezer| freezer.set(false)).collect();
+        let thawed: Vec<_> = self.freezers.iter().map(Freezer::thaw).collect();
+        // Until every thaw has worked it is still paused, and the next plan tries again.
+        self.paused_at.take_if(|_| thawed.iter().all(Result::is_ok));
         self.stops.resume(procs, &self.family, log)?;
         thawed.into_iter().collect()
     }

@@ -15,7 +15,7 @@ mod procs;
 mod stops;
 mod undo;
 
-pub use admission::{Gate, Refusal, Root};
+pub use admission::{Gate, Refusal, Root, is_orphaned};
 pub use groups::{Host, controls};
 pub use machine::{IdleClock, Memory, cpus, memory, prepare_daemon};
 pub use process::Process;

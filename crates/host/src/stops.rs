@@ -40,7 +40,13 @@ pub(crate) fn lift(procs: &Procs, process: &Process) -> io::Result<bool> {
     if status.is_stopped() && status.is_pending(Signal::STOP) {
         return Ok(false);
     }
-    process.signal(Signal::CONT)?;
+    match process.signal(Signal::CONT) {
+        // It has changed user, so our SIGSTOP was refused too.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !status.is_stopped() => {
+            return Ok(false);
+        }
+        sent => sent?,
+    }
     if status.is_pending(Signal::TSTP) {
         process.signal(Signal::TSTP)?;
     }

@@ -157,15 +157,21 @@ impl UndoLog {
         Ok(())
     }
 
+    fn write(&mut self, text: &str) -> io::Result<()> {
+        self.append(text).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot write {}: {error}", self.path.display()))
+        })
+    }
+
+    /// Call before relying on an old record: the log may have been deleted since.
+    pub fn check(&mut self) -> io::Result<()> {
+        self.write("")
+    }
+
     /// Call before making the changes, and do not make them if this fails.
     pub fn record(&mut self, changes: &[Change]) -> io::Result<()> {
         if !changes.is_empty() {
-            self.append(&lines(changes, Line::Do)?).map_err(|error| {
-                io::Error::new(
-                    error.kind(),
-                    format!("cannot write {}: {error}", self.path.display()),
-                )
-            })?;
+            self.write(&lines(changes, Line::Do)?)?;
             self.open.extend_from_slice(changes);
         }
         Ok(())

@@ -40,11 +40,18 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
 }
 
 pub fn unregister(name: String) -> anyhow::Result<()> {
-    Client::existing()?.ask(Request::Unregister { name })
+    let mut outcome = Ok(());
+    for mut client in Client::all()? {
+        outcome = client.ask(Request::Unregister { name: name.clone() });
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
 }
 
 pub fn enable(enabled: bool) -> anyhow::Result<()> {
-    Client::existing()?.ask(Request::Enable { enabled })
+    Client::all()?.iter_mut().try_for_each(|client| client.ask(Request::Enable { enabled }))
 }
 
 pub fn restore(format: Format) -> anyhow::Result<()> {

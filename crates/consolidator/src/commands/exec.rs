@@ -12,10 +12,12 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::control;
 use crate::cli::ExecArgs;
+use crate::client::Client;
 use crate::keeper::Keeper;
 use crate::output::warn;
 use crate::protocol::{Registration, Request};
-use crate::signals::{RELAYED, Received, Signals, shell_code, succumb};
+use crate::signals::{RELAYED, Signals, shell_code, succumb};
+use crate::witness::Witness;
 
 pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registration = control::registration(&args.group)?;
@@ -24,18 +26,37 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
         control::submit(Registration { pids: vec![keeper.pid()], keepers: true, ..registration })
             .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
             .ok();
-    let mut hold = |held| {
-        // Without a daemon nothing is paused, so there is nothing to hold.
-        let request = Request::Hold { names: vec![args.group.name.clone()], held };
-        let _ = client.as_mut().map(|client| client.ask::<()>(request));
-    };
     let signals = Signals::catch(&RELAYED)?;
+    let mut witness = Witness::spawn().ok();
     if let Err(error) = keeper.go() {
         warn(format!("cannot run {}: {error}", args.command[0].display()));
         return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
     }
-    while !signals.wait(&[keeper.as_fd()], None)?[0] {
-        let Some(Received { signal, from_terminal }) = signals.take() else { continue };
+    let status = loop {
+        let watched: Vec<_> =
+            [keeper.as_fd()].into_iter().chain(client.as_ref().map(AsFd::as_fd)).collect();
+        let ready = signals.wait(&watched, None)?;
+        let signal = match signals.take() {
+            Some(signal) => signal,
+            None if ready[0] => match keeper.status()? {
+                status if status.stopped_signal().is_none() => break status,
+                // It has suspended itself, so the shell must get its terminal back.
+                status if status.stopped_signal() == Some(libc::SIGTSTP) && keeper.is_stopped() => {
+                    Signal::SIGTSTP
+                }
+                _ => continue,
+            },
+            None => {
+                // A daemon says nothing unasked, so it has gone, and perhaps its guardian with it.
+                client.take_if(|_| ready[1]).into_iter().for_each(Client::clear_up);
+                continue;
+            }
+        };
+        let mut hold = |held| {
+            let request = Request::Hold { names: vec![args.group.name.clone()], held };
+            // Without a daemon nothing is paused, so there is nothing to hold.
+            let _ = client.as_mut().map(|client| client.ask::<()>(request));
+        };
         hold(true);
         if signal == Signal::SIGTSTP {
             // Sent again even if the terminal sent it: a SIGCONT of ours may have discarded that.
@@ -44,13 +65,11 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
             succumb(signal);
             keeper.signal(Signal::SIGCONT);
             keeper.set_suspended(false);
-        } else if !from_terminal || signal == Signal::SIGHUP {
-            // The kernel sends SIGHUP to a session leader alone, and that may be us.
+        } else if !witness.as_mut().is_some_and(|witness| witness.saw(signal)) {
             keeper.signal(signal);
         }
         hold(false);
-    }
-    let status = keeper.status()?;
+    };
     if let Some(signal) = status.signal().and_then(|signal| Signal::try_from(signal).ok()) {
         // Die as it did, but leave no core file of our own.
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;

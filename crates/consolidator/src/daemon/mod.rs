@@ -28,8 +28,8 @@ use state::Daemon;
 
 /// Search stops this long before a switch is due.
 const THINKING_MARGIN: Duration = Duration::from_millis(8);
-/// How long a daemon started on demand waits for its first client.
-const FIRST_CLIENT: Duration = Duration::from_secs(10);
+/// How long a daemon started on demand waits for its first work.
+const FIRST_WORK: Duration = Duration::from_secs(10);
 
 pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
     let config = if on_demand { detach()? } else { Config::from_options(options)? };
@@ -86,7 +86,10 @@ fn take_over(dir: &Path) -> anyhow::Result<Lock> {
     })?;
     host::restore(proc_root(), &lock).context("cannot clear up after the last daemon")?;
     // One without a socket is still starting.
-    for private in runtime::private_dirs().iter().filter(|dir| dir.join(runtime::SOCKET).exists()) {
+    for private in runtime::private_dirs()
+        .iter()
+        .filter(|other| *other != dir && other.join(runtime::SOCKET).exists())
+    {
         if let Err(error) = runtime::clean_if_dead(private) {
             tracing::warn!("{error}");
         }
@@ -108,10 +111,8 @@ async fn serve(
     let mut hangup = signal(SignalKind::hangup())?;
     let mut suspend = signal(SignalKind::from_raw(libc::SIGTSTP))?;
     let mut child = signal(SignalKind::child())?;
-    let give_up = Instant::now() + FIRST_CLIENT;
-    while !(on_demand
-        && daemon.is_unwanted()
-        && (daemon.has_had_clients || Instant::now() > give_up))
+    let give_up = Instant::now() + FIRST_WORK;
+    while !(on_demand && daemon.is_unwanted() && (daemon.has_had_work || Instant::now() > give_up))
     {
         let due = daemon.due();
         let may_think = daemon.engine.plan().thinking && Instant::now() + THINKING_MARGIN < due;

@@ -28,7 +28,9 @@ impl Daemon {
     pub fn receive(&mut self, message: Message) {
         match message {
             Message::Request(connection, request, reply) => {
-                self.has_had_clients = true;
+                // A passing `status` must not end the daemon before its starter has connected.
+                self.has_had_work |=
+                    matches!(request, Request::Register(_) | Request::Reserve { count: 1.. });
                 let answer = self.answer(connection, request);
                 // The reply promises that the change has been made.
                 self.enforce();

@@ -20,6 +20,8 @@ use crate::input::bad;
 use crate::proc_root;
 use crate::trace::{Recorder, Step};
 
+/// The wait after a guardian has failed to start.
+const GUARDIAN_RETRY: Duration = Duration::from_secs(1);
 const REMEMBERED_SWITCHES: usize = 1000;
 
 pub struct Registered {
@@ -36,10 +38,11 @@ pub struct Daemon {
     pub groups: BTreeMap<GroupId, Registered>,
     pub next_id: GroupId,
     pub sessions: BTreeMap<Connection, Session>,
-    pub has_had_clients: bool,
+    pub has_had_work: bool,
     pub lateness: VecDeque<Duration>,
     dir: PathBuf,
     epoch: Instant,
+    next_guardian: Instant,
     recorder: Option<Recorder>,
     /// What the host has been told to pause.
     paused: BTreeSet<GroupId>,
@@ -71,10 +74,11 @@ impl Daemon {
             groups: BTreeMap::new(),
             next_id: GroupId(1),
             sessions: BTreeMap::new(),
-            has_had_clients: false,
+            has_had_work: false,
             lateness: VecDeque::new(),
             dir: dir.into(),
             epoch: Instant::now(),
+            next_guardian: Instant::now(),
             recorder,
             paused: BTreeSet::new(),
             waiting: BTreeSet::new(),
@@ -149,6 +153,9 @@ impl Daemon {
             return true;
         }
         self.guardian.take().into_iter().for_each(Guardian::dismiss);
+        if Instant::now() < self.next_guardian {
+            return false;
+        }
         match Guardian::spawn(&self.dir) {
             Ok(guardian) => {
                 tracing::warn!("the guardian had gone, and has been replaced");
@@ -156,6 +163,7 @@ impl Daemon {
                 self.guardian.insert(guardian).beat(within)
             }
             Err(error) => {
+                self.next_guardian = Instant::now() + GUARDIAN_RETRY;
                 tracing::error!("pausing nothing, for want of a guardian: {error:#}");
                 false
             }

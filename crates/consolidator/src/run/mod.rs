@@ -6,6 +6,7 @@ mod room;
 mod summary;
 
 use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
 use std::time::{Duration, Instant};
 
 use engine::SearchMode;
@@ -20,8 +21,8 @@ use crate::input::bad;
 use crate::keeper::Keeper;
 use crate::output::{say, warn};
 use crate::protocol::{Report, Request};
+use crate::render;
 use crate::signals::{RELAYED, Signals, shell_code, succumb};
-use crate::{render, runtime};
 use jobs::{Job, State};
 use room::Room;
 pub use summary::Summary;
@@ -125,8 +126,8 @@ impl Run {
     fn attend(&mut self, signals: &Signals, room: &mut Room) -> anyhow::Result<()> {
         let mut poll_at = Instant::now();
         loop {
-            while let Some(received) = signals.take() {
-                self.relay(received.signal);
+            while let Some(signal) = signals.take() {
+                self.relay(signal);
             }
             let running = self.keepers().count();
             let mut timeout = poll_at.saturating_duration_since(Instant::now());
@@ -204,10 +205,22 @@ impl Run {
             return;
         };
         let name = self.jobs[index].registration.name.clone();
-        let code = keeper.status().map(shell_code).unwrap_or_else(|error| {
-            self.warn_once(format!("{name}: {error}"));
-            1
-        });
+        let code = match keeper.status() {
+            Ok(status) if status.stopped_signal().is_some() => {
+                if status.stopped_signal() != Some(libc::SIGTSTP) {
+                    self.warn_once(format!(
+                        "{name} has stopped to use the terminal; start it with `consolidator exec`"
+                    ));
+                }
+                self.jobs[index].state = State::Running(keeper, began);
+                return;
+            }
+            Ok(status) => shell_code(status),
+            Err(error) => {
+                self.warn_once(format!("{name}: {error}"));
+                1
+            }
+        };
         self.jobs[index].state = State::Ended(code, began.elapsed());
         self.changed_at = Instant::now();
         // What the job left in the background is let go. Usually the group has gone already.
@@ -233,12 +246,7 @@ impl Run {
             }
             Some(Err(error)) => {
                 self.warn_once(format!("{error:#}; the jobs go on under plain Linux"));
-                // Its guardian may have been killed with it.
-                if let Some(Err(error)) =
-                    self.client.take().map(|client| runtime::clean_if_dead(&client.dir))
-                {
-                    self.warn_once(format!("{error}; try `consolidator restore`"));
-                }
+                self.client.take().into_iter().for_each(Client::clear_up);
             }
             None => {}
         }
