@@ -7,13 +7,14 @@ use std::time::Duration;
 use crate::appraisal::{Appraisal, thesis_weight};
 use crate::group::WIDE;
 use crate::knowledge::Knowledge;
+use crate::solo::Trust;
 use crate::study::{Study, tidy};
-use crate::{GroupId, Order, Partition, SearchMode};
+use crate::{CpuSet, GroupId, Order, Partition, SearchMode};
 
 /// No window is planned shorter than this: the switch would cost more than the turn gives.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
 /// Shorter windows of the enforced partition are too noisy to learn from.
-const SHORTEST_MEASURED: Duration = Duration::from_millis(40);
+const SHORTEST_MEASURED: Duration = Duration::from_millis(15);
 /// A new partition is measured without a break until each slot has this many windows.
 const PROBATION: u32 = 8;
 /// After that, a slot is measured once in this time, and one slot in half of it.
@@ -68,8 +69,7 @@ fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> b
 
 /// A crowded slot gets a longer window, so that each member still has samples enough.
 fn trial_length(known: &Knowledge, slot: &[GroupId]) -> Duration {
-    let load =
-        slot.iter().map(|id| known.groups[id].cpus().0).sum::<f64>() / known.machine.capacity.0;
+    let load = known.cpus(slot).0 / known.machine.capacity.0;
     known.settings.tau.mul_f64((load / 3.0).clamp(1.0, 4.0))
 }
 
@@ -84,17 +84,20 @@ pub(crate) fn evaluate(
     // Time samples cannot see a neighbour's effect on caches, so they lose nothing by company.
     let alone = |id: &GroupId| {
         let group = &known.groups[id];
-        alone || (study.rota.len() <= EVALUATED_ALONE && (group.counts() || group.cpus() > WIDE))
+        alone
+            || group.solo.was_tied
+            || (study.rota.len() <= EVALUATED_ALONE && (group.counts() || group.cpus() > WIDE))
     };
     let fits = |slot: &[GroupId], id: &GroupId| {
         let all = || slot.iter().chain([id]).map(|id| &known.groups[id]);
-        let room = |member: &crate::group::Group| {
-            let rivals = all().filter(|other| other.allowed.shared(&member.allowed) > 0);
-            let wanted: f64 = rivals.map(|rival| rival.cpus().0.max(1.0)).sum();
-            wanted <= member.allowed.len() as f64 + 0.1
+        // Even a group that mostly sleeps needs a CPU to wake on.
+        let room = |cpus: &CpuSet| {
+            let rivals = all().filter(|other| other.allowed.shared(cpus) > 0);
+            rivals.map(|rival| rival.cpus().0.max(1.0)).sum::<f64>() <= cpus.len() as f64 + 0.1
         };
+        let sets = || all().map(|group| &group.allowed).collect::<BTreeSet<_>>();
         let total: f64 = all().map(|group| group.cpus().0).sum();
-        total <= known.machine.capacity.0 + 0.1 && !alone(&slot[0]) && all().all(room)
+        total <= known.machine.capacity.0 + 0.1 && !alone(&slot[0]) && sets().into_iter().all(room)
     };
     let budget = study.rota.iter().map(|id| known.groups[id].pause_budget(settings)).min();
     let most = (budget.unwrap_or_default().div_duration_f64(settings.tau / 2) as usize).max(2);
@@ -110,7 +113,24 @@ pub(crate) fn evaluate(
     let placed: BTreeSet<GroupId> = slots.iter().flatten().copied().collect();
     let mut rest = study.incumbent.clone();
     rest.iter_mut().for_each(|slot| slot.retain(|id| !placed.contains(id)));
-    let window = |purpose| move |running| Window { running, length: settings.tau, purpose };
+    // Groups that are known already fill the room that is left, so that it is not wasted.
+    let firm = |id: &&GroupId| {
+        known.groups[id].solo.trust == Trust::Firm && !known.groups[id].counts() && !alone(id)
+    };
+    let mut spare = study.rota.iter().filter(firm).peekable();
+    for slot in &mut slots {
+        while let Some(id) = spare.next_if(|id| fits(slot, id)) {
+            slot.push(*id);
+        }
+        slot.sort();
+    }
+    let window = |purpose| {
+        move |running: Vec<GroupId>| Window {
+            length: trial_length(known, &running),
+            running,
+            purpose,
+        }
+    };
     let rest = tidy(rest).into_iter().map(window(Purpose::Try));
     slots.into_iter().map(window(Purpose::Evaluate)).chain(rest).collect()
 }

@@ -7,6 +7,8 @@ use crate::{CpuSet, Cpus, GroupSpec, Machine, Meter, Move, Reading, Settings};
 
 /// The time constant, in seconds, of the averages of usage and demand.
 const SMOOTHING: f64 = 0.3;
+/// Less CPU than this is none.
+const IDLE: f64 = 0.01;
 /// A group fills its CPUs if it uses this part of them, and more than one.
 const FILLS: f64 = 0.8;
 pub(crate) const WIDE: Cpus = Cpus(1.25);
@@ -34,6 +36,8 @@ pub(crate) struct Group {
     pub surprises: u32,
     pub grace_until: Duration,
     pub held: bool,
+    /// It has been in the rota, and so has brought its share of time for exploration.
+    pub has_contended: bool,
     pub paused_since: Option<Duration>,
     pub paused_total: Duration,
     pub longest_pause: Duration,
@@ -56,6 +60,7 @@ impl Group {
             surprises: 0,
             grace_until,
             held: false,
+            has_contended: false,
             paused_since: None,
             paused_total: Duration::ZERO,
             longest_pause: Duration::ZERO,
@@ -91,6 +96,9 @@ impl Group {
         if plain {
             self.usage = towards(self.usage, reading.cpu);
         }
+        if plain && self.solo.trust == Trust::Tied && reading.cpu.as_secs_f64() < IDLE * seconds {
+            self.demand = Some(Cpus(0.0));
+        }
         // In a crowd, CPU time alone understates demand.
         if reading.wait.is_some() || !(plain || in_rota) || self.demand.is_none() {
             let wanted = reading.cpu + reading.wait.unwrap_or_default();
@@ -109,7 +117,7 @@ impl Group {
 
     /// Whether it reports its own progress.
     pub fn counts(&self) -> bool {
-        self.counting > 0
+        self.counting > 0 && !self.solo.is_coarse()
     }
 
     pub fn is_evaluated(&self) -> bool {

@@ -24,6 +24,7 @@ const MOST_MODEL_ERROR: f64 = 0.15;
 /// Standard errors by which a slot is hoped to beat its estimate.
 const HOPE_UNTRIED: f64 = 2.0;
 const HOPE_TRIED: f64 = 1.0;
+const UNSTEADY_WORK: f64 = 0.88;
 /// A window is a surprise if a speed is off by this part, and by this many useful CPUs.
 const SURPRISE: f64 = 0.35;
 const SURPRISE_CPUS: f64 = 0.15;
@@ -70,6 +71,8 @@ pub(crate) struct Knowledge {
     /// Mean squares of the error in one group's speed: in a new slot, and in a repeated one.
     misses: Average,
     noise: Average,
+    /// The mean square of changes in outside load. Load that always swings is part of the machine.
+    swing: f64,
     /// Load that no rota group could push aside even when alone.
     background: Average,
 }
@@ -89,6 +92,7 @@ impl Knowledge {
             discarded: 0,
             power: Average::default(),
             model_error: FIRST_MODEL_ERROR.powi(2),
+            swing: 0.0,
             misses: Average::default(),
             noise: Average::default(),
             background: Average::default(),
@@ -179,10 +183,18 @@ impl Knowledge {
     fn disturbed(&mut self, slot: &[GroupId], outside: f64) -> bool {
         let Some(usual) = self.ledger.get(slot).map(|record| record.outside) else { return false };
         let limit = DISTURBANCE_CPUS.max(DISTURBANCE_SHARE * self.machine.capacity.0);
-        let odd = (outside - usual.mean).abs() > limit.max(3.0 * usual.variance.sqrt());
+        let change = outside - usual.mean;
+        let odd = change.abs() > limit.max(2.0 * self.swing.sqrt());
+        self.swing += (change * change - self.swing) / MEMORY;
         let again = std::mem::replace(&mut self.ledger.entry(slot).disturbed, odd);
         if odd && again {
-            self.reset_all();
+            self.groups
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.forget(id));
+            self.background = Average::default();
         }
         odd
     }
@@ -201,16 +213,17 @@ impl Knowledge {
             return false;
         }
         group.surprises = 0;
+        let new_phase = group.solo.was_firm && !agrees;
         let mut holds = group.solo.learn(reading, seconds, agrees);
         let cpus = group.cpus();
-        if settled && !agrees {
+        let stalled = cpus.0 < self.settings.min_cpus;
+        if new_phase && !stalled {
             // Its figures under plain Linux belong to the phase that has just ended.
             (group.demand, group.usage) = (Some(cpus), Cpus(0.0));
-        } else if group.is_evaluated() && cpus.0 < group.usage.0 / 2.0 {
+        } else if group.is_evaluated() && (stalled || cpus.0 < group.usage.0 / 2.0) {
+            // If it has merely gone idle, the next window of plain Linux will show that.
             group.solo = Solo::tied(group.demand.unwrap_or(group.usage));
             holds = false;
-        } else if group.is_evaluated() && cpus.0 < self.settings.min_cpus {
-            group.demand = Some(cpus);
         }
         if !holds {
             self.forget(id);
@@ -230,7 +243,13 @@ impl Knowledge {
             };
             let suspect = meter == Meter::Proc && !alone && group.fills_its_cpus(&self.machine);
             assumed |= suspect;
-            group.solo.output_of(meter, &sample.groups[id], sample.length.as_secs_f64(), suspect)
+            let output =
+                group.solo.output_of(meter, &sample.groups[id], sample.length.as_secs_f64())?;
+            // Without perf, a job that loses part of its CPU time is assumed to waste the same part
+            // of the rest. One that perf finds merely unsteady is more likely a compile than a
+            // barrier job, and takes turns only where that costs next to nothing.
+            let least = if self.machine.profiles { UNSTEADY_WORK } else { 0.0 };
+            Some(output * if suspect { (output / group.cpus().0).clamp(least, 1.0) } else { 1.0 })
         };
         let outputs = slot.iter().map(output).collect::<Option<_>>()?;
         Some((outputs, assumed))
@@ -307,6 +326,11 @@ impl Knowledge {
     /// Whether groups' speeds in new company still surprise the model by more than noise would.
     pub fn has_more_to_learn(&self) -> bool {
         self.misses.mean > self.noise.mean.max(LEAST_NOISE * LEAST_NOISE)
+    }
+
+    /// What these groups use alone, in sum.
+    pub fn cpus(&self, slot: &[GroupId]) -> Cpus {
+        Cpus(slot.iter().map(|id| self.groups[id].cpus().0).sum())
     }
 
     pub fn has_energy(&self) -> bool {

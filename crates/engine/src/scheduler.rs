@@ -182,13 +182,18 @@ impl Engine {
         };
         let demands = known.groups.iter().map(|(id, group)| (&group.allowed, wants(id, group)));
         let contended = Demand::new(&known.machine, demands).contended(!self.contending.is_empty());
-        let joins = |group: &Group| match &known.settings.schedule[..] {
+        // A group that has room enough on other CPUs is left to move there.
+        let captive = |id: &GroupId, group: &Group| {
+            let shared = group.allowed.shared(&contended);
+            shared > 0 && wants(id, group).0 > (group.allowed.len() - shared) as f64
+        };
+        let joins = |id: &GroupId, group: &Group| match &known.settings.schedule[..] {
             _ if group.exemption(now, &known.settings).is_some() => false,
-            [] => self.survey > 0 || group.allowed.shared(&contended) > 0,
+            [] => self.survey > 0 || captive(id, group),
             _ => named(group),
         };
         self.contending =
-            known.groups.iter().filter(|(_, g)| joins(g)).map(|(id, _)| *id).collect();
+            known.groups.iter().filter(|(id, g)| joins(id, g)).map(|(id, _)| *id).collect();
         if self.contending.len() < 2 {
             self.contending.clear();
             self.survey = 0;
@@ -199,7 +204,7 @@ impl Engine {
             // While a group was out of the rota, nothing checked that it still behaves as it did.
             let back = rota.iter().filter(|id| self.study.rota.binary_search(id).is_err());
             known.recheck(&back.copied().collect::<Vec<_>>());
-            self.study.reshape(rota);
+            self.study.reshape(known, rota);
             self.cycle.clear();
             if !known.settings.schedule.is_empty() {
                 self.study.incumbent = self.fixed_partition();

@@ -105,7 +105,7 @@ impl Default for Settings {
             max_pause: Duration::from_secs(2),
             grace: Duration::from_millis(500),
             review: Duration::from_secs(15),
-            min_gain: 0.05,
+            min_gain: 0.03,
             max_slowdown: 3.0,
             explore_share: 0.05,
             min_cpus: 0.05,

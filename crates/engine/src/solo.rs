@@ -10,6 +10,9 @@ const AGREEING_CPUS: f64 = 0.3;
 const AGREEING_NOVELTY: f64 = 0.4;
 /// After this many references in a row that no second window confirmed, stop waiting for one.
 const PATIENCE: u32 = 5;
+/// Windows in a row that must agree before an unsteady group is trusted again.
+const RECOVERY: u32 = 4;
+const ODD_COUNTS: u32 = 3;
 /// Old windows fade to keep the reference about this many seconds long.
 const MEMORY: f64 = 3.0;
 const LEAST_SAMPLES: f64 = 20.0;
@@ -30,12 +33,20 @@ pub(crate) enum Trust {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Solo {
     pub trust: Trust,
+    /// It was firm when it last learnt, whatever has been doubted since.
+    pub was_firm: bool,
+    /// It must be evaluated truly alone, since its company might be the group that it waits on.
+    pub was_tied: bool,
     seconds: f64,
     cpu: f64,
     /// `None` once a window has come without a count.
     progress: Option<f64>,
     profile: Profile,
+    /// Windows in a row that agreed, and that did not.
+    hits: u32,
     misses: u32,
+    /// Windows in a row in which nothing but the count of work disagreed.
+    odd_counts: u32,
 }
 
 impl Solo {
@@ -51,42 +62,52 @@ impl Solo {
     /// Asks for another window alone. What is known stays, if that window agrees with it.
     pub fn recheck(&mut self) {
         if self.trust == Trust::Tied {
-            *self = Self::default();
+            *self = Self { was_tied: true, ..Self::default() };
         }
         (self.trust, self.misses) = (Trust::Pending, 0);
     }
 
-    pub fn agrees(&self, reading: &Reading, seconds: f64) -> bool {
+    fn cpu_and_code_agree(&self, reading: &Reading, seconds: f64) -> bool {
         let Some(Cpus(usual)) = self.cpus() else { return false };
-        let near = |a: f64, b: f64| a.max(b) <= AGREEING_FACTOR * a.min(b);
         let cpus = reading.cpu.as_secs_f64() / seconds;
         let novelty = reading.profile.as_ref().map_or(0.0, |now| now.novelty(&self.profile));
-        let counts_agree = match (self.progress, reading.progress) {
-            (Some(then), Some(now)) => near(then / self.seconds, now / seconds),
-            (then, now) => then.is_none() && now.is_none(),
-        };
         (near(cpus, usual) || (cpus - usual).abs() < AGREEING_CPUS)
-            && counts_agree
             && (novelty < AGREEING_NOVELTY || self.counts())
+    }
+
+    fn count_agrees(&self, reading: &Reading, seconds: f64) -> bool {
+        match (self.progress, reading.progress) {
+            _ if self.is_coarse() => true,
+            (Some(then), Some(now)) => now > 0.0 && near(then / self.seconds, now / seconds),
+            (then, now) => then.is_none() && now.is_none(),
+        }
+    }
+
+    pub fn agrees(&self, reading: &Reading, seconds: f64) -> bool {
+        self.cpu_and_code_agree(reading, seconds) && self.count_agrees(reading, seconds)
     }
 
     /// Takes in a window alone. Returns whether speeds measured against the old reference hold.
     pub fn learn(&mut self, reading: &Reading, seconds: f64, agrees: bool) -> bool {
+        if !self.is_coarse() {
+            let only_the_count = !agrees && self.cpu_and_code_agree(reading, seconds);
+            self.odd_counts = if agrees { 0 } else { self.odd_counts + u32::from(only_the_count) };
+        }
         let was_unsteady = self.trust == Trust::Unsteady;
-        self.misses = if agrees { 0 } else { self.misses + 1 };
+        (self.hits, self.misses) = if agrees { (self.hits + 1, 0) } else { (0, self.misses + 1) };
         self.trust = match self.misses {
+            _ if was_unsteady && self.hits < RECOVERY => Trust::Unsteady,
             0 => Trust::Firm,
             1..=PATIENCE => Trust::Pending,
             _ => Trust::Unsteady,
         };
+        self.was_firm = self.trust == Trust::Firm;
         let unsteady = self.trust == Trust::Unsteady;
         if !agrees {
             self.profile = Profile::default();
-            self.progress = Some(0.0);
         }
         let fade = if agrees || unsteady { (MEMORY / self.seconds).min(1.0) } else { 0.0 };
-        let earlier = self.seconds * fade;
-        self.seconds = earlier + seconds;
+        self.seconds = self.seconds * fade + seconds;
         self.cpu = self.cpu * fade + reading.cpu.as_secs_f64();
         self.progress = match (self.progress, reading.progress) {
             (Some(then), Some(now)) if agrees => Some(then * fade + now),
@@ -96,8 +117,13 @@ impl Solo {
         if was_unsteady { unsteady } else { agrees }
     }
 
+    /// Whether its count of work moves in steps too large to time a window by.
+    pub fn is_coarse(&self) -> bool {
+        self.odd_counts >= ODD_COUNTS
+    }
+
     fn counts(&self) -> bool {
-        self.progress.is_some_and(|count| count > 0.0)
+        !self.is_coarse() && self.progress.is_some_and(|count| count > 0.0)
     }
 
     /// The meter that serves this group, given the operator's choice.
@@ -119,22 +145,18 @@ impl Solo {
         (amount / self.seconds).max(1e-9)
     }
 
-    /// Work per second in company, in the same unit, if the reading has what the meter needs.
-    /// With `suspect`, the `proc` meter assumes that a group which loses part of its CPU time
-    /// wastes the same part of what it keeps.
-    pub fn output_of(
-        &self,
-        meter: Meter,
-        reading: &Reading,
-        seconds: f64,
-        suspect: bool,
-    ) -> Option<f64> {
+    /// Work per second in company, in the same unit. A group that there was no room to sample
+    /// gets the benefit of the doubt.
+    pub fn output_of(&self, meter: Meter, reading: &Reading, seconds: f64) -> Option<f64> {
         let cpus = reading.cpu.as_secs_f64() / seconds;
-        match meter {
-            Meter::Progress => Some(reading.progress? / seconds),
-            Meter::Profile => Some(cpus * reading.profile.as_ref()?.work_per_cpu(&self.profile)),
-            Meter::Proc if suspect => Some(cpus * (cpus / self.output(meter)).min(1.0)),
+        match (meter, &reading.profile) {
+            (Meter::Progress, _) => Some(reading.progress? / seconds),
+            (Meter::Profile, Some(profile)) => Some(cpus * profile.work_per_cpu(&self.profile)),
             _ => Some(cpus),
         }
     }
+}
+
+fn near(a: f64, b: f64) -> bool {
+    a.max(b) <= AGREEING_FACTOR * a.min(b)
 }

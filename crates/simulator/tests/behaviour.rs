@@ -277,3 +277,73 @@ fn without_perf_only_groups_that_fill_their_cpus_take_turns() {
         assert!(simulation.engine.status().gain.is_none_or(|gain| gain.ratio.is_none()));
     }
 }
+
+#[test]
+fn a_job_that_can_run_elsewhere_is_not_drawn_into_a_fight_over_pinned_cpus() {
+    let mut simulation =
+        Simulation::new(World::plain(8, &[BARRIER, BARRIER, NARROW]), Settings::default(), 1);
+    while simulation.now() < MINUTE {
+        let mut sample = simulation.play();
+        for (id, reading) in &mut sample.groups {
+            reading.allowed = Some(if id.0 == 2 { 0..8 } else { 0..2 }.collect());
+        }
+        simulation.send(Event::Sample(sample));
+    }
+    assert_eq!(simulation.engine.status().contending, ["0", "1"]);
+}
+
+#[test]
+fn a_stream_of_arrivals_costs_a_friendly_batch_little() {
+    let mut simulation =
+        Simulation::empty(World::plain(16, &[NARROW; 124]), Settings::default(), 1, true);
+    (0..24).for_each(|job| simulation.arrive(job, |_| {}));
+    let mut useful = 0.0;
+    for job in 24..124 {
+        simulation.leave(job - 24);
+        simulation.arrive(job, |_| {});
+        useful += simulation.run(Duration::from_secs(1)).iter().sum::<f64>() / 100.0;
+    }
+    assert!(useful > 0.98 * 16.0, "{useful}");
+}
+
+#[test]
+fn a_count_that_rises_once_a_second_gives_way_to_the_profile() {
+    let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 2]), Settings::default(), 1);
+    while simulation.now() < MINUTE {
+        let before = simulation.now().as_secs();
+        let mut sample = simulation.play();
+        let ticks = (simulation.now().as_secs() - before) as f64;
+        sample.groups.values_mut().for_each(|reading| reading.progress = Some(ticks));
+        simulation.send(Event::Sample(sample));
+    }
+    let status = simulation.engine.status();
+    assert_eq!((status.groups[0].meter.as_deref(), status.schedule.len()), (Some("profile"), 2));
+    assert!(status.notes[0].contains("progress file is not used"));
+}
+
+#[test]
+fn turns_that_have_stopped_paying_end_even_with_no_time_left_to_explore() {
+    let mut simulation =
+        settled(World::plain(2, &[BARRIER; 4]), settings(|s| s.explore_share = 0.0));
+    for phase in 1..40 {
+        simulation.world.jobs[0].phase = phase;
+        simulation.run(Duration::from_secs(8));
+    }
+    assert_eq!(simulation.schedule().len(), 4);
+    simulation.world.jobs.iter_mut().for_each(|job| (job.width, job.spin) = NARROW);
+    simulation.run(Duration::from_secs(15));
+    assert_eq!(simulation.schedule().len(), 1);
+}
+
+#[test]
+fn a_job_that_goes_idle_gives_up_its_slot_and_gets_it_back() {
+    let mut simulation = two_cpus(&[BARRIER; 3]);
+    for (width, slots) in [(0.001, 2), (2.0, 3)] {
+        simulation.world.jobs[2].width = width;
+        simulation.run(Duration::from_secs(7));
+        assert_eq!(
+            (simulation.engine.phase(), simulation.schedule().len()),
+            (Phase::Enforcing, slots)
+        );
+    }
+}

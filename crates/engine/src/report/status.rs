@@ -261,6 +261,11 @@ impl Engine {
             if let Some(moved) = &group.moved {
                 notes.push(format!("{name} was moved from CPUs {} to {}", moved.from, moved.to));
             }
+            if group.solo.is_coarse() {
+                notes.push(format!(
+                    "{name}'s progress file is not used: it must rise 20 times a second or more"
+                ));
+            }
             notes.extend(match group.solo.trust {
                 Trust::Tied => Some(format!("{name} stalls when alone: it waits on another group")),
                 Trust::Unsteady => Some(format!(

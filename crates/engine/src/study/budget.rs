@@ -18,7 +18,7 @@ pub(crate) struct Budget {
 impl Budget {
     pub fn resize(&mut self, groups: usize, newcomers: usize) {
         self.size = PER_GROUP * groups as f64;
-        self.credit = (self.credit.max(0.0) + PER_GROUP * newcomers as f64).min(self.size);
+        self.credit = (self.credit + PER_GROUP * newcomers as f64).clamp(-self.size, self.size);
     }
 
     pub fn pass(&mut self, time: Duration, exploring: bool, share: f64) {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use crate::appraisal::Appraisal;
 use crate::knowledge::Knowledge;
+use crate::solo::Trust;
 use crate::{GroupId, Partition, SearchMode};
 use budget::Budget;
 use proposer::Proposer;
@@ -25,6 +26,7 @@ const FAIRLY_SURE: f64 = 1.0;
 const HOPELESS: f64 = 0.85;
 /// A study opens when the incumbent falls to this part of what it was chosen for.
 const DECAYED: f64 = 0.85;
+const FULL: f64 = 0.9;
 const ROUNDS_PER_GROUP: usize = 3;
 /// Annealing gets this many more rounds to find something before the study closes.
 const FRUITLESS_ROUNDS: u32 = 8;
@@ -71,14 +73,24 @@ impl Study {
         vec![self.rota.clone()]
     }
 
-    /// Follows a change of groups. Those that stay keep their slots while the rest is worked out.
-    pub fn reshape(&mut self, rota: Vec<GroupId>) {
-        let newcomers = rota.iter().filter(|id| self.rota.binary_search(id).is_err());
-        let mut slots: Partition = newcomers.map(|&id| vec![id]).collect();
-        self.budget.resize(rota.len(), slots.len());
-        self.incumbent.iter_mut().for_each(|slot| slot.retain(|id| rota.binary_search(id).is_ok()));
-        let took_turns = self.incumbent.len() > 1;
-        slots.append(&mut self.incumbent);
+    /// Follows a change of groups. While the rest is worked out, those that stay keep their slots,
+    /// and a newcomer joins the first slot that has room for it.
+    pub fn reshape(&mut self, known: &mut Knowledge, rota: Vec<GroupId>) {
+        let mut slots = std::mem::take(&mut self.incumbent);
+        let took_turns = slots.len() > 1;
+        slots.iter_mut().for_each(|slot| slot.retain(|id| rota.binary_search(id).is_ok()));
+        let mut first_timers = 0;
+        for id in rota.iter().filter(|id| self.rota.binary_search(id).is_err()) {
+            let room = known.machine.capacity.0 - known.groups[id].cpus().0;
+            match slots.iter_mut().find(|slot| known.cpus(slot).0 <= room) {
+                Some(slot) => slot.push(*id),
+                None => slots.push(vec![*id]),
+            }
+            known.groups.entry(*id).and_modify(|group| {
+                first_timers += usize::from(!std::mem::replace(&mut group.has_contended, true));
+            });
+        }
+        self.budget.resize(known.groups.values().filter(|g| g.has_contended).count(), first_timers);
         self.rota = rota;
         self.incumbent = tidy(if took_turns { slots } else { self.linux() });
         self.tried.clear();
@@ -126,9 +138,11 @@ impl Study {
             self.reopen();
         }
         let exhaustive = known.settings.search == SearchMode::Exhaustive;
-        let next =
-            if exhaustive || !self.budget.is_overdrawn() { self.advance(known) } else { None };
-        let Some(next) = next else {
+        let affordable = exhaustive || !self.budget.is_overdrawn();
+        let Some(next) = affordable.then(|| self.advance(known)).flatten() else {
+            if !affordable {
+                self.play_safe(known);
+            }
             self.close(now, known);
             return Next::Enforce;
         };
@@ -143,6 +157,9 @@ impl Study {
             _ => true,
         };
         if known.changed || decayed {
+            if !self.budget.allows_repair() {
+                self.play_safe(known);
+            }
             return self.budget.allows_repair();
         }
         let due = now >= self.review_at && self.budget.allows_curiosity();
@@ -153,10 +170,23 @@ impl Study {
         due
     }
 
+    /// For a rota that cannot be checked now. Turns that keep the machine full cost little even
+    /// if they are needless; any others give way to plain Linux.
+    fn play_safe(&mut self, known: &mut Knowledge) {
+        let capacity = known.machine.capacity.0;
+        let used: f64 = self.incumbent.iter().map(|slot| known.cpus(slot).0.min(capacity)).sum();
+        if used < FULL * capacity * self.incumbent.len() as f64 {
+            self.incumbent = self.linux();
+        }
+        known.changed = true;
+    }
+
     fn close(&mut self, now: Duration, known: &Knowledge) {
         let same = self.settled.as_ref().is_some_and(|(slots, _)| *slots == self.incumbent);
         self.backoff = if same { (self.backoff * 2).min(LONGEST_BACKOFF) } else { 1 };
-        self.review_at = now + known.settings.review * self.backoff;
+        // A job that was merely waiting for its input looks tied, so that is soon checked again.
+        let tied = self.rota.iter().any(|id| known.groups[id].solo.trust == Trust::Tied);
+        self.review_at = now + known.settings.review * self.backoff / if tied { 4 } else { 1 };
         self.settled = Appraisal::of(known, &self.incumbent, None).map(|a| (a.slots, a.merit));
         (self.open, self.proposer, self.candidate) = (false, None, None);
     }
