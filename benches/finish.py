@@ -21,7 +21,9 @@ class Result:
     schedule: str
 
 
-def measure(mix: str, strategy: str, options: argparse.Namespace, rates: dict[str, float]) -> Result:
+def measure(
+    mix: str, strategy: str, options: argparse.Namespace, rates: dict[str, float]
+) -> Result:
     limit = options.limit * options.seconds * sum(job.length for job in MIXES[mix].jobs)
     with batch(MIXES[mix], options.seconds, rates, limit) as running:
         cut = True

@@ -48,7 +48,9 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
             speeds[program].append((solo[program] / first["wall_s"], first["speed"]))
         for slots in PARTITIONS:
             jobs = under(RANKED, slots, options.seconds, rates)
-            work = sum(job["solo_cpus"] * solo[p] for job, p in zip(jobs, RANKED.split(), strict=True))
+            work = sum(
+                job["solo_cpus"] * solo[p] for job, p in zip(jobs, RANKED.split(), strict=True)
+            )
             metered = sum(job["solo_cpus"] * job["speed"] for job in jobs)
             throughputs[slots].append((work / max(job["wall_s"] for job in jobs), metered))
     for title, heading, figures in (
@@ -58,5 +60,7 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
         rows = []
         for name, runs in figures.items():
             true, metered = [run[0] for run in runs], [run[1] for run in runs]
-            rows.append([name, spread(true), spread(metered), f"{sum(metered) / sum(true) - 1:+.0%}"])
+            rows.append(
+                [name, spread(true), spread(metered), f"{sum(metered) / sum(true) - 1:+.0%}"]
+            )
         print_table(title, [heading, "true", "meter", "error"], rows)

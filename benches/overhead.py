@@ -64,6 +64,8 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
             late = now["switch_late_p99_ms"]
             cpu = f"{statistics.mean(percents):.2f} ±{(max(percents) - min(percents)) / 2:.2f}"
             memory = f"{sum(map(resident_mib, pids)):.1f}"
-            rows.append([name, str(len(now["schedule"])), cpu, memory, f"{late:.1f}" if late else ""])
+            rows.append(
+                [name, str(len(now["schedule"])), cpu, memory, f"{late:.1f}" if late else ""]
+            )
     heading = ["groups", "slots", "% of one CPU", "resident MiB", "switch late, p99 ms"]
     print_table("The daemon and its guardian", heading, rows)

@@ -14,7 +14,7 @@ pub(super) enum Proposer {
     /// Candidates left to run, the next one last, and the one that ran before it.
     Exhaustive { queue: Vec<Partition>, ran: Option<Partition> },
     /// The search's items are units: single groups, and all the tied groups as one.
-    Auto { units: Partition, search: Search },
+    Auto { units: Partition, search: Box<Search> },
 }
 
 impl Proposer {
@@ -35,7 +35,7 @@ impl Proposer {
             rota.iter().partition(|id| known.groups[id].solo.trust == Trust::Tied);
         let units = tidy(free.into_iter().map(|id| vec![id]).chain([tied]).collect());
         let sizes = units.iter().map(|unit| unit.iter().map(usage).sum()).collect();
-        Self::Auto { units, search: Search::new(sizes, rota[0].0) }
+        Self::Auto { units, search: Box::new(Search::new(sizes, rota[0].0)) }
     }
 
     pub fn next_in_queue(&mut self) -> Option<Partition> {
