@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ CASES = (
     ("160 sharing jobs", 160, SHARING.format(FOREVER, 1), ()),
     ("16 sharing jobs, 2,000 threads", 16, SHARING.format(FOREVER, 125), ()),
 )
-SETTLING = 60
+SETTLING = 30
+PROBATION = 14
 
 
 def status(running: Batch) -> dict[str, Any]:
@@ -45,22 +47,25 @@ def resident_mib(pid: int) -> float:
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows = []
     for name, groups, command, flags in CASES:
-        limit = 2 * SETTLING + options.seconds * options.repeats
+        limit = 10 * SETTLING + options.seconds * options.repeats
         with batch(Mix(()), options.seconds, rates, limit) as running:
-            running.start([str(BINARY), "run", *flags, *[command] * groups])
+            # In a session of its own, so that where Linux shares by session we are not starved.
+            running.start(["setsid", str(BINARY), "run", *flags, *[command] * groups])
             while time.time() < running.began + SETTLING:
                 time.sleep(2)
                 now = status(running)
                 if now.get("phase") == "enforcing" and len(now["groups"]) == groups:
                     break
             pids = [now["daemon_pid"], now["guardian_pid"]]
-            time.sleep(options.seconds / 2)
+            # A new schedule is measured without a break at first.
+            time.sleep(PROBATION)
             percents = []
             for _ in range(options.repeats):
                 before = cpu_seconds(pids)
                 time.sleep(options.seconds)
                 percents.append(100 * (cpu_seconds(pids) - before) / options.seconds)
             now = status(running)
+            print(f"{name}: {percents}", file=sys.stderr)
             late = now["switch_late_p99_ms"]
             cpu = f"{statistics.mean(percents):.2f} ±{(max(percents) - min(percents)) / 2:.2f}"
             memory = f"{sum(map(resident_mib, pids)):.1f}"

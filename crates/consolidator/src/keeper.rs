@@ -68,9 +68,14 @@ impl Keeper {
         self.channel.read_exact(&mut bytes).map(|()| i32::from_ne_bytes(bytes))
     }
 
-    /// Starts the job.
-    pub fn go(&mut self) -> io::Result<()> {
-        self.channel.write_all(&[GO])?;
+    /// Tells it to start the job.
+    pub fn go(&mut self) {
+        // If it has died, `started` says so.
+        let _ = self.channel.write_all(&[GO]);
+    }
+
+    /// Waits for the job to start.
+    pub fn started(&mut self) -> io::Result<()> {
         match self.receive()? {
             errno @ ..0 => return Err(io::Error::from_raw_os_error(-errno)),
             pid => self.job = Some(Pid::from_raw(pid)),

@@ -85,7 +85,7 @@ pub(crate) fn evaluate(
     let alone = |id: &GroupId| {
         let group = &known.groups[id];
         alone
-            || group.solo.was_tied
+            || group.solo.unpackable
             || (study.rota.len() <= EVALUATED_ALONE && (group.counts() || group.cpus() > WIDE))
     };
     let fits = |slot: &[GroupId], id: &GroupId| {
@@ -124,13 +124,7 @@ pub(crate) fn evaluate(
         }
         slot.sort();
     }
-    let window = |purpose| {
-        move |running: Vec<GroupId>| Window {
-            length: trial_length(known, &running),
-            running,
-            purpose,
-        }
-    };
+    let window = |purpose| move |running| Window { running, length: settings.tau, purpose };
     let rest = tidy(rest).into_iter().map(window(Purpose::Try));
     slots.into_iter().map(window(Purpose::Evaluate)).chain(rest).collect()
 }

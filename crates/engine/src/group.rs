@@ -7,6 +7,8 @@ use crate::{CpuSet, Cpus, GroupSpec, Machine, Meter, Move, Reading, Settings};
 
 /// The time constant, in seconds, of the averages of usage and demand.
 const SMOOTHING: f64 = 0.3;
+/// More groups than this for each CPU are a crowd.
+const CROWD: f64 = 4.0;
 /// Less CPU than this is none.
 const IDLE: f64 = 0.01;
 /// A group fills its CPUs if it uses this part of them, and more than one.
@@ -80,14 +82,24 @@ impl Group {
         }
     }
 
-    /// Takes in any window in which it ran. `plain` says that no group was paused.
-    pub fn observe(&mut self, reading: &Reading, seconds: f64, plain: bool, in_rota: bool) {
+    /// Takes in any window in which it ran. `plain` says that no group was paused, and `crowding`
+    /// is the number of groups that ran for each CPU.
+    pub fn observe(
+        &mut self,
+        reading: &Reading,
+        seconds: f64,
+        plain: bool,
+        in_rota: bool,
+        crowding: f64,
+    ) {
+        // The kernel reports a wait only when it ends, which in a crowd can take many windows.
+        let smoothing = SMOOTHING * (crowding / CROWD).max(1.0);
         self.counting = match reading.progress {
             Some(_) => MISSED_COUNTS,
             None => self.counting.saturating_sub(1),
         };
         let blend = match self.demand {
-            Some(_) => 1.0 - (-seconds / SMOOTHING).exp(),
+            Some(_) => 1.0 - (-seconds / smoothing).exp(),
             None => 1.0,
         };
         let towards = |old: Cpus, time: Duration| {
@@ -96,11 +108,17 @@ impl Group {
         if plain {
             self.usage = towards(self.usage, reading.cpu);
         }
-        if plain && self.solo.trust == Trust::Tied && reading.cpu.as_secs_f64() < IDLE * seconds {
+        if plain
+            && crowding <= CROWD
+            && self.solo.trust == Trust::Tied
+            && reading.cpu.as_secs_f64() < IDLE * seconds
+        {
             self.demand = Some(Cpus(0.0));
         }
         // In a crowd, CPU time alone understates demand.
-        if reading.wait.is_some() || !(plain || in_rota) || self.demand.is_none() {
+        let more = self.demand.is_none_or(|demand| reading.cpu.as_secs_f64() > demand.0 * seconds);
+        if reading.wait.is_some() || (!in_rota && more) || (!plain && !in_rota && crowding <= CROWD)
+        {
             let wanted = reading.cpu + reading.wait.unwrap_or_default();
             self.demand = Some(towards(self.demand.unwrap_or_default(), wanted));
         }

@@ -10,7 +10,7 @@ use crate::cycle::{Purpose, Window};
 use crate::group::Group;
 use crate::ledger::{Average, Ledger};
 use crate::solo::{Solo, Trust};
-use crate::{Cpus, GroupId, Machine, Meter, Sample, Settings, Speed, Watts};
+use crate::{Cpus, GroupId, Machine, Meter, Objective, Sample, Settings, Speed, Watts};
 
 /// Windows that a slot's averages remember.
 const MEMORY: f64 = 16.0;
@@ -24,7 +24,12 @@ const MOST_MODEL_ERROR: f64 = 0.15;
 /// Standard errors by which a slot is hoped to beat its estimate.
 const HOPE_UNTRIED: f64 = 2.0;
 const HOPE_TRIED: f64 = 1.0;
+/// The least of its CPU time that an unsteady job is assumed to use well in a crowd.
 const UNSTEADY_WORK: f64 = 0.88;
+/// The part of its time that a group may wait for a CPU, and still count as running alone.
+const FITTING_WAIT: f64 = 0.25;
+/// The part of the machine that is left after switches and the daemon.
+const REACHABLE: f64 = 0.985;
 /// A window is a surprise if a speed is off by this part, and by this many useful CPUs.
 const SURPRISE: f64 = 0.35;
 const SURPRISE_CPUS: f64 = 0.15;
@@ -144,6 +149,10 @@ impl Knowledge {
             self.discarded += 1;
             return;
         }
+        if window.purpose == Purpose::Evaluate && slot.len() > 1 && !self.did_fit(slot, sample) {
+            self.discarded += 1;
+            return;
+        }
         let alone = window.purpose == Purpose::Evaluate || slot.len() == 1;
         if alone {
             self.background.add(outside.unwrap_or(0.0), MEMORY);
@@ -197,6 +206,22 @@ impl Knowledge {
             self.background = Average::default();
         }
         odd
+    }
+
+    /// Groups are packed by an estimate of their demand. If they then wait for CPUs, it was wrong.
+    fn did_fit(&mut self, slot: &[GroupId], sample: &Sample) -> bool {
+        let mut fitted = true;
+        for id in slot {
+            let reading = &sample.groups[id];
+            if reading
+                .wait
+                .is_some_and(|wait| wait > reading.cpu.max(sample.length).mul_f64(FITTING_WAIT))
+            {
+                self.groups.entry(*id).and_modify(|group| group.solo.unpackable = true);
+                fitted = false;
+            }
+        }
+        fitted
     }
 
     /// Returns whether the window is fit to record.
@@ -331,6 +356,14 @@ impl Knowledge {
     /// What these groups use alone, in sum.
     pub fn cpus(&self, slot: &[GroupId]) -> Cpus {
         Cpus(slot.iter().map(|id| self.groups[id].cpus().0).sum())
+    }
+
+    /// The merit that no partition can pass, where there is one: every CPU at solo efficiency.
+    /// A job that counts its own work may have been evaluated in bad company, and do better.
+    pub fn ceiling(&self, rota: &[GroupId]) -> Option<f64> {
+        let by_time = !self.has_energy() || self.settings.objective == Objective::Throughput;
+        (by_time && !rota.iter().any(|id| self.groups[id].counts()))
+            .then_some(REACHABLE * self.machine.capacity.0)
     }
 
     pub fn has_energy(&self) -> bool {

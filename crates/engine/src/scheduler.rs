@@ -128,12 +128,20 @@ impl Engine {
             known.groups.entry(*id).and_modify(|group| group.note_pause(now, held));
         }
         let too_short = sample.length < cycle::SHORTEST / 2;
+        let busy_groups = sample.groups.values().filter(|reading| !reading.cpu.is_zero()).count();
+        let crowding = busy_groups as f64 / known.machine.capacity.0;
         let plain = self.plan.paused.is_empty() && !self.spoiled;
         for (id, reading) in &sample.groups {
             let Some(group) = known.groups.get_mut(id) else { continue };
             group.identify(reading);
             if !too_short {
-                group.observe(reading, seconds, plain, self.study.rota.binary_search(id).is_ok());
+                group.observe(
+                    reading,
+                    seconds,
+                    plain,
+                    self.study.rota.binary_search(id).is_ok(),
+                    crowding,
+                );
             }
         }
         if too_short {

@@ -35,8 +35,8 @@ pub(crate) struct Solo {
     pub trust: Trust,
     /// It was firm when it last learnt, whatever has been doubted since.
     pub was_firm: bool,
-    /// It must be evaluated truly alone, since its company might be the group that it waits on.
-    pub was_tied: bool,
+    /// It must be evaluated truly alone: it did not fit beside others, or it depends on one.
+    pub unpackable: bool,
     seconds: f64,
     cpu: f64,
     /// `None` once a window has come without a count.
@@ -62,7 +62,7 @@ impl Solo {
     /// Asks for another window alone. What is known stays, if that window agrees with it.
     pub fn recheck(&mut self) {
         if self.trust == Trust::Tied {
-            *self = Self { was_tied: true, ..Self::default() };
+            *self = Self { unpackable: true, ..Self::default() };
         }
         (self.trust, self.misses) = (Trust::Pending, 0);
     }

@@ -44,6 +44,13 @@ fn reaped(stat: &Stat) -> Duration {
     Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }
 
+impl Member {
+    /// CPU time used since the family was last read.
+    pub fn unread_cpu(&self) -> Duration {
+        self.process.cpu_time().unwrap_or_default().saturating_sub(self.own)
+    }
+}
+
 impl Family {
     /// Adds a process, unless it is a member or has gone. Returns whether it did.
     pub fn adopt(&mut self, procs: &Procs, pid: i32, keeper: bool) -> io::Result<bool> {

@@ -10,6 +10,7 @@ use crate::procs::{Procs, numbers, text};
 use crate::undo::{Change, UndoLog};
 
 const PREFIX: &str = "consolidator-";
+const FREEZE_PATIENCE: Duration = Duration::from_secs(1);
 /// A cgroup stays busy for a moment after its last process has exited.
 const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -102,15 +103,19 @@ impl Freezer {
         thaw(&self.dir)
     }
 
-    /// Freezing is asynchronous, and a task in an uninterruptible sleep holds it up. If it has not
-    /// finished, it is called off, lest it finish at a time when nobody expects it.
-    pub fn confirm(&self) -> bool {
+    /// Whether a freeze of this age has finished; `None` if it still may. Each task needs a CPU to
+    /// freeze on, and one in an uninterruptible sleep holds it up. A freeze that takes too long is
+    /// called off, lest it finish at a time when nobody expects it.
+    pub fn confirm(&self, age: Duration) -> Option<bool> {
         let events = text(self.dir.join("cgroup.events")).unwrap_or_default();
         let frozen = events.lines().any(|line| line == "frozen 1");
+        if !frozen && age < FREEZE_PATIENCE {
+            return None;
+        }
         if !frozen && self.set(false).is_ok() {
             tracing::warn!("{} did not freeze in time, so it was thawed", self.dir.display());
         }
-        frozen
+        Some(frozen)
     }
 
     fn listed(&self) -> Vec<i32> {
@@ -185,12 +190,16 @@ mod tests {
         let root = Process::open(std::process::id() as i32).unwrap();
         let freezer =
             Freezer { dir: dir.path().into(), root, root_is_keeper: false, cpu: Duration::ZERO };
-        for (events, held, left) in [("frozen 1", true, "1"), ("frozen 0", false, "0")] {
+        for (events, age, held, left) in [
+            ("frozen 1", FREEZE_PATIENCE, Some(true), "1"),
+            ("frozen 0", FREEZE_PATIENCE / 2, None, "1"),
+            ("frozen 0", FREEZE_PATIENCE, Some(false), "0"),
+        ] {
             fs::write(dir.path().join("cgroup.freeze"), "0").unwrap();
             fs::write(dir.path().join("cgroup.events"), format!("populated 1\n{events}\n"))
                 .unwrap();
             freezer.set(true).unwrap();
-            assert_eq!(freezer.confirm(), held);
+            assert_eq!(freezer.confirm(age), held);
             assert_eq!(fs::read_to_string(dir.path().join("cgroup.freeze")).unwrap(), left);
         }
     }

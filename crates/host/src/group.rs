@@ -18,6 +18,8 @@ use crate::undo::{Change, UndoLog};
 const THREADS_EVERY: Duration = Duration::from_secs(4);
 /// Open files are searched for a GPU or a VM after as long again as the group has lived, up to this.
 const FILES_EVERY: Duration = Duration::from_secs(20);
+/// A pause has had time to take hold after this long.
+const SETTLED: Duration = Duration::from_millis(40);
 /// A thread is busy if it has this part of the busiest one's CPU time.
 const BUSY: u32 = 10;
 
@@ -34,8 +36,8 @@ pub(crate) struct Group {
     /// Each thread's time run and time waited.
     times: HashMap<i32, (Duration, Duration)>,
     looked_at: Instant,
-    /// CPU time since the last look, while every window since has been plain Linux.
-    plain_cpu: Option<Duration>,
+    /// CPU time since the last look, if that was one window ago or all since were plain Linux.
+    unlooked_cpu: Option<Duration>,
     born: Instant,
     files_due: Instant,
 }
@@ -53,7 +55,7 @@ impl Group {
             moved: None,
             times: HashMap::new(),
             looked_at: now,
-            plain_cpu: None,
+            unlooked_cpu: None,
             born: now,
             files_due: now,
         }
@@ -101,8 +103,11 @@ impl Group {
         thawed.into_iter().collect()
     }
 
-    pub fn confirm(&mut self, procs: &Procs) -> bool {
-        self.freezers.iter().all(Freezer::confirm) && self.stops.confirm(procs, &self.family)
+    pub fn confirm(&mut self, procs: &Procs) -> Option<bool> {
+        let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
+        let frozen: Option<Vec<bool>> =
+            self.freezers.iter().map(|freezer| freezer.confirm(age)).collect();
+        Some(!frozen?.contains(&false) && self.stops.confirm(procs, &self.family))
     }
 
     /// Makes `wanted` the move in force.
@@ -151,7 +156,10 @@ impl Group {
         let mut reading = Reading::default();
         reading.cpu = self.family.take_cpu(procs);
         reading.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
-        self.plain_cpu = self.plain_cpu.filter(|_| plain).map(|before| before + reading.cpu);
+        self.unlooked_cpu = self
+            .unlooked_cpu
+            .filter(|before| plain || (closely && before.is_zero()))
+            .map(|before| before + reading.cpu);
         let now = Instant::now();
         if !closely && now < self.files_due.min(self.looked_at + THREADS_EVERY) {
             return reading;
@@ -159,12 +167,12 @@ impl Group {
         let pids = self.pids();
         let (wait, allowed) = self.look_at_threads(procs, &pids);
         // The look may span several windows; this one gets its part of the wait.
-        reading.wait = self.plain_cpu.map(|cpu| match cpu {
+        reading.wait = self.unlooked_cpu.map(|cpu| match cpu {
             Duration::ZERO => wait,
             _ => wait.mul_f64(reading.cpu.div_duration_f64(cpu)),
         });
         reading.allowed = Some(allowed);
-        (self.plain_cpu, self.looked_at) = (Some(Duration::ZERO), now);
+        (self.unlooked_cpu, self.looked_at) = (Some(Duration::ZERO), now);
         if now >= self.files_due {
             let kinds: Vec<_> = pids.iter().map(|&pid| procs.is_gpu_job_and_vm(pid)).collect();
             reading.gpu = Some(kinds.iter().any(|(gpu, _)| *gpu));

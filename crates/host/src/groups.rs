@@ -5,7 +5,6 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::time::Duration;
 
 use engine::{GroupId, Plan, Reading};
 use rustix::event::{Timespec, epoll};
@@ -18,9 +17,6 @@ use crate::process::Process;
 use crate::procs::Procs;
 use crate::undo::UndoLog;
 use crate::{Gate, Lock, Refusal, Root, UndoError, claim};
-
-/// A pause has had time to take hold after this long.
-const SETTLED: Duration = Duration::from_millis(40);
 
 /// The registered groups, and every change that has been made to them.
 #[derive(Debug)]
@@ -239,8 +235,7 @@ impl Host {
 
     /// Whether a pause is holding. `None` if there is none, or it is too young to tell.
     pub fn confirm(&mut self, id: GroupId) -> Option<bool> {
-        let group = self.groups.get_mut(&id)?;
-        (group.paused_at?.elapsed() >= SETTLED).then(|| group.confirm(&self.procs))
+        self.groups.get_mut(&id)?.confirm(&self.procs)
     }
 
     /// A group's live processes, ascending.

@@ -143,14 +143,19 @@ impl Stops {
         echoes
     }
 
-    /// Whether everything that we stopped is still stopped.
+    /// Whether everything that we stopped has stayed so. A process needs a CPU to stop on, so in a
+    /// crowd one may still be runnable; it has escaped only if it has gone on working.
     pub fn confirm(&mut self, procs: &Procs, family: &Family) -> bool {
-        let held = self.changes.iter().all(|change| match change {
-            Change::Stop(who) => {
-                is_halted(procs, who.pid)
-                    || family.members.get(&who.pid).is_none_or(|m| m.process.has_ended())
-            }
-            _ => true,
+        let escaped = |member: &Member| {
+            procs.status(member.identity.pid).is_some_and(|status| match status.state {
+                'S' => !status.is_pending(Signal::STOP),
+                'R' => member.unread_cpu() > PROOF,
+                _ => false,
+            }) && !member.process.has_ended()
+        };
+        let held = !self.changes.iter().any(|change| match change {
+            Change::Stop(who) => family.members.get(&who.pid).is_some_and(escaped),
+            _ => false,
         });
         self.stop_supervisors |= !held;
         held

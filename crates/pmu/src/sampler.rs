@@ -115,8 +115,8 @@ impl Sampler {
 
     fn event(&self, target: PerfTarget) -> io::Result<Event> {
         let per_cpu = self.scope == Scope::Cpus;
-        let mut options = Opts::default();
-        options.sample_on = SampleOn::Count(self.period.as_nanos() as u64);
+        let sample_on = SampleOn::Count(self.period.as_nanos() as u64);
+        let mut options = Opts { sample_on, ..Opts::default() };
         options.sample_format.code_addr = true;
         options.record_id_all = true;
         options.record_id_format.task = true;

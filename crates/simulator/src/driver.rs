@@ -143,7 +143,8 @@ impl Simulation {
             busy += pace.cpus;
             let mut reading = Reading::default();
             reading.cpu = sample.length.mul_f64(pace.cpus);
-            reading.wait = plan.paused.is_empty().then(|| sample.length.mul_f64(pace.waiting));
+            reading.wait = (plan.paused.is_empty() || self.engine.phase() == Phase::Evaluating)
+                .then(|| sample.length.mul_f64(pace.waiting));
             if self.world.jobs[job].counts {
                 reading.progress = Some(pace.speed * seconds * self.jitter());
             } else if plan.measure && self.profiles {

@@ -347,3 +347,14 @@ fn a_job_that_goes_idle_gives_up_its_slot_and_gets_it_back() {
         );
     }
 }
+
+#[test]
+fn groups_that_turn_out_not_to_fit_together_are_evaluated_again_apart() {
+    let mut simulation = Simulation::new(World::plain(2, &[NARROW; 4]), Settings::default(), 1);
+    while simulation.engine.phase() != Phase::Evaluating {
+        simulation.window();
+    }
+    simulation.world = World::plain(2, &[BARRIER; 4]);
+    simulation.settle(MINUTE);
+    assert_eq!(simulation.schedule().len(), 4);
+}

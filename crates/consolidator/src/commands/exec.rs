@@ -28,7 +28,8 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
             .ok();
     let signals = Signals::catch(&RELAYED)?;
     let mut witness = Witness::spawn().ok();
-    if let Err(error) = keeper.go() {
+    keeper.go();
+    if let Err(error) = keeper.started() {
         warn(format!("cannot run {}: {error}", args.command[0].display()));
         return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
     }

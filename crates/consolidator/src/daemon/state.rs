@@ -218,8 +218,11 @@ impl Daemon {
         let (plan, mut sample) = (self.engine.plan(), Sample::default());
         sample.window = plan.window;
         let plain = self.waiting.is_empty();
-        let closely = self.engine.phase() != Phase::Enforcing
-            && (plain || self.instruments.follows_threads());
+        let closely = match self.engine.phase() {
+            Phase::Enforcing => false,
+            Phase::Evaluating => true,
+            _ => plain || self.instruments.follows_threads(),
+        };
         for (&id, group) in &mut self.groups {
             if !self.waiting.contains(&id) {
                 let Some(mut reading) = self.host.read(id, plain, closely) else { continue };

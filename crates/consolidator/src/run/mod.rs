@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::input::bad;
 use crate::keeper::Keeper;
 use crate::output::{say, warn};
-use crate::protocol::{Report, Request};
+use crate::protocol::{Registration, Report, Request};
 use crate::render;
 use crate::signals::{RELAYED, Signals, shell_code, succumb};
 use jobs::{Job, State};
@@ -118,30 +118,15 @@ impl Run {
         })
     }
 
-    fn next_waiting(&self) -> Option<usize> {
-        let waiting = self.jobs.iter().position(|job| matches!(job.state, State::Waiting));
-        waiting.filter(|_| self.interrupted.is_none())
-    }
-
     fn attend(&mut self, signals: &Signals, room: &mut Room) -> anyhow::Result<()> {
         let mut poll_at = Instant::now();
         loop {
             while let Some(signal) = signals.take() {
                 self.relay(signal);
             }
-            let running = self.keepers().count();
-            let mut timeout = poll_at.saturating_duration_since(Instant::now());
-            match self.next_waiting().map(|index| (index, room.admits(running))) {
-                Some((index, Ok(()))) => {
-                    self.start(index);
-                    timeout = Duration::ZERO;
-                }
-                Some((_, Err(wait))) => {
-                    timeout = timeout.min(room::LOOK_EVERY);
-                    wait.into_iter().for_each(|reason| self.warn_once(reason));
-                }
-                None if running == 0 => return Ok(()),
-                None => {}
+            let waiting = self.start_what_fits(room);
+            if !waiting && self.keepers().count() == 0 {
+                return Ok(());
             }
             if Instant::now() >= poll_at {
                 self.poll();
@@ -154,6 +139,8 @@ impl Run {
                     _ => None,
                 });
             let (indices, channels): (Vec<usize>, Vec<_>) = channels.unzip();
+            let timeout = poll_at.saturating_duration_since(Instant::now());
+            let timeout = if waiting { timeout.min(room::LOOK_EVERY) } else { timeout };
             let ready = signals.wait(&channels, Some(timeout))?;
             for (index, _) in indices.into_iter().zip(ready).filter(|(_, ready)| *ready) {
                 self.collect(index);
@@ -168,34 +155,63 @@ impl Run {
         }
     }
 
-    fn start(&mut self, index: usize) {
+    /// Registers all the jobs that there is room for, and only then starts them: once they run,
+    /// we compete with them for the CPUs. Returns whether any are left waiting.
+    fn start_what_fits(&mut self, room: &mut Room) -> bool {
+        let is_next = |&index: &usize| {
+            matches!(self.jobs[index].state, State::Waiting) && self.interrupted.is_none()
+        };
+        let queue: Vec<usize> = (0..self.jobs.len()).filter(is_next).collect();
+        let (running, mut ready, mut waiting) = (self.keepers().count(), Vec::new(), false);
+        for index in queue {
+            if let Err(reason) = room.admits(running + ready.len()) {
+                reason.into_iter().for_each(|reason| self.warn_once(reason));
+                waiting = true;
+                break;
+            }
+            match self.prepare(index) {
+                Ok(keeper) => ready.push((index, keeper)),
+                Err(error) => self.fail(index, &error),
+            }
+        }
+        if ready.is_empty() {
+            return waiting;
+        }
+        // Lifting a hold begins the grace period anew.
+        let names =
+            ready.iter().map(|(index, _)| self.jobs[*index].registration.name.clone()).collect();
+        self.tell(Request::Hold { names, held: false });
         self.changed_at = Instant::now();
+        ready.iter_mut().for_each(|(_, keeper)| keeper.go());
+        for (index, mut keeper) in ready {
+            match keeper.started() {
+                Ok(()) => self.jobs[index].state = State::Running(keeper, self.changed_at),
+                Err(error) => self.fail(index, &error.into()),
+            }
+        }
+        waiting
+    }
+
+    fn prepare(&mut self, index: usize) -> anyhow::Result<Keeper> {
         let job = &self.jobs[index];
-        let (name, mut registration) = (job.registration.name.clone(), job.registration.clone());
-        let started =
-            Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], false).and_then(|mut keeper| {
-                registration.pids = vec![keeper.pid()];
-                match self
-                    .client
-                    .as_mut()
-                    .map(|client| client.ask::<Vec<String>>(Request::Register(registration)))
-                {
-                    Some(Ok(warnings)) => {
-                        warnings.into_iter().for_each(|text| self.warn_once(text))
-                    }
-                    Some(Err(error)) => {
-                        self.warn_once(format!("{name} runs unscheduled: {error:#}"))
-                    }
-                    None => {}
-                }
-                let began = Instant::now();
-                keeper.go()?;
-                Ok(State::Running(keeper, began))
-            });
-        self.jobs[index].state = started.unwrap_or_else(|error| {
-            self.warn_once(format!("cannot start {name}: {error:#}"));
-            State::Ended(126, Duration::ZERO)
+        let keeper = Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], false)?;
+        let request = Request::Register(Registration {
+            pids: vec![keeper.pid()],
+            ..job.registration.clone()
         });
+        match self.client.as_mut().map(|client| client.ask::<Vec<String>>(request)) {
+            Some(Ok(warnings)) => warnings.into_iter().for_each(|text| self.warn_once(text)),
+            Some(Err(error)) => {
+                self.warn_once(format!("{} runs unscheduled: {error:#}", job.registration.name))
+            }
+            None => {}
+        }
+        Ok(keeper)
+    }
+
+    fn fail(&mut self, index: usize, error: &anyhow::Error) {
+        self.warn_once(format!("cannot start {}: {error:#}", self.jobs[index].registration.name));
+        self.jobs[index].state = State::Ended(126, Duration::ZERO);
     }
 
     fn collect(&mut self, index: usize) {

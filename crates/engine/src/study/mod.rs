@@ -249,6 +249,9 @@ impl Study {
             return None;
         }
         let bar = best.merit * (1.0 + margin(&best));
+        if known.ceiling(&self.rota).is_some_and(|ceiling| bar >= ceiling) {
+            return None;
+        }
         let open = |rival: &&Appraisal| {
             rival.slots != best.slots
                 && rival.slots.len() > 1
