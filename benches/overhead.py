@@ -26,7 +26,7 @@ CASES = (
     ("16 sharing jobs, 2,000 threads", 16, SHARING.format(FOREVER, 125), ()),
 )
 SETTLING = 30
-PROBATION = 14
+PROBATION = 4
 
 
 def status(running: Batch) -> dict[str, Any]:

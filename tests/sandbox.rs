@@ -40,8 +40,8 @@ pub fn is_root() -> bool {
 /// Says why a test, or a part of one, did not run. It bypasses the capture of test output.
 pub fn skip(reason: &str) {
     let test = std::thread::current();
-    writeln!(std::io::stderr(), "skipped in {}: {reason}", test.name().unwrap_or("a test"))
-        .unwrap();
+    let line = format!("skipped in {}: {reason}\n", test.name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// The gates that work here.

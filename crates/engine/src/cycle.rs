@@ -15,10 +15,12 @@ use crate::{CpuSet, GroupId, Order, Partition, SearchMode};
 pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
 /// Shorter windows of the enforced partition are too noisy to learn from.
 const SHORTEST_MEASURED: Duration = Duration::from_millis(15);
-/// A new partition is measured without a break until each slot has this many windows.
-const PROBATION: u32 = 8;
-/// After that, a slot is measured once in this time, and one slot in half of it.
+/// A new slot that groups share is measured without a break until it has this many windows.
+const PROBATION: u32 = 6;
+/// After that, one slot is measured in this time. Each sample interrupts a thread, and with it
+/// all that wait for that thread.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_LENGTH: f64 = 0.7;
 /// With more groups than this, those that fit are evaluated together, whatever their meter.
 const EVALUATED_ALONE: usize = 10;
 /// The turn of a slot that waits in `--order fifo`.
@@ -58,11 +60,20 @@ impl Window {
     }
 }
 
+/// Cuts a check of the enforced partition down to what it needs, and returns the rest.
+pub(crate) fn trim_check(known: &Knowledge, window: &mut Window) -> Option<Window> {
+    let enough = trial_length(known, &window.running).mul_f64(CHECK_LENGTH);
+    let checking = window.purpose == Purpose::Enforce && known.settings.schedule.is_empty();
+    let length = window.length.checked_sub(enough).filter(|rest| checking && *rest >= enough)?;
+    window.length = enough;
+    Some(Window { length, ..window.clone() })
+}
+
 fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> bool {
     known.ledger.get(slot).is_none_or(|record| {
-        record.windows < PROBATION
+        (slot.len() > 1 && record.windows < PROBATION)
             || record.disturbed
-            || now >= record.measured_at + CHECK_EVERY * (slots as u32).max(2) / 2
+            || now >= record.measured_at + CHECK_EVERY * slots as u32
             || slot.iter().any(|id| known.groups[id].surprises > 0)
     })
 }

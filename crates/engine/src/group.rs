@@ -117,8 +117,8 @@ impl Group {
         }
         // In a crowd, CPU time alone understates demand.
         let more = self.demand.is_none_or(|demand| reading.cpu.as_secs_f64() > demand.0 * seconds);
-        if reading.wait.is_some() || (!in_rota && more) || (!plain && !in_rota && crowding <= CROWD)
-        {
+        let telling = if plain { reading.wait.is_some() } else { !in_rota && crowding <= CROWD };
+        if telling || (!in_rota && more) {
             let wanted = reading.cpu + reading.wait.unwrap_or_default();
             self.demand = Some(towards(self.demand.unwrap_or_default(), wanted));
         }

@@ -236,9 +236,14 @@ impl Engine {
         self.window = self.cycle.pop_front().unwrap_or_default();
         self.spoiled = false;
         self.plan.window += 1;
-        self.plan.until = self.now + self.window.length;
         self.plan.measure =
             self.window.needs_measuring(self.now, &self.known, self.study.incumbent.len());
+        if self.plan.measure
+            && let Some(rest) = cycle::trim_check(&self.known, &mut self.window)
+        {
+            self.cycle.push_front(rest);
+        }
+        self.plan.until = self.now + self.window.length;
         // A newcomer runs beside every slot until its grace period ends, so that must not be missed.
         let graces = self.known.groups.values().map(|group| group.grace_until);
         if let Some(end) = graces.filter(|end| (self.now..self.plan.until).contains(end)).min() {

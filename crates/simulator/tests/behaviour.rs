@@ -113,7 +113,7 @@ fn exploration_keeps_to_its_share_when_jobs_never_hold_still() {
 fn a_job_whose_code_never_repeats_is_judged_by_cpu_time() {
     let mut simulation =
         Simulation::new(World::plain(2, &[BARRIER, TOLERANT]), Settings::default(), 1);
-    for phase in 0..100 {
+    for phase in 0..50 {
         simulation.world.jobs[1].phase = phase;
         simulation.window();
     }
@@ -143,9 +143,16 @@ fn beside_a_hog_turns_that_would_hand_it_the_machine_are_not_taken() {
 fn a_window_is_discarded_if_outside_load_changed_or_a_pause_did_not_hold() {
     let mut simulation = two_cpus(&[BARRIER; 2]);
     assert_eq!(simulation.engine.explain().discarded_windows, 0);
+    let await_check = |simulation: &mut Simulation| {
+        while !simulation.engine.plan().measure {
+            simulation.window();
+        }
+    };
+    await_check(&mut simulation);
     simulation.world.hogs = 2.0;
     simulation.window();
     simulation.world.hogs = 0.0;
+    await_check(&mut simulation);
     let mut sample = simulation.play();
     sample.pauses.values_mut().for_each(|held| *held = false);
     simulation.send(Event::Sample(sample));

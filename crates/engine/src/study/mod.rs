@@ -17,8 +17,8 @@ use proposer::Proposer;
 /// A decision rests on at least this many windows of each slot, and stops asking after this many.
 pub(crate) const LEAST_WINDOWS: u32 = 2;
 const MOST_WINDOWS: u32 = 8;
-/// Standard errors by which a partition must beat plain Linux.
-const SURE: f64 = 2.0;
+/// Standard errors by which a partition must beat plain Linux. Many are tried, so some get lucky.
+const SURE: f64 = 3.0;
 /// To replace another rota takes less, as a mistake there costs little.
 const ROTA_MARGIN: f64 = 0.01;
 const FAIRLY_SURE: f64 = 1.0;
@@ -26,7 +26,9 @@ const FAIRLY_SURE: f64 = 1.0;
 const HOPELESS: f64 = 0.85;
 /// A study opens when the incumbent falls to this part of what it was chosen for.
 const DECAYED: f64 = 0.85;
+/// Turns that use this part of the machine cost little.
 const FULL: f64 = 0.9;
+const WIDE_LEAD: f64 = 0.25;
 const ROUNDS_PER_GROUP: usize = 3;
 /// Annealing gets this many more rounds to find something before the study closes.
 const FRUITLESS_ROUNDS: u32 = 8;
@@ -218,7 +220,7 @@ impl Study {
         last: Option<Partition>,
     ) -> Option<Next> {
         let (mut best, linux) = self.standing(known)?;
-        let min_gain = known.settings.min_gain;
+        let (min_gain, ceiling) = (known.settings.min_gain, known.ceiling(&self.rota));
         // Half the margin that it took to leave plain Linux, so that noise cannot flap between them.
         if !best.beats(&linux, min_gain / 2.0, 0.0) {
             best = linux.clone();
@@ -230,10 +232,13 @@ impl Study {
         let earlier: Vec<Appraisal> = self.tried.iter().rev().take(4).filter_map(judge).collect();
         for rival in last.iter().chain(&proposals).chain(&earlier) {
             self.remember(rival);
-            if rival.windows >= LEAST_WINDOWS
-                && rival.beats(&linux, min_gain, SURE)
-                && rival.beats(&best, margin(&best), FAIRLY_SURE)
-            {
+            // Plain Linux is at its noisiest when it is worst, and each window of it is dear. Turns
+            // that use the whole machine risk nothing, so a wide lead is proof enough.
+            let riskless = ceiling.is_some_and(|most| rival.merit * (1.0 + min_gain) >= most)
+                && rival.beats(&best, WIDE_LEAD.max(min_gain), 0.0);
+            let proven = rival.beats(&linux, min_gain, SURE)
+                && rival.beats(&best, margin(&best), FAIRLY_SURE);
+            if rival.windows >= LEAST_WINDOWS && (riskless || proven) {
                 best = rival.clone();
             }
         }
@@ -249,7 +254,7 @@ impl Study {
             return None;
         }
         let bar = best.merit * (1.0 + margin(&best));
-        if known.ceiling(&self.rota).is_some_and(|ceiling| bar >= ceiling) {
+        if ceiling.is_some_and(|most| bar >= most) {
             return None;
         }
         let open = |rival: &&Appraisal| {
