@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from batch import CPUS, TooSlow, batch
 from mixes import MIXES
 from strategies import BASELINES, EXPERTS, STRATEGIES
-from tables import print_table
+from tables import print_table, spread
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,11 @@ def measure(
 
 
 def cell(results: list[Result], figure: str) -> str:
-    """The mean of the runs, and half of their range."""
     values = [getattr(result, figure) for result in results]
     if not values:
         return ""
     bound = ">" if any(result.cut for result in results) else ""
-    spread = f" ±{(max(values) - min(values)) / 2:.1f}" if len(values) > 1 else ""
-    return f"{bound}{statistics.mean(values):.1f}{spread}"
+    return bound + spread(values, 1)
 
 
 def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...]) -> str:

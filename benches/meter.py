@@ -1,56 +1,74 @@
 """The profile meter against the truth, on live windows.
 
 Each partition is enforced with `--schedule --measure` for a whole run. A job's true speed is its
-time alone over its time in that run, and the meter's figure is its mean over the same run.
+time alone over its time in that run, and the meter's figure is its mean over the same run. Both
+times leave out the job's start-up, and the windows in which it was being evaluated alone.
 """
 
 import argparse
 import statistics
+from dataclasses import dataclass
 from typing import Any
 
 from batch import batch
 from mixes import together
 from strategies import consolidator, serial
-from tables import print_table
+from tables import print_table, spread
 
-PAIRS = ("lammps", "gromacs", "numpy", "stencil", "sysbench")
-# For ranking: a mix, and partitions of it from good to bad.
+# Lengths in job lengths. The stencil can be thirty times slower beside its copy.
+PAIRS = {"lammps": 1.0, "gromacs": 1.0, "numpy": 1.0, "stencil": 0.4, "sysbench": 1.0}
+# For ranking: a mix, and partitions of it.
 RANKED = "lammps gromacs narrow narrow"
 PARTITIONS = ("job1/job2/job3,job4", "job1/job2/job3/job4", "job1,job2/job3,job4")
-PATIENCE = 100
+SHORTEST = 0.1
+LIMIT = 3600
 
 
-def alone(program: str, seconds: float, rates: dict[str, float]) -> float:
-    with batch(together(program), seconds, rates, PATIENCE * seconds) as running:
-        serial(running)
-        return running.finishes()[0] or float("nan")
+@dataclass(frozen=True)
+class Alone:
+    start_up: float
+    working: float
 
 
-def under(programs: str, schedule: str, seconds: float, rates: dict[str, float]) -> list[Any]:
-    with batch(together(programs), seconds, rates, PATIENCE * seconds) as running:
+def alone(program: str, seconds: float, rates: dict[str, float]) -> Alone:
+    """Start-up is what a long run and a very short one have in common."""
+    times = []
+    for length in (SHORTEST, seconds):
+        with batch(together(program), length, rates, LIMIT) as running:
+            serial(running)
+            times.append(running.finishes()[0] or float("nan"))
+    working = (times[1] - times[0]) * seconds / (seconds - SHORTEST)
+    return Alone(times[1] - working, working)
+
+
+def under(programs: str, schedule: str, seconds: float, rates: dict[str, float]) -> dict[str, Any]:
+    with batch(together(programs), seconds, rates, LIMIT) as running:
         consolidator(running, f"--schedule={schedule}", "--measure")
-        return list((running.summary() or {})["groups"])
+        return running.summary() or {}
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.2f} ±{(max(values) - min(values)) / 2:.2f}"
+def true_speed(solo: Alone, wall: float, summary: dict[str, Any]) -> float:
+    evaluation = float(summary["exploring_s"])
+    own_turns = evaluation / len(summary["groups"])
+    return (solo.working - own_turns) / (wall - solo.start_up - evaluation)
 
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     speeds: dict[str, list[tuple[float, float]]] = {program: [] for program in PAIRS}
     throughputs: dict[str, list[tuple[float, float]]] = {slots: [] for slots in PARTITIONS}
     for _ in range(options.repeats):
-        solo = {program: alone(program, options.seconds, rates) for program in (*PAIRS, "narrow")}
-        for program in PAIRS:
-            jobs = under(f"{program} {program}", "job1,job2", options.seconds, rates)
+        solos = {"narrow": alone("narrow", options.seconds, rates)}
+        for program, length in PAIRS.items():
+            solos[program] = alone(program, options.seconds * length, rates)
+            summary = under(f"{program} {program}", "job1,job2", options.seconds * length, rates)
             # Only the first to finish had company throughout.
-            first = min(jobs, key=lambda job: float(job["wall_s"]))
-            speeds[program].append((solo[program] / first["wall_s"], first["speed"]))
+            first = min(summary["groups"], key=lambda job: float(job["wall_s"]))
+            true = true_speed(solos[program], first["wall_s"], summary)
+            speeds[program].append((true, first["speed"]))
         for slots in PARTITIONS:
-            jobs = under(RANKED, slots, options.seconds, rates)
-            work = sum(
-                job["solo_cpus"] * solo[p] for job, p in zip(jobs, RANKED.split(), strict=True)
-            )
+            jobs = under(RANKED, slots, options.seconds, rates)["groups"]
+            programs = zip(jobs, RANKED.split(), strict=True)
+            work = sum(job["solo_cpus"] * solos[program].working for job, program in programs)
             metered = sum(job["solo_cpus"] * job["speed"] for job in jobs)
             throughputs[slots].append((work / max(job["wall_s"] for job in jobs), metered))
     for title, heading, figures in (
@@ -59,8 +77,7 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     ):
         rows = []
         for name, runs in figures.items():
-            true, metered = [run[0] for run in runs], [run[1] for run in runs]
-            rows.append(
-                [name, spread(true), spread(metered), f"{sum(metered) / sum(true) - 1:+.0%}"]
-            )
+            truths, readings = [run[0] for run in runs], [run[1] for run in runs]
+            error = statistics.mean(readings) / statistics.mean(truths) - 1
+            rows.append([name, spread(truths, 3), spread(readings, 3), f"{error:+.0%}"])
         print_table(title, [heading, "true", "meter", "error"], rows)

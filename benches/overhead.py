@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 from batch import BINARY, CPUS, Batch, batch
 from mixes import Mix
-from tables import print_table
+from tables import print_table, spread
 
 FOREVER = 10**9
 BARRIER = f"exec {BINARY} workload {len(CPUS)} {FOREVER}"
@@ -65,12 +64,10 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
                 time.sleep(options.seconds)
                 percents.append(100 * (cpu_seconds(pids) - before) / options.seconds)
             now = status(running)
-            print(f"{name}: {percents}", file=sys.stderr)
             late = now["switch_late_p99_ms"]
-            cpu = f"{statistics.mean(percents):.2f} ±{(max(percents) - min(percents)) / 2:.2f}"
-            memory = f"{sum(map(resident_mib, pids)):.1f}"
-            rows.append(
-                [name, str(len(now["schedule"])), cpu, memory, f"{late:.1f}" if late else ""]
-            )
-    heading = ["groups", "slots", "% of one CPU", "resident MiB", "switch late, p99 ms"]
+            row = [name, now["phase"], str(len(now["schedule"])), spread(percents, 2)]
+            row += [f"{sum(map(resident_mib, pids)):.1f}", f"{late:.1f}" if late else ""]
+            print(row, file=sys.stderr)
+            rows.append(row)
+    heading = ["groups", "phase", "slots", "% of one CPU", "resident MiB", "switch late, p99 ms"]
     print_table("The daemon and its guardian", heading, rows)

@@ -16,7 +16,7 @@ pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
 /// Shorter windows of the enforced partition are too noisy to learn from.
 const SHORTEST_MEASURED: Duration = Duration::from_millis(15);
 /// A new slot that groups share is measured without a break until it has this many windows.
-const PROBATION: u32 = 6;
+const PROBATION: u32 = 10;
 /// After that, one slot is measured in this time. Each sample interrupts a thread, and with it
 /// all that wait for that thread.
 const CHECK_EVERY: Duration = Duration::from_secs(1);

@@ -165,7 +165,7 @@ impl Knowledge {
             }
         }
         let Some((outputs, assumed)) = self.outputs(slot, sample, alone) else { return };
-        if !alone && window.purpose == Purpose::Enforce && self.surprised(slot, &outputs) {
+        if !alone && window.purpose == Purpose::Enforce && self.has_changed_phase(slot, &outputs) {
             return;
         }
         let speeds: Vec<Speed> =
@@ -280,28 +280,28 @@ impl Knowledge {
         Some((outputs, assumed))
     }
 
-    /// Whether a window of the enforced partition is unlike that slot's past. Three such windows
-    /// in a row are a change of phase.
-    fn surprised(&mut self, slot: &[GroupId], outputs: &[f64]) -> bool {
+    /// Whether this is the third window in a row that is unlike the slot's past. Fewer are
+    /// recorded like any other: barrier jobs under plain Linux swing between good and bad spells.
+    fn has_changed_phase(&mut self, slot: &[GroupId], outputs: &[f64]) -> bool {
         let Some(record) = self.ledger.get(slot) else { return false };
         let mut changed = Vec::new();
-        let mut any = false;
         for ((id, usual), output) in slot.iter().zip(&record.outputs).zip(outputs) {
             let Some(group) = self.groups.get_mut(id) else { continue };
             let one_cpu = group.solo.output(group.meter(&self.settings)) / group.cpus().0;
             let least = SURPRISE_CPUS * one_cpu * (2.0 / slot.len() as f64).min(1.0);
-            let limit = (SURPRISE * usual.mean).max(3.0 * usual.variance.sqrt()).max(least);
+            // The run of surprises has itself widened the spread, so only its first must beat that.
+            let spread = if group.surprises == 0 { 3.0 * usual.variance.sqrt() } else { 0.0 };
+            let limit = (SURPRISE * usual.mean).max(spread).max(least);
             let odd = usual.weight >= 3.0 && (output - usual.mean).abs() > limit;
             group.surprises = if odd { group.surprises + 1 } else { 0 };
-            any |= odd;
             if group.surprises >= 3 {
                 group.surprises = 0;
                 changed.push(*id);
             }
         }
         self.recheck(&changed);
-        changed.into_iter().for_each(|id| self.forget(id));
-        any
+        changed.iter().for_each(|&id| self.forget(id));
+        !changed.is_empty()
     }
 
     fn teach_model(&mut self, slot: &[GroupId], speeds: &[Speed], useful: f64) {

@@ -365,3 +365,15 @@ fn groups_that_turn_out_not_to_fit_together_are_evaluated_again_apart() {
     simulation.settle(MINUTE);
     assert_eq!(simulation.schedule().len(), 4);
 }
+
+#[test]
+fn plain_linux_that_won_in_a_lucky_spell_is_soon_dropped() {
+    let mut simulation = two_cpus(&[TOLERANT; 2]);
+    assert_eq!(simulation.schedule().len(), 1);
+    let end = simulation.now() + Duration::from_secs(4);
+    while simulation.now() < end {
+        simulation.world.jobs.iter_mut().for_each(|job| job.spin = 3.0 - job.spin);
+        simulation.window();
+    }
+    assert_eq!(simulation.schedule().len(), 2);
+}

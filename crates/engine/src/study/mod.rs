@@ -28,7 +28,7 @@ const HOPELESS: f64 = 0.85;
 const DECAYED: f64 = 0.85;
 /// Turns that use this part of the machine cost little.
 const FULL: f64 = 0.9;
-const WIDE_LEAD: f64 = 0.25;
+const WIDE_LEAD: f64 = 0.15;
 const ROUNDS_PER_GROUP: usize = 3;
 /// Annealing gets this many more rounds to find something before the study closes.
 const FRUITLESS_ROUNDS: u32 = 8;
