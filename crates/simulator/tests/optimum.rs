@@ -10,14 +10,14 @@ fn part_of_optimum(groups: usize, cpus: u32, seed: u64) -> f64 {
 
 /// Noise now and then hides the best partition, so this bounds the tail as well as the rule.
 #[test]
-fn up_to_ten_groups_come_within_3_percent_of_brute_force() {
+fn up_to_ten_groups_come_within_5_percent_of_brute_force_and_mostly_within_3() {
     let runs =
         (2..=10).flat_map(|groups| (0..30).map(move |seed| part_of_optimum(groups, 8, seed)));
     let mut parts: Vec<f64> = runs.collect();
     parts.sort_by(f64::total_cmp);
     let misses = parts.iter().filter(|part| **part < 0.97).count();
     println!("{misses} of {} miss 3%; the worst reaches {:.3}", parts.len(), parts[0]);
-    assert!(misses * 50 <= parts.len() && parts[0] > 0.9, "{:?}", &parts[..10]);
+    assert!(misses * 33 <= parts.len() && parts[0] > 0.95, "{:?}", &parts[..10]);
 }
 
 #[test]
