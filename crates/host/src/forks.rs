@@ -1,5 +1,5 @@
 //! Follows forks through the kernel's process connector, which misses no child however soon its
-//! parent exits. It needs the first PID and network namespaces, and before Linux 6.6, root.
+//! parent exits. It needs the first PID and network namespaces, and on most kernels root.
 
 use std::collections::HashMap;
 use std::io;
