@@ -51,8 +51,8 @@ struct Row {
     ran_alone: bool,
     own: [f64; 4],
     pair: Vec<f64>,
-    /// By column: the load that each group puts on one of this group's CPUs.
-    pressure: Vec<f64>,
+    /// By column: the part of each group's load that falls on one of this group's CPUs.
+    overlap: Vec<f64>,
 }
 
 /// One group's speed in one window.
@@ -95,18 +95,21 @@ impl Model {
         let width = self.rows.len().max(column + 1);
         self.rows.resize_with(width, Row::default);
         self.rows[column].solo = solo.0;
+        if self.rows[column].allowed == *allowed && !allowed.is_empty() {
+            return;
+        }
         self.rows[column].narrowness = 1.0 / allowed.len().max(1) as f64;
         self.rows[column].allowed = allowed.clone();
         for row in &mut self.rows {
             row.pair.resize(width, 0.0);
-            row.pressure.resize(width, 0.0);
+            row.overlap.resize(width, 0.0);
         }
         for other in 0..width {
             let theirs = &self.rows[other].allowed;
             let overlap =
                 allowed.shared(theirs) as f64 / (allowed.len() * theirs.len()).max(1) as f64;
-            self.rows[other].pressure[column] = solo.0 * overlap;
-            self.rows[column].pressure[other] = self.rows[other].solo * overlap;
+            self.rows[other].overlap[column] = overlap;
+            self.rows[column].overlap[other] = overlap;
         }
     }
 
@@ -137,7 +140,8 @@ impl Model {
         let scale = 1.0 / demand.max(self.capacity.0);
         let window = columns.iter().zip(speeds).map(|(&column, speed)| {
             let row = &self.rows[column];
-            let pressure = columns.iter().map(|&other| row.pressure[other]).sum();
+            let pressure =
+                columns.iter().map(|&other| row.overlap[other] * self.rows[other].solo).sum();
             let (fair, features) = self.situation(column, pressure, (demand - row.solo) * scale);
             let target = (speed.max(LEAST_SPEED) / fair).ln();
             Reading { column, share: row.solo * scale, features, target, dual: 0.0 }
@@ -151,7 +155,9 @@ impl Model {
             }
         }
         let mut pairs = self.refit(self.windows.len() - 1);
-        for _ in 0..REFIT_PASSES * self.windows.len() {
+        // A window alone says nothing about any other group.
+        let passes = if columns.len() == 1 { 0 } else { REFIT_PASSES };
+        for _ in 0..passes * self.windows.len() {
             if pairs > REFIT_PAIRS {
                 break;
             }
@@ -174,12 +180,13 @@ impl Model {
     /// A group's fair share of its solo speed under `pressure`, and its features.
     fn situation(&self, column: usize, pressure: f64, mates: f64) -> (f64, [f64; 4]) {
         let usable = self.capacity.0 / self.cpus as f64;
-        let load = pressure / usable.max(self.rows[column].pressure[column]);
+        let row = &self.rows[column];
+        let load = pressure / usable.max(row.solo * row.narrowness);
         if load <= 1.0 {
             return (1.0, [1.0, 0.0, 0.0, mates]);
         }
         // The first thread too many does the most harm.
-        let excess = (load - 1.0 - ROUNDING * self.rows[column].narrowness).max(0.0);
+        let excess = (load - 1.0 - ROUNDING * row.narrowness).max(0.0);
         (1.0 / load, [1.0, (excess / CLIFF_WIDTH).min(1.0).sqrt(), load.ln(), mates])
     }
 
@@ -234,7 +241,7 @@ impl Predictor<'_> {
             let row = &model.rows[column];
             let (mut pressure, mut pairs) = (0.0, 0.0);
             for (&other, solo) in columns.iter().zip(&solos) {
-                pressure += row.pressure[other];
+                pressure += row.overlap[other] * solo;
                 pairs += row.pair[other] * solo;
             }
             let (fair, features) = model.situation(column, pressure, (demand - row.solo) * scale);

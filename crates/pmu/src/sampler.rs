@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use engine::{CpuSet, GroupId, Place, Profile};
 use perf_event_open::config::{Cpu, Opts, Proc, SampleOn, Target as PerfTarget, WakeUpOn};
@@ -23,6 +23,8 @@ const CPU_RING: u8 = 6;
 const THREAD_RING: u8 = 4;
 /// The threads sampled at once. Their rings stay within the default locked-memory limit of 8 MiB.
 const MOST_THREADS: usize = 96;
+/// How often the mappings of ended processes are dropped.
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 /// What a sampler's events are attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +81,7 @@ pub struct Sampler {
     events: BTreeMap<u32, Event>,
     owners: HashMap<u32, GroupId>,
     maps: HashMap<u32, Maps>,
+    swept: Instant,
 }
 
 impl Sampler {
@@ -96,7 +99,8 @@ impl Sampler {
         scope: Scope,
     ) -> Result<Self, SamplerError> {
         let (events, owners, maps) = Default::default();
-        let mut sampler = Self { proc_root: proc_root.into(), scope, period, events, owners, maps };
+        let (proc_root, swept) = (proc_root.into(), Instant::now());
+        let mut sampler = Self { proc_root, scope, period, events, owners, maps, swept };
         if scope == Scope::Threads {
             sampler.event((Proc::CURRENT, Cpu::ALL).into())?;
             return Ok(sampler);
@@ -200,7 +204,10 @@ impl Sampler {
                 profiles.entry(id).or_default().add(place, 1);
             }
         }
-        self.maps.retain(|pid, _| self.proc_root.join(pid.to_string()).exists());
+        if self.swept.elapsed() >= SWEEP_EVERY {
+            self.maps.retain(|pid, _| self.proc_root.join(pid.to_string()).exists());
+            self.swept = Instant::now();
+        }
         profiles
     }
 
