@@ -11,6 +11,8 @@ use crate::undo::{Change, UndoLog};
 
 const PREFIX: &str = "consolidator-";
 const FREEZE_PATIENCE: Duration = Duration::from_secs(1);
+/// In a crowd a freeze gets this long for each runnable task on the machine.
+const TIME_SLICE: Duration = Duration::from_millis(5);
 /// A cgroup stays busy for a moment after its last process has exited.
 const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -106,10 +108,10 @@ impl Freezer {
     /// Whether a freeze of this age has finished; `None` if it still may. Each task needs a CPU to
     /// freeze on, and one in an uninterruptible sleep holds it up. A freeze that takes too long is
     /// called off, lest it finish at a time when nobody expects it.
-    pub fn confirm(&self, age: Duration) -> Option<bool> {
+    pub fn confirm(&self, procs: &Procs, age: Duration) -> Option<bool> {
         let events = text(self.dir.join("cgroup.events")).unwrap_or_default();
         let frozen = events.lines().any(|line| line == "frozen 1");
-        if !frozen && age < FREEZE_PATIENCE {
+        if !frozen && age < FREEZE_PATIENCE.max(TIME_SLICE * procs.runnable()) {
             return None;
         }
         if !frozen && self.set(false).is_ok() {
@@ -199,7 +201,7 @@ mod tests {
             fs::write(dir.path().join("cgroup.events"), format!("populated 1\n{events}\n"))
                 .unwrap();
             freezer.set(true).unwrap();
-            assert_eq!(freezer.confirm(age), held);
+            assert_eq!(freezer.confirm(&Procs::new(dir.path()), age), held);
             assert_eq!(fs::read_to_string(dir.path().join("cgroup.freeze")).unwrap(), left);
         }
     }

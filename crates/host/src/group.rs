@@ -106,7 +106,7 @@ impl Group {
     pub fn confirm(&mut self, procs: &Procs) -> Option<bool> {
         let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
         let frozen: Option<Vec<bool>> =
-            self.freezers.iter().map(|freezer| freezer.confirm(age)).collect();
+            self.freezers.iter().map(|freezer| freezer.confirm(procs, age)).collect();
         Some(!frozen?.contains(&false) && self.stops.confirm(procs, &self.family))
     }
 

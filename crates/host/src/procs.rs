@@ -94,6 +94,12 @@ impl Procs {
         Some(status)
     }
 
+    /// How many tasks on the machine want a CPU now.
+    pub fn runnable(&self) -> u32 {
+        let count = |line: String| line.split([' ', '/']).nth(3)?.parse().ok();
+        text(self.0.join("loadavg")).and_then(count).unwrap_or(0)
+    }
+
     pub fn threads(&self, pid: i32) -> Vec<i32> {
         let entries = fs::read_dir(self.0.join(format!("{pid}/task"))).into_iter().flatten();
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()

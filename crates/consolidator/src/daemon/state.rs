@@ -23,6 +23,8 @@ use crate::trace::{Recorder, Step};
 /// The wait after a guardian has failed to start.
 const GUARDIAN_RETRY: Duration = Duration::from_secs(1);
 const REMEMBERED_SWITCHES: usize = 1000;
+/// Pauses that have held once are checked again in measured windows, about this many in each.
+const MOST_RECHECKS: usize = 16;
 
 pub struct Registered {
     pub spec: GroupSpec,
@@ -54,7 +56,9 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn new(config: Config, dir: &Path, lock: &Lock) -> anyhow::Result<Self> {
-        if let (Gate::Freezer, (Err(error), _)) = (config.gate, host::controls(proc_root())) {
+        if config.gate == Gate::Freezer
+            && let (Err(error), _) = host::controls(proc_root())
+        {
             return Err(bad(format!(
                 "cannot use the freezer: {error}; run as root, or use --gate signal"
             )));
@@ -223,12 +227,14 @@ impl Daemon {
             Phase::Evaluating => true,
             _ => plain || self.instruments.follows_threads(),
         };
+        let stride = self.waiting.len().div_ceil(MOST_RECHECKS).max(1) as u64;
         for (&id, group) in &mut self.groups {
+            let recheck = plan.measure && (id.0 + plan.window).is_multiple_of(stride);
             if !self.waiting.contains(&id) {
                 let Some(mut reading) = self.host.read(id, plain, closely) else { continue };
                 reading.progress = group.progress.as_mut().and_then(Progress::take);
                 sample.groups.insert(id, reading);
-            } else if (plan.measure || self.unconfirmed.contains(&id))
+            } else if (recheck || self.unconfirmed.contains(&id))
                 && let Some(held) = self.host.confirm(id)
             {
                 self.unconfirmed.remove(&id);
