@@ -126,7 +126,7 @@ impl Appraisal {
             power,
             merit: score(useful, counted) * claim / ignored,
             noise: errors().map(|error| error * error).sum::<f64>().sqrt(),
-            hope: timed().map(|(share, e)| share * e.terms.useful.0 * e.hope() / useful.0).sum(),
+            hope: timed().map(|(share, e)| share * e.terms.useful.0 * e.hope / useful.0).sum(),
             windows: estimates.iter().map(|e| e.windows).min().unwrap_or(0),
             assumed: estimates.iter().any(|e| e.assumed),
             flaw: None,

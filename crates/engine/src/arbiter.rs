@@ -25,7 +25,8 @@ pub(crate) fn rule(
     let settings = &known.settings;
     let mut ruling = Ruling { paused: BTreeSet::new(), deadline: Duration::MAX, overruled: false };
     for (id, group) in claims.filter_map(|id| Some((id, known.groups.get(&id)?))) {
-        let deadline = group.paused_since.unwrap_or(now) + group.pause_budget(settings);
+        let deadline =
+            group.paused_since.unwrap_or(now) + group.pause_budget(settings, known.lateness);
         if enabled
             && !settings.dry_run
             && group.exemption(now, settings).is_none()

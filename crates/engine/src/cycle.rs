@@ -110,8 +110,7 @@ pub(crate) fn evaluate(
         let total: f64 = all().map(|group| group.cpus().0).sum();
         total <= known.machine.capacity.0 + 0.1 && !alone(&slot[0]) && sets().into_iter().all(room)
     };
-    let budget = study.rota.iter().map(|id| known.groups[id].pause_budget(settings)).min();
-    let most = (budget.unwrap_or_default().div_duration_f64(settings.tau / 2) as usize).max(2);
+    let most = (known.pause_budget(&study.rota).div_duration_f64(settings.tau / 2) as usize).max(2);
     let mut slots: Partition = Vec::new();
     for id in pending {
         let shared = if alone(id) { None } else { slots.iter().position(|slot| fits(slot, id)) };
@@ -124,6 +123,12 @@ pub(crate) fn evaluate(
     let placed: BTreeSet<GroupId> = slots.iter().flatten().copied().collect();
     let mut rest = study.incumbent.clone();
     rest.iter_mut().for_each(|slot| slot.retain(|id| !placed.contains(id)));
+    // A group that fills its CPUs loses nothing by waiting alone, and in a crowd may lose most.
+    if study.rota.len() <= EVALUATED_ALONE && rest.len() == 1 {
+        let fills = |id: &mut GroupId| known.groups[id].fills_its_cpus(&known.machine);
+        let wide: Partition = rest[0].extract_if(.., fills).map(|id| vec![id]).collect();
+        rest.extend(wide);
+    }
     // Groups that are known already fill the room that is left, so that it is not wasted.
     let firm = |id: &&GroupId| {
         known.groups[id].solo.trust == Trust::Firm && !known.groups[id].counts() && !alone(id)
@@ -158,9 +163,8 @@ pub(crate) fn lengths(known: &Knowledge, study: &Study) -> Vec<Duration> {
     // Order is one user's choice, so it never makes another user's groups wait.
     if settings.order == Order::Fifo && study.rota.iter().all(|id| user(id) == user(&study.rota[0]))
     {
-        let budget = study.rota.iter().map(|id| known.groups[id].pause_budget(settings)).min();
         let waiting = FIFO_TURN * slots.len() as u32;
-        let first = budget.unwrap_or_default().saturating_sub(waiting).max(FIFO_TURN);
+        let first = known.pause_budget(&study.rota).saturating_sub(waiting).max(FIFO_TURN);
         return (0..slots.len()).map(|at| if at == 0 { first } else { FIFO_TURN }).collect();
     }
     let cycle = match settings.search {
@@ -196,7 +200,7 @@ pub(crate) fn fit(now: Duration, known: &Knowledge, mut cycle: Cycle) -> Cycle {
     let least = |window: &Window, left: &dyn Fn(&GroupId) -> Duration| {
         window.running.iter().map(left).min().unwrap_or(Duration::MAX)
     };
-    let budget = |id: &GroupId| known.groups[id].pause_budget(&known.settings);
+    let budget = |id: &GroupId| known.pause_budget(&[*id]);
     let left = |id: &GroupId| {
         (known.groups[id].paused_since.unwrap_or(now) + budget(id)).saturating_sub(now)
     };

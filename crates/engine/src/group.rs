@@ -148,10 +148,10 @@ impl Group {
     }
 
     /// The longest that a pause may be planned for. The margin is for a switch that comes late.
-    pub fn pause_budget(&self, settings: &Settings) -> Duration {
+    pub fn pause_budget(&self, settings: &Settings, lateness: Duration) -> Duration {
         let default = if self.vm { VM_PAUSE } else { Duration::MAX };
         let limit = self.spec.max_pause.unwrap_or(default).min(settings.max_pause);
-        limit - (limit / 10).max(Duration::from_millis(20))
+        limit - (limit / 10).max(Duration::from_millis(20)).max((lateness * 2).min(limit / 2))
     }
 
     pub fn set_paused(&mut self, now: Duration, paused: bool) {

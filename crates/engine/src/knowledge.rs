@@ -22,8 +22,8 @@ const LEAST_NOISE: f64 = 0.04;
 const FIRST_MODEL_ERROR: f64 = 0.08;
 const MOST_MODEL_ERROR: f64 = 0.15;
 /// Standard errors by which a slot is hoped to beat its estimate.
-const HOPE_UNTRIED: f64 = 2.0;
-const HOPE_TRIED: f64 = 1.0;
+const HOPE_UNTRIED: f64 = 3.0;
+const HOPE_TRIED: f64 = 2.0;
 /// The least of its CPU time that an unsteady job is assumed to use well in a crowd.
 const UNSTEADY_WORK: f64 = 0.88;
 /// The part of its time that a group may wait for a CPU, and still count as running alone.
@@ -33,9 +33,13 @@ const REACHABLE: f64 = 0.985;
 /// A window is a surprise if a speed is off by this part, and by this many useful CPUs.
 const SURPRISE: f64 = 0.35;
 const SURPRISE_CPUS: f64 = 0.15;
+/// Seconds, for each thread on a CPU, after which Linux has shared that CPU about evenly.
+const FAIR_AFTER: f64 = 0.012;
 /// Outside load has changed if it moved by this many CPUs, and by this part of the machine.
 const DISTURBANCE_CPUS: f64 = 0.35;
 const DISTURBANCE_SHARE: f64 = 0.05;
+/// The kernel reports each CPU's idle time in steps of this many seconds.
+const IDLE_TICK: f64 = 0.01;
 
 /// How a slot runs, as measured or else as predicted.
 pub(crate) struct Estimate {
@@ -48,13 +52,8 @@ pub(crate) struct Estimate {
     pub cpus: Option<Cpus>,
     pub power: Option<Watts>,
     pub assumed: bool,
-}
-
-impl Estimate {
     /// The part by which the slot may plausibly be better than it looks.
-    pub fn hope(&self) -> f64 {
-        (self.noise * if self.windows == 0 { HOPE_UNTRIED } else { HOPE_TRIED }).min(1.0)
-    }
+    pub hope: f64,
 }
 
 #[derive(Debug)]
@@ -69,6 +68,8 @@ pub(crate) struct Knowledge {
     /// Something known has stopped being true. The study clears this.
     pub changed: bool,
     pub discarded: u64,
+    /// The most that a switch has lately come after its time.
+    pub lateness: Duration,
     /// What a slot that has never run is taken to draw.
     power: Average,
     /// The mean square of the model's errors on slots that it had not seen.
@@ -95,6 +96,7 @@ impl Knowledge {
             outside: None,
             changed: false,
             discarded: 0,
+            lateness: Duration::ZERO,
             power: Average::default(),
             model_error: FIRST_MODEL_ERROR.powi(2),
             swing: 0.0,
@@ -119,9 +121,25 @@ impl Knowledge {
         }
     }
 
-    pub fn reset_all(&mut self) {
-        self.groups.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.reset(id));
+    fn forget_all(&mut self) {
+        self.groups.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.forget(id));
         self.background = Average::default();
+    }
+
+    pub fn reset_all(&mut self) {
+        self.forget_all();
+        self.groups.values_mut().for_each(|group| group.solo = Solo::default());
+    }
+
+    pub fn unevaluated(&self, groups: &[GroupId]) -> Vec<GroupId> {
+        groups.iter().filter(|id| !self.groups[id].is_evaluated()).copied().collect()
+    }
+
+    /// The longest that a pause of any of these groups may be planned for.
+    pub fn pause_budget(&self, groups: &[GroupId]) -> Duration {
+        let each =
+            groups.iter().map(|id| self.groups[id].pause_budget(&self.settings, self.lateness));
+        each.min().unwrap_or(Duration::MAX)
     }
 
     pub fn recheck(&mut self, groups: &[GroupId]) {
@@ -145,7 +163,7 @@ impl Knowledge {
         }
         let used: f64 = slot.iter().map(|id| sample.groups[id].cpu.as_secs_f64()).sum();
         let outside = sample.busy.map(|busy| (busy.as_secs_f64() - used).max(0.0) / seconds);
-        if outside.is_some_and(|outside| self.disturbed(slot, outside)) {
+        if outside.is_some_and(|outside| self.disturbed(slot, outside, seconds)) {
             self.discarded += 1;
             return;
         }
@@ -154,7 +172,9 @@ impl Knowledge {
             return;
         }
         let alone = window.purpose == Purpose::Evaluate || slot.len() == 1;
-        if alone {
+        // In a crowd of slots the pause limit makes turns too short to judge a job's phase by.
+        let longest = self.settings.tau.min(self.pause_budget(slot));
+        if alone && (window.purpose == Purpose::Evaluate || sample.length >= longest / 4) {
             self.background.add(outside.unwrap_or(0.0), MEMORY);
             let cpus = self.machine.cpus.len();
             let left = (cpus as f64 - self.background.mean).max(0.5);
@@ -165,7 +185,8 @@ impl Knowledge {
             }
         }
         let Some((outputs, assumed)) = self.outputs(slot, sample, alone) else { return };
-        if !alone && window.purpose == Purpose::Enforce && self.has_changed_phase(slot, &outputs) {
+        let checking = !alone && window.purpose == Purpose::Enforce;
+        if checking && self.all_had_turns(slot, seconds) && self.has_changed_phase(slot, &outputs) {
             return;
         }
         let speeds: Vec<Speed> =
@@ -189,21 +210,16 @@ impl Knowledge {
 
     /// Outside load depends on who runs, so it is compared with the same slot's earlier windows.
     /// One odd window is discarded. Two in a row mean that the machine has changed.
-    fn disturbed(&mut self, slot: &[GroupId], outside: f64) -> bool {
+    fn disturbed(&mut self, slot: &[GroupId], outside: f64, seconds: f64) -> bool {
         let Some(usual) = self.ledger.get(slot).map(|record| record.outside) else { return false };
-        let limit = DISTURBANCE_CPUS.max(DISTURBANCE_SHARE * self.machine.capacity.0);
+        let rounding = 2.0 * IDLE_TICK * (self.machine.cpus.len() as f64).sqrt() / seconds;
+        let limit = DISTURBANCE_CPUS.max(DISTURBANCE_SHARE * self.machine.capacity.0).max(rounding);
         let change = outside - usual.mean;
         let odd = change.abs() > limit.max(2.0 * self.swing.sqrt());
         self.swing += (change * change - self.swing) / MEMORY;
         let again = std::mem::replace(&mut self.ledger.entry(slot).disturbed, odd);
         if odd && again {
-            self.groups
-                .keys()
-                .copied()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|id| self.forget(id));
-            self.background = Average::default();
+            self.forget_all();
         }
         odd
     }
@@ -278,6 +294,13 @@ impl Knowledge {
         };
         let outputs = slot.iter().map(output).collect::<Option<_>>()?;
         Some((outputs, assumed))
+    }
+
+    /// Whether Linux went round all the slot's threads several times. If not, what each group got
+    /// in the window is chance.
+    fn all_had_turns(&self, slot: &[GroupId], seconds: f64) -> bool {
+        let threads: f64 = slot.iter().map(|id| self.groups[id].demand.unwrap_or_default().0).sum();
+        threads / self.machine.capacity.0 * FAIR_AFTER <= seconds
     }
 
     /// Whether this is the third window in a row that is unlike the slot's past. Fewer are
@@ -366,6 +389,13 @@ impl Knowledge {
             .then_some(REACHABLE * self.machine.capacity.0)
     }
 
+    /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing
+    /// to gain from company, so that is not tried.
+    fn hope(&self, slot: &[GroupId], terms: &SlotTerms, hope: f64) -> f64 {
+        let most = self.ceiling(slot).map_or(f64::INFINITY, |most| most.min(terms.demand.0));
+        hope.min(most / terms.useful.0 - 1.0).clamp(0.0, 1.0)
+    }
+
     pub fn has_energy(&self) -> bool {
         self.power.weight > 0.0
     }
@@ -377,17 +407,21 @@ impl Knowledge {
             let speeds = self.model.predictor(slot)?.speeds(&(0..slot.len()).collect::<Vec<_>>());
             let (terms, noise) = (self.terms(slot, &speeds), self.model_error.sqrt());
             let (windows, cpus, assumed) = (0, None, false);
-            return Some(Estimate { speeds, terms, noise, windows, cpus, power: typical, assumed });
+            let (hope, power) = (self.hope(slot, &terms, noise * HOPE_UNTRIED), typical);
+            return Some(Estimate { speeds, terms, noise, windows, cpus, power, assumed, hope });
         };
         let speeds: Vec<Speed> =
             slot.iter().zip(&record.outputs).map(|(id, out)| self.speed(id, out.mean)).collect();
         let terms = self.terms(slot, &speeds);
         let least = LEAST_NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
+        let noise = record.useful.error(least) / terms.useful.0.max(1e-3);
         Some(Estimate {
-            noise: record.useful.error(least) / terms.useful.0.max(1e-3),
+            noise,
+            hope: self.hope(slot, &terms, noise * HOPE_TRIED),
             speeds,
             terms,
-            windows: record.windows,
+            // The first window of its evaluation only set the reference, but it did run alone.
+            windows: record.windows + u32::from(slot.len() == 1),
             cpus: Some(Cpus(record.cpus.mean)),
             power: (record.watts.weight > 0.0).then_some(Watts(record.watts.mean)).or(typical),
             assumed: record.assumed,

@@ -18,6 +18,8 @@ const YOUTH: Duration = Duration::from_secs(2);
 /// Windows of each pair in a survey, and the cycles that it may take for each of them.
 const SURVEY_WINDOWS: u32 = 4;
 const SURVEY_PATIENCE: usize = 3;
+/// The time constant, in seconds, with which a late switch is forgotten.
+const LATENESS_MEMORY: f64 = 60.0;
 
 /// The scheduler. Time is whatever the caller counts from, and must not run backwards.
 #[derive(Debug)]
@@ -122,7 +124,15 @@ impl Engine {
 
     fn learn(&mut self, sample: &Sample) {
         let (now, known, seconds) = (self.now, &mut self.known, sample.length.as_secs_f64());
-        let exploring = matches!(self.window.purpose, Purpose::Evaluate | Purpose::Try);
+        // The slots that a candidate shares with the incumbent would have run anyway.
+        let exploring = match self.window.purpose {
+            Purpose::Try => !self.study.incumbent.contains(&self.window.running),
+            purpose => purpose == Purpose::Evaluate,
+        };
+        if !self.spoiled {
+            let faded = known.lateness.mul_f64((-seconds / LATENESS_MEMORY).exp());
+            known.lateness = faded.max(now.saturating_sub(self.plan.until));
+        }
         self.study.budget.pass(sample.length, exploring, known.settings.explore_share);
         for (id, &held) in &sample.pauses {
             known.groups.entry(*id).and_modify(|group| group.note_pause(now, held));
@@ -212,7 +222,7 @@ impl Engine {
             // While a group was out of the rota, nothing checked that it still behaves as it did.
             let back = rota.iter().filter(|id| self.study.rota.binary_search(id).is_err());
             known.recheck(&back.copied().collect::<Vec<_>>());
-            self.study.reshape(known, rota);
+            self.study.reshape(now, known, rota);
             self.cycle.clear();
             if !known.settings.schedule.is_empty() {
                 self.study.incumbent = self.fixed_partition();
@@ -229,6 +239,11 @@ impl Engine {
     }
 
     fn begin_window(&mut self) {
+        // Each switch comes a little late. In a long cycle that would add up past the pause limits.
+        let overrun = match self.cycle.is_empty() {
+            true => Duration::ZERO,
+            false => self.now.saturating_sub(self.plan.until),
+        };
         if self.cycle.is_empty() {
             let cycle = self.next_cycle();
             self.cycle = cycle::fit(self.now, &self.known, cycle);
@@ -243,7 +258,7 @@ impl Engine {
         {
             self.cycle.push_front(rest);
         }
-        self.plan.until = self.now + self.window.length;
+        self.plan.until = self.now + self.window.length - overrun.min(self.window.length / 2);
         // A newcomer runs beside every slot until its grace period ends, so that must not be missed.
         let graces = self.known.groups.values().map(|group| group.grace_until);
         if let Some(end) = graces.filter(|end| (self.now..self.plan.until).contains(end)).min() {
@@ -263,8 +278,7 @@ impl Engine {
             return Cycle::from([Window { length, ..Window::default() }]);
         }
         let fixed = !settings.schedule.is_empty();
-        let mut pending = self.study.rota.clone();
-        pending.retain(|id| !self.known.groups[id].is_evaluated());
+        let pending = self.known.unevaluated(&self.study.rota);
         let alone = self.survey > 0 || fixed || settings.search == SearchMode::Exhaustive;
         let next = if (self.survey > 0 || (fixed && settings.measure)) && !pending.is_empty() {
             Next::Evaluate(pending)

@@ -16,7 +16,7 @@ use proposer::Proposer;
 
 /// A decision rests on at least this many windows of each slot, and stops asking after this many.
 pub(crate) const LEAST_WINDOWS: u32 = 2;
-const MOST_WINDOWS: u32 = 8;
+const MOST_WINDOWS: u32 = 16;
 /// Standard errors by which a partition must beat plain Linux. Many are tried, so some get lucky.
 const SURE: f64 = 3.0;
 /// To replace another rota takes less, as a mistake there costs little.
@@ -30,11 +30,17 @@ const DECAYED: f64 = 0.85;
 const FULL: f64 = 0.9;
 const WIDE_LEAD: f64 = 0.15;
 const ROUNDS_PER_GROUP: usize = 3;
+const LEAST_ROUNDS: usize = 60;
+/// Rounds that are run whatever the budget says, while plain Linux has not been beaten.
+const FIRST_ROUNDS: usize = 8;
 /// Annealing gets this many more rounds to find something before the study closes.
 const FRUITLESS_ROUNDS: u32 = 8;
 const PROBES_PER_GUESS: usize = 8;
 const LONGEST_BACKOFF: u32 = 40;
 const REMEMBERED: usize = 48;
+/// Jobs that advance together end together. So after a departure, turns that still keep the
+/// machine full go on for this long before any time is spent on trials.
+const LULL: Duration = Duration::from_secs(2);
 
 pub(crate) enum Next {
     Evaluate(Vec<GroupId>),
@@ -61,6 +67,7 @@ pub(crate) struct Study {
     settled: Option<(Partition, f64)>,
     backoff: u32,
     review_at: Duration,
+    lull_until: Duration,
 }
 
 pub(crate) fn tidy(mut slots: Partition) -> Partition {
@@ -77,7 +84,7 @@ impl Study {
 
     /// Follows a change of groups. While the rest is worked out, those that stay keep their slots,
     /// and a newcomer joins the first slot that has room for it.
-    pub fn reshape(&mut self, known: &mut Knowledge, rota: Vec<GroupId>) {
+    pub fn reshape(&mut self, now: Duration, known: &mut Knowledge, rota: Vec<GroupId>) {
         let mut slots = std::mem::take(&mut self.incumbent);
         let took_turns = slots.len() > 1;
         slots.iter_mut().for_each(|slot| slot.retain(|id| rota.binary_search(id).is_ok()));
@@ -93,6 +100,8 @@ impl Study {
             });
         }
         self.budget.resize(known.groups.values().filter(|g| g.has_contended).count(), first_timers);
+        let only_left = rota.iter().all(|id| self.rota.binary_search(id).is_ok());
+        self.lull_until = if only_left && took_turns { now + LULL } else { now };
         self.rota = rota;
         self.incumbent = tidy(if took_turns { slots } else { self.linux() });
         self.tried.clear();
@@ -136,6 +145,9 @@ impl Study {
         if !self.open && !self.is_due(now, known) {
             return Next::Enforce;
         }
+        if now < self.lull_until && self.incumbent.len() > 1 && self.is_full(known) {
+            return Next::Enforce;
+        }
         if std::mem::take(&mut known.changed) || !self.open {
             self.reopen();
         }
@@ -172,12 +184,16 @@ impl Study {
         due
     }
 
+    fn is_full(&self, known: &Knowledge) -> bool {
+        let capacity = known.machine.capacity.0;
+        let used: f64 = self.incumbent.iter().map(|slot| known.cpus(slot).0.min(capacity)).sum();
+        used >= FULL * capacity * self.incumbent.len() as f64
+    }
+
     /// For a rota that cannot be checked now. Turns that keep the machine full cost little even
     /// if they are needless; any others give way to plain Linux.
     fn play_safe(&mut self, known: &mut Knowledge) {
-        let capacity = known.machine.capacity.0;
-        let used: f64 = self.incumbent.iter().map(|slot| known.cpus(slot).0.min(capacity)).sum();
-        if used < FULL * capacity * self.incumbent.len() as f64 {
+        if !self.is_full(known) {
             self.incumbent = self.linux();
         }
         known.changed = true;
@@ -195,8 +211,7 @@ impl Study {
 
     /// The next thing worth running, or `None` when there is nothing left to learn.
     fn advance(&mut self, known: &mut Knowledge) -> Option<Next> {
-        let mut pending = self.rota.clone();
-        pending.retain(|id| !known.groups[id].is_evaluated());
+        let pending = known.unevaluated(&self.rota);
         if !pending.is_empty() {
             return Some(Next::Evaluate(pending));
         }
@@ -248,13 +263,16 @@ impl Study {
         }
 
         // Until a rota has won, the first candidate is not a luxury: it is the reason we run.
-        let first = self.optional_rounds < MOST_WINDOWS as usize && best.slots.len() == 1;
-        let limit = (ROUNDS_PER_GROUP * self.rota.len()).max(2 * MOST_WINDOWS as usize);
+        let first = self.optional_rounds < FIRST_ROUNDS && best.slots.len() == 1;
+        let limit = (ROUNDS_PER_GROUP * self.rota.len()).max(LEAST_ROUNDS);
         if !first && (self.optional_rounds >= limit || !self.budget.allows_curiosity()) {
             return None;
         }
         let bar = best.merit * (1.0 + margin(&best));
-        if ceiling.is_some_and(|most| bar >= most) {
+        let fills_machine = |slot: &Vec<GroupId>| {
+            slot.len() == 1 && known.cpus(slot).0 >= FULL * known.machine.capacity.0
+        };
+        if ceiling.is_some_and(|most| bar >= most || best.slots.iter().all(fills_machine)) {
             return None;
         }
         let open = |rival: &&Appraisal| {
@@ -264,7 +282,10 @@ impl Study {
                 && rival.windows.min(best.windows) < MOST_WINDOWS
         };
         let leading = last.iter().filter(open).find(|rival| rival.merit > bar);
-        let hopeful = proposals.iter().filter(open).find(|r| r.merit * (1.0 + r.hope) > bar);
+        // What looks better already comes before what merely might be: time may run out.
+        let hopeful = [0.0, 1.0].into_iter().find_map(|faith| {
+            proposals.iter().filter(open).find(|r| r.merit * (1.0 + faith * r.hope) > bar)
+        });
         // With many groups, trying only the best guess would never show most pairs to the model.
         let probe = proposer.probe().filter(|slots| {
             leading.is_none()

@@ -65,7 +65,7 @@ impl Proposer {
                     return f64::INFINITY;
                 };
                 let watts = estimate.power.filter(|_| by_energy).map_or(1.0, |watts| watts.0);
-                let hope = if hopeful { 1.0 + estimate.hope() } else { 1.0 };
+                let hope = if hopeful { 1.0 + estimate.hope } else { 1.0 };
                 cost(known, &estimate.terms, slot.len()) * watts / hope
             });
             proposals.push(tidy(found.iter().map(|slot| expand(units, slot)).collect()));
