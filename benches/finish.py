@@ -16,7 +16,8 @@ from tables import print_table, spread
 class Result:
     last: float
     mean: float
-    # The batch was stopped at its limit, so both figures are lower bounds.
+    first: float
+    # The batch was stopped at its limit, so the figures are lower bounds.
     cut: bool
     schedule: str
 
@@ -36,7 +37,7 @@ def measure(
         times = [limit if finish is None else finish for finish in finishes]
         slots = (running.summary() or {}).get("schedule", [])
     schedule = "/".join(",".join(slot) for slot in slots).replace("job", "")
-    return Result(max(times), statistics.mean(times), cut, schedule)
+    return Result(max(times), statistics.mean(times), min(times), cut, schedule)
 
 
 def cell(results: list[Result], figure: str) -> str:
@@ -48,21 +49,22 @@ def cell(results: list[Result], figure: str) -> str:
 
 
 def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...]) -> str:
-    """The best rival's time over ours: above 1, we are ahead."""
+    """The best rival's time over ours, round by round so that drift cancels."""
 
-    def last(name: str) -> float:
-        return statistics.mean(result.last for result in results[name])
+    def ratios(name: str) -> list[float]:
+        rounds = zip(results[name], results["consolidator"], strict=False)
+        return [theirs.last / ours.last for theirs, ours in rounds]
 
     present = [name for name in rivals if results.get(name)]
     if not present or not results.get("consolidator"):
         return ""
-    best = min(present, key=last)
+    best = min(present, key=lambda name: statistics.mean(ratios(name)))
     bound = ">" if any(result.cut for result in results[best]) else ""
-    return f"{bound}{last(best) / last('consolidator'):.2f}" + (f" {best}" if rivals[1:] else "")
+    return bound + spread(ratios(best), 2) + (f" {best}" if rivals[1:] else "")
 
 
 def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -> None:
-    for figure in ("last", "mean"):
+    for figure in ("last", "mean", "first"):
         rows = [[m, *(cell(by[s], figure) for s in strategies)] for m, by in results.items()]
         print_table(f"Seconds to the {figure} finish", ["mix", *strategies], rows)
     rows = []

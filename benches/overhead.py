@@ -24,7 +24,7 @@ CASES = (
     ("160 sharing jobs", 160, SHARING.format(FOREVER, 1), ()),
     ("16 sharing jobs, 2,000 threads", 16, SHARING.format(FOREVER, 125), ()),
 )
-SETTLING = 30
+SETTLING = 120
 PROBATION = 4
 
 
@@ -46,7 +46,7 @@ def resident_mib(pid: int) -> float:
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows = []
     for name, groups, command, flags in CASES:
-        limit = 10 * SETTLING + options.seconds * options.repeats
+        limit = 3 * SETTLING + options.seconds * options.repeats
         with batch(Mix(()), options.seconds, rates, limit) as running:
             # In a session of its own, so that where Linux shares by session we are not starved.
             running.start(["setsid", str(BINARY), "run", *flags, *[command] * groups])

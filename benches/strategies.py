@@ -104,8 +104,8 @@ def without_perf(batch: Batch) -> None:
 
 STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "linux": at_once,
-    "consolidator": consolidator,
     "serial": serial,
+    "consolidator": consolidator,
     "blind": blind,
     "xargs": xargs,
     "linux-again": at_once,
