@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use partitioner::{SlotTerms, score};
 
 use crate::knowledge::{Estimate, Knowledge};
-use crate::{Cpus, GroupId, Objective, Order, Partition, SearchMode, Speed, Watts};
+use crate::{Cpus, GroupId, Objective, Order, Partition, SearchMode, Speed, Watts, tenancy};
 
 /// The most that one user's groups together may lose for another user's sake.
 const USER_LOSS: f64 = 0.1;
@@ -38,7 +38,16 @@ pub(crate) struct Appraisal {
     pub windows: u32,
     pub assumed: bool,
     /// Why it may not be enforced.
-    pub flaw: Option<String>,
+    pub flaw: Option<Flaw>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Flaw {
+    SlowerThanLinux,
+    /// This group, by more than `max_slowdown`.
+    Slows(GroupId),
+    /// This group's user, more than [`USER_LOSS`].
+    Costs(GroupId),
 }
 
 /// The factor, 1 or more, that `--order` holds against a slot.
@@ -69,6 +78,7 @@ impl Appraisal {
             SearchMode::Auto => estimate.terms.turn,
         };
         let mut lengths: Vec<f64> = slots.iter().zip(&estimates).map(length).collect();
+        tenancy::divide(known, slots, &mut lengths);
         let mut judged = Self::with_lengths(known, slots, &estimates, &lengths);
         let Some(linux) = linux.filter(|_| slots.len() > 1) else { return Some(judged) };
         for attempt in 0..=LENGTHENINGS {
@@ -86,12 +96,12 @@ impl Appraisal {
         }
         // Weights and order are the user's wish, and may cost what a small gain would.
         let wished = known.settings.order == Order::Fifo
-            || linux.speeds.keys().any(|id| known.groups[id].spec.weight != 1.0);
+            || linux.speeds.keys().any(|id| (known.groups[id].claim - 1.0).abs() > 1e-6);
         let allowance = if wished { known.settings.min_gain.max(EQUAL) } else { EQUAL };
         if known.settings.objective != Objective::Efficiency
             && judged.useful.0 < linux.useful.0 * (1.0 - allowance)
         {
-            judged.flaw = Some("slower than plain Linux".into());
+            judged.flaw = Some(Flaw::SlowerThanLinux);
         }
         Some(judged)
     }
@@ -135,7 +145,7 @@ impl Appraisal {
     }
 
     /// The groups that get less than their due, and the first rule that this breaks.
-    fn short_changed(&self, known: &Knowledge, linux: &Self) -> (Vec<GroupId>, Option<String>) {
+    fn short_changed(&self, known: &Knowledge, linux: &Self) -> (Vec<GroupId>, Option<Flaw>) {
         let mut surplus: BTreeMap<u32, f64> = BTreeMap::new();
         for (id, speed) in &self.speeds {
             let due = (1.0 - USER_LOSS) * linux.speeds[id].0;
@@ -146,9 +156,9 @@ impl Appraisal {
         for (id, speed) in &self.speeds {
             let (spec, most) = (&known.groups[id].spec, known.settings.max_slowdown);
             if speed.0 * most < linux.speeds[id].0 {
-                flaw.get_or_insert_with(|| format!("slows {} more than {most}x", spec.name));
+                flaw.get_or_insert(Flaw::Slows(*id));
             } else if surplus.len() > 1 && surplus[&spec.user] < 0.0 {
-                flaw.get_or_insert_with(|| format!("costs user {} more than 10%", spec.user));
+                flaw.get_or_insert(Flaw::Costs(*id));
             } else {
                 continue;
             }

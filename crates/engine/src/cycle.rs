@@ -9,7 +9,7 @@ use crate::group::WIDE;
 use crate::knowledge::Knowledge;
 use crate::solo::Trust;
 use crate::study::{Study, tidy};
-use crate::{CpuSet, GroupId, Order, Partition, SearchMode};
+use crate::{CpuSet, GroupId, Order, Partition, SearchMode, tenancy};
 
 /// No window is planned shorter than this: the switch would cost more than the turn gives.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
@@ -154,6 +154,19 @@ pub(crate) fn trial(known: &Knowledge, slots: Partition) -> Cycle {
         Window { running, length, purpose: Purpose::Try }
     };
     slots.into_iter().map(window).collect()
+}
+
+/// Lengthens other users' windows, so that they do not wait while one user's many groups are
+/// measured.
+pub(crate) fn among_users(known: &Knowledge, mut cycle: Cycle) -> Cycle {
+    let each = cycle.iter().map(|window| (window.running.clone(), window.length.as_secs_f64()));
+    let (slots, before): (Partition, Vec<f64>) = each.unzip();
+    let mut lengths = before.clone();
+    tenancy::divide(known, &slots, &mut lengths);
+    for ((window, now), before) in cycle.iter_mut().zip(lengths).zip(before) {
+        window.length += Duration::from_secs_f64((now - before).max(0.0));
+    }
+    cycle
 }
 
 /// How long each slot of the incumbent lasts, before pause limits shorten the cycle.

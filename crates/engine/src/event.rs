@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::settings::{PAUSE_LIMITS, within};
-use crate::{CpuSet, Cpus, GroupId, Joules, Profile, SettingError};
+use crate::{CpuSet, Cpus, GroupId, Joules, Profile, SettingError, Settings};
 
 const LONGEST_NAME: usize = 64;
 
@@ -57,9 +57,12 @@ impl GroupSpec {
         let plain = |c: char| c.is_alphanumeric() || "._-@:".contains(c);
         if !(1..=LONGEST_NAME).contains(&self.name.len()) || !self.name.chars().all(plain) {
             let shown: String = self.name.chars().take(LONGEST_NAME).collect();
-            return Err(SettingError(format!(
-                "bad group name {shown:?}; use 1 to {LONGEST_NAME} letters, digits and . _ - @ :"
-            )));
+            return Err(SettingError(
+                "name",
+                format!(
+                    "bad group name {shown:?}; use 1 to {LONGEST_NAME} letters, digits and . _ - @ :"
+                ),
+            ));
         }
         within("weight", self.weight, 0.01..=100.0)?;
         self.max_pause.map_or(Ok(()), |limit| within("max_pause", limit, PAUSE_LIMITS))
@@ -125,6 +128,8 @@ pub enum Event {
     Survey,
     /// The machine changed.
     Machine(Machine),
+    /// The operator changed the settings. They must have passed [`Settings::check`].
+    Settings(Box<Settings>),
     /// A window ended.
     Sample(Sample),
     /// There is time for a step of search.

@@ -25,6 +25,8 @@ const MISSED_COUNTS: u32 = 8;
 #[derive(Debug)]
 pub(crate) struct Group {
     pub spec: GroupSpec,
+    /// Its weight, against those of its user's other groups in the rota.
+    pub claim: f64,
     pub allowed: CpuSet,
     pub moved: Option<Move>,
     pub solo: Solo,
@@ -53,6 +55,7 @@ impl Group {
     pub fn new(spec: GroupSpec, allowed: CpuSet, grace_until: Duration) -> Self {
         Self {
             spec,
+            claim: 1.0,
             allowed,
             moved: None,
             solo: Solo::default(),
@@ -174,13 +177,18 @@ impl Group {
         self.unpausable = Some((now + RESPITE, format!("not pausable: {reason}")));
     }
 
+    /// Why pausing it has failed, while it is left alone for that.
+    pub fn failure(&self, now: Duration) -> Option<&str> {
+        self.unpausable.as_ref().filter(|(until, _)| now < *until).map(|(_, reason)| &**reason)
+    }
+
     /// Why it must not be paused now, if it must not.
     pub fn exemption(&self, now: Duration, settings: &Settings) -> Option<&str> {
         let by_default = settings.schedule.is_empty();
-        match &self.unpausable {
+        match self.failure(now) {
             _ if self.spec.never_pause => Some("registered as never to be paused"),
             _ if self.held => Some("its owner has suspended it, or is signalling it"),
-            Some((until, reason)) if now < *until => Some(reason),
+            Some(reason) => Some(reason),
             _ if now < self.grace_until => Some("it has just started"),
             _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),
             _ if by_default && self.demand.unwrap_or_default().0 < settings.min_cpus => {

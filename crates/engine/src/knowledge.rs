@@ -364,7 +364,7 @@ impl Knowledge {
     }
 
     pub fn member(&self, id: &GroupId, speed: Speed) -> Member {
-        Member { solo: self.groups[id].cpus(), speed, weight: self.groups[id].spec.weight }
+        Member { solo: self.groups[id].cpus(), speed, weight: self.groups[id].claim }
     }
 
     fn terms(&self, slot: &[GroupId], speeds: &[Speed]) -> SlotTerms {

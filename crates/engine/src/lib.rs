@@ -18,6 +18,7 @@ mod scheduler;
 mod settings;
 mod solo;
 mod study;
+mod tenancy;
 
 pub use event::{Event, GroupSpec, Machine, Move, Plan, Reading, Sample};
 pub use partitioner::{CpuSet, Cpus, GroupId, Joules, Speed, Watts};

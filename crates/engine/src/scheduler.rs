@@ -8,7 +8,7 @@ use crate::group::Group;
 use crate::knowledge::Knowledge;
 use crate::study::{Next, Study, tidy};
 use crate::{
-    Cpus, Event, GroupId, Machine, Partition, Plan, Sample, SearchMode, Settings, arbiter,
+    Cpus, Event, GroupId, Machine, Partition, Plan, Sample, SearchMode, Settings, arbiter, tenancy,
 };
 
 /// How often groups are looked at while they do not contend. Many are looked at less often.
@@ -118,8 +118,17 @@ impl Engine {
                 known.machine = machine;
                 known.reset_all();
             }
+            Event::Settings(settings) => {
+                if !settings.spread || settings.dry_run {
+                    known.groups.values_mut().for_each(|group| group.moved = None);
+                }
+                known.settings = *settings;
+                known.reset_all();
+                self.study.reshape(now, known, Vec::new());
+            }
             Event::Sample(_) | Event::Think => {}
         }
+        tenancy::weigh(known, &self.study.rota);
     }
 
     fn learn(&mut self, sample: &Sample) {
@@ -223,6 +232,7 @@ impl Engine {
             let back = rota.iter().filter(|id| self.study.rota.binary_search(id).is_err());
             known.recheck(&back.copied().collect::<Vec<_>>());
             self.study.reshape(now, known, rota);
+            tenancy::weigh(known, &self.study.rota);
             self.cycle.clear();
             if !known.settings.schedule.is_empty() {
                 self.study.incumbent = self.fixed_partition();
@@ -290,11 +300,12 @@ impl Engine {
             self.study.next(now, &mut self.known)
         };
         self.survey = self.survey.saturating_sub(1);
-        match next {
+        let exploration = match next {
             Next::Evaluate(groups) => cycle::evaluate(&self.known, &self.study, &groups, alone),
             Next::Try(slots) => cycle::trial(&self.known, slots),
-            Next::Enforce => cycle::enforce(now, &self.known, &self.study),
-        }
+            Next::Enforce => return cycle::enforce(now, &self.known, &self.study),
+        };
+        cycle::among_users(&self.known, exploration)
     }
 
     /// The next round of a survey: pairs that lack windows, and the other groups each alone.

@@ -120,14 +120,21 @@ impl Default for Settings {
 
 /// A setting that cannot be used. The message names its key.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct SettingError(pub(crate) String);
+#[error("{1}")]
+pub struct SettingError(pub(crate) &'static str, pub(crate) String);
+
+impl SettingError {
+    /// The key of the setting.
+    pub fn key(&self) -> &'static str {
+        self.0
+    }
+}
 
 pub(crate) const PAUSE_LIMITS: RangeInclusive<Duration> =
     Duration::from_millis(50)..=Duration::from_secs(600);
 
 pub(crate) fn within<T: PartialOrd + Debug>(
-    key: &str,
+    key: &'static str,
     value: T,
     range: RangeInclusive<T>,
 ) -> Result<(), SettingError> {
@@ -135,7 +142,7 @@ pub(crate) fn within<T: PartialOrd + Debug>(
         return Ok(());
     }
     let (least, most) = range.into_inner();
-    Err(SettingError(format!("{key} is {value:?}; give a value from {least:?} to {most:?}")))
+    Err(SettingError(key, format!("{key} is {value:?}; give a value from {least:?} to {most:?}")))
 }
 
 impl Settings {
@@ -154,12 +161,17 @@ impl Settings {
         within("min_cpus", self.min_cpus, 0.001..=1024.0)?;
         if self.schedule.iter().any(|slot| slot.is_empty() || slot.contains(&String::new())) {
             let remedy = "separate names with commas and slots with slashes: job1,job2/job3";
-            return Err(SettingError(format!("schedule has an empty slot or name; {remedy}")));
+            return Err(SettingError(
+                "schedule",
+                format!("schedule has an empty slot or name; {remedy}"),
+            ));
         }
         let mut names = self.schedule.concat();
         names.sort();
         match names.windows(2).find(|pair| pair[0] == pair[1]) {
-            Some(pair) => Err(SettingError(format!("schedule names {:?} twice", pair[0]))),
+            Some(pair) => {
+                Err(SettingError("schedule", format!("schedule names {:?} twice", pair[0])))
+            }
             None => Ok(()),
         }
     }

@@ -24,6 +24,8 @@ pub struct Simulation {
     pub world: World,
     /// The real engine.
     pub engine: Engine,
+    /// How long after its time each window ends.
+    pub lateness: Duration,
     /// Whether perf can be used.
     profiles: bool,
     now: Duration,
@@ -50,6 +52,7 @@ impl Simulation {
         };
         Self {
             engine: Engine::new(settings, machine),
+            lateness: Duration::ZERO,
             profiles,
             now: Duration::ZERO,
             present: BTreeSet::new(),
@@ -132,7 +135,8 @@ impl Simulation {
         }
         let plan = self.engine.plan().clone();
         let mut sample = Sample::default();
-        (sample.window, sample.length) = (plan.window, plan.until.saturating_sub(self.now));
+        (sample.window, sample.length) =
+            (plan.window, plan.until.saturating_sub(self.now) + self.lateness);
         self.now += sample.length;
         let seconds = sample.length.as_secs_f64();
         let runs = |job: &usize| !plan.paused.contains(&GroupId(*job as u64));

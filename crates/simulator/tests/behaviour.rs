@@ -377,3 +377,68 @@ fn plain_linux_that_won_in_a_lucky_spell_is_soon_dropped() {
     }
     assert_eq!(simulation.schedule().len(), 2);
 }
+
+#[test]
+fn neither_weights_nor_many_groups_gain_time_from_another_user() {
+    for theirs in
+        [vec![(1.0, 1)], vec![(100.0, 1)], vec![(100.0, 1); 5], vec![(100.0, 1), (1.0, 1)]]
+    {
+        let all = [&[(1.0, 2)], &theirs[..]].concat();
+        let speeds = weighted(&vec![BARRIER; all.len()], &all);
+        assert!((0.47..0.53).contains(&speeds[0]), "{theirs:?}: {speeds:?}");
+    }
+    // Among a user's own groups, weights still count.
+    let speeds = weighted(&[BARRIER; 3], &[(1.0, 2), (3.0, 1), (1.0, 1)]);
+    assert!((speeds[1] / speeds[2] - 3.0).abs() < 0.3, "{speeds:?}");
+}
+
+#[test]
+fn a_stream_of_new_groups_to_measure_gains_no_time_from_another_user() {
+    let mut simulation =
+        Simulation::empty(World::plain(2, &[BARRIER; 65]), Settings::default(), 1, true);
+    simulation.arrive(0, |spec| spec.user = 2);
+    let mut speed = 0.0;
+    for batch in (1..65).collect::<Vec<_>>().chunks(8) {
+        batch.iter().for_each(|&job| simulation.arrive(job, |spec| spec.user = 1));
+        simulation.run(Duration::from_secs(1));
+        speed += simulation.run(Duration::from_secs(4))[0] / 8.0;
+        batch.iter().for_each(|&job| simulation.leave(job));
+    }
+    // One ninth would be its part if time went by groups.
+    assert!(speed > 0.3, "{speed}");
+}
+
+#[test]
+fn an_ordinary_user_is_told_nothing_of_energy_or_of_other_users_groups() {
+    let mut world = World::plain(2, &[BARRIER; 2]);
+    world.power = Some((Watts(10.0), Watts(10.0)));
+    let mut simulation = Simulation::empty(world, Settings::default(), 1, true);
+    (0..2).for_each(|job| simulation.arrive(job, |spec| spec.user = job as u32));
+    simulation.settle(MINUTE);
+    let (full, seen) = (simulation.engine.explain(), simulation.engine.view(Some(1)).explain());
+    assert!(full.trials.len() >= 2 && full.trials.iter().all(|trial| trial.watts.is_some()));
+    for trial in seen.trials {
+        assert_eq!((trial.watts, trial.score), (None, trial.useful_cpus.0 / 2.0));
+        assert_eq!((trial.schedule.concat(), trial.speeds.len()), (vec!["1".to_owned()], 1));
+    }
+}
+
+#[test]
+fn a_job_that_fills_the_machine_is_not_tried_in_company() {
+    let simulation = two_cpus(&[BARRIER, BARRIER, NARROW, NARROW, BURSTY, BURSTY]);
+    for trial in &simulation.engine.explain().trials[1..] {
+        assert_eq!(trial.schedule[..2], [["0"], ["1"]]);
+    }
+}
+
+#[test]
+fn late_switches_do_not_carry_a_pause_past_its_limit() {
+    let limit = Duration::from_millis(200);
+    let mut simulation =
+        Simulation::new(World::plain(2, &[BARRIER; 3]), settings(|s| s.max_pause = limit), 1);
+    simulation.lateness = Duration::from_millis(30);
+    simulation.run(MINUTE);
+    for group in simulation.engine.status().groups {
+        assert!((0.1..=limit.as_secs_f64()).contains(&group.longest_pause_s), "{group:?}");
+    }
+}

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use partitioner::score;
 use serde::{Deserialize, Serialize};
 
-use crate::appraisal::Appraisal;
-use crate::{Cpus, Engine, Objective, Speed, Watts};
+use super::View;
+use crate::appraisal::{Appraisal, Flaw};
+use crate::{Cpus, Objective, Speed, Watts};
 
 /// One partition's figures.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,10 +65,10 @@ pub struct Explanation {
     pub exempt: BTreeMap<String, String>,
 }
 
-impl Engine {
+impl View<'_> {
     /// Why the schedule is what it is.
     pub fn explain(&self) -> Explanation {
-        let (known, study) = (&self.known, &self.study);
+        let (known, study) = (&self.engine.known, &self.engine.study);
         let mut trials = Vec::new();
         if let Some((ours, linux)) = study.standing(known) {
             let others = study.tried.iter().filter(|slots| **slots != ours.slots);
@@ -77,14 +78,18 @@ impl Engine {
             trials = [&linux].into_iter().chain(&rotas).map(|a| self.trial(a, &linux)).collect();
             trials[1..].sort_by(|a: &Trial, b| b.score.total_cmp(&a.score));
         }
-        let exempt = known.groups.values().filter_map(|group| {
-            Some((group.spec.name.clone(), group.exemption(self.now, &known.settings)?.to_owned()))
+        let exempt = self.groups().filter_map(|(_, group)| {
+            Some((
+                group.spec.name.clone(),
+                group.exemption(self.engine.now, &known.settings)?.to_owned(),
+            ))
         });
         Explanation {
             reason: self.reason(),
             plain_linux_kept: study.incumbent.len() <= 1,
             objective: known.settings.objective,
-            denominator: if known.has_energy() { "energy" } else { "time" }.to_owned(),
+            denominator: if known.has_energy() && self.user.is_none() { "energy" } else { "time" }
+                .to_owned(),
             max_slowdown: known.settings.max_slowdown,
             trials,
             discarded_windows: known.discarded,
@@ -93,25 +98,45 @@ impl Engine {
     }
 
     fn trial(&self, judged: &Appraisal, linux: &Appraisal) -> Trial {
-        let capacity = self.known.machine.capacity.0;
+        let capacity = self.engine.known.machine.capacity.0;
+        let power = judged.power.filter(|_| self.user.is_none());
         let speeds = judged.speeds.iter();
-        let slowdown =
-            |(id, speed): (_, &Speed)| (self.name(id), linux.speeds[id].0 / speed.0.max(1e-3));
+        let slowdown = |(id, speed): (_, &Speed)| {
+            Some((self.name(id)?, linux.speeds[id].0 / speed.0.max(1e-3)))
+        };
         Trial {
             schedule: self.names(&judged.slots),
             shares: judged.shares.clone(),
-            chosen: judged.slots == self.study.incumbent,
-            score: score(judged.useful, judged.power) / capacity,
+            chosen: judged.slots == self.engine.study.incumbent,
+            score: score(judged.useful, power) / capacity,
             noise: judged.noise,
             cpu_usage: judged.cpus.map(|cpus| cpus.0 / capacity),
             useful_work: judged.cpus.map(|cpus| judged.useful.0 / cpus.0.max(1e-3)),
             useful_cpus: judged.useful,
-            watts: judged.power,
-            speeds: speeds.clone().map(|(id, speed)| (self.name(id), *speed)).collect(),
-            slowdowns: speeds.map(slowdown).collect(),
+            watts: power,
+            speeds: speeds
+                .clone()
+                .filter_map(|(id, speed)| Some((self.name(id)?, *speed)))
+                .collect(),
+            slowdowns: speeds.filter_map(slowdown).collect(),
             windows: judged.windows,
             measured: judged.windows > 0 && !judged.assumed,
-            rejected: judged.flaw.clone(),
+            rejected: judged.flaw.map(|flaw| self.rule(flaw)),
+        }
+    }
+
+    fn rule(&self, flaw: Flaw) -> String {
+        let known = &self.engine.known;
+        match flaw {
+            Flaw::SlowerThanLinux => "slower than plain Linux".into(),
+            Flaw::Slows(id) | Flaw::Costs(id) if !self.shows(&id) => {
+                "unfair to another user".into()
+            }
+            Flaw::Slows(id) => {
+                let (name, most) = (&known.groups[&id].spec.name, known.settings.max_slowdown);
+                format!("slows {name} more than {most}x")
+            }
+            Flaw::Costs(id) => format!("costs user {} more than 10%", known.groups[&id].spec.user),
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Engine, GroupId, Speed};
+use super::View;
+use crate::{GroupId, Speed};
 
 /// The most groups whose pairs may be surveyed. Twelve take about 40 s.
 pub const SURVEY_LIMIT: usize = 12;
@@ -40,30 +41,31 @@ fn isolation_index(speeds: &[Speed]) -> f64 {
     speeds.iter().map(|speed| speed.0).sum::<f64>() / speeds.len() as f64
 }
 
-impl Engine {
+impl View<'_> {
     /// The slowdown of each group beside each other one.
     pub fn matrix(&self) -> Matrix {
         let cell = |id: &GroupId, slot: &[GroupId]| {
             let at = slot.binary_search(id).ok()?;
-            let estimate = self.known.estimate(slot)?;
+            let estimate = self.engine.known.estimate(slot)?;
             Some(Cell {
                 slowdown: 1.0 / estimate.speeds[at].0.max(1e-3),
                 isolation_index: isolation_index(&estimate.speeds),
                 measured: estimate.windows > 0 && !estimate.assumed,
             })
         };
-        let ids = || self.known.groups.keys();
+        let ids = || self.groups().map(|(id, _)| id);
         let row = |a: &GroupId| {
             let beside = |b: &GroupId| (a != b).then(|| cell(a, &[*a.min(b), *a.max(b)])).flatten();
             ids().map(beside).collect()
         };
-        let together: Vec<Option<Cell>> = ids().map(|id| cell(id, &self.study.rota)).collect();
+        let together: Vec<Option<Cell>> =
+            ids().map(|id| cell(id, &self.engine.study.rota)).collect();
         Matrix {
-            groups: ids().map(|id| self.name(id)).collect(),
+            groups: ids().filter_map(|id| self.name(id)).collect(),
             cells: ids().map(row).collect(),
             isolation_index: together.iter().flatten().next().map(|cell| cell.isolation_index),
             together,
-            surveying: self.survey > 0,
+            surveying: self.engine.survey > 0,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::View;
 use crate::contention::misplaced;
 use crate::cycle::{self, Purpose};
 use crate::group::Group;
@@ -25,6 +26,12 @@ pub enum Phase {
     Trying,
     /// Keeping to the best partition, which may be plain Linux.
     Enforcing,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.pad(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// The enforced partition's work per second over plain Linux's.
@@ -55,6 +62,9 @@ pub struct GroupStatus {
     pub paused: bool,
     /// Why it is never paused at present, if it is not.
     pub exempt: Option<String>,
+    /// Whether that is because pausing it has failed.
+    #[serde(default)]
+    pub unpausable: bool,
     /// The meter that measures it, once it has been evaluated.
     pub meter: Option<String>,
     /// Where it may run.
@@ -83,7 +93,8 @@ pub struct Status<G = GroupStatus> {
     pub meter: String,
     /// Oldest first.
     pub groups: Vec<G>,
-    /// The enforced partition. A group that is never paused is in every slot.
+    /// The enforced partition. A group that is never paused is in every slot. A slot is empty if
+    /// it holds only other users' groups.
     pub schedule: Vec<Vec<String>>,
     /// Each slot's part of the time.
     pub shares: Vec<f64>,
@@ -141,10 +152,12 @@ impl Engine {
             _ => Phase::Enforcing,
         }
     }
+}
 
+impl View<'_> {
     /// What runs when.
     pub fn status(&self) -> Status {
-        let (known, study) = (&self.known, &self.study);
+        let (known, study) = (&self.engine.known, &self.engine.study);
         let mut slots = study.incumbent.clone();
         slots.resize(slots.len().max(known.groups.len().min(1)), Vec::new());
         for slot in &mut slots {
@@ -162,9 +175,9 @@ impl Engine {
             let own = estimate.speeds[study.incumbent[at].binary_search(id).ok()?];
             (estimate.windows > 0 && !estimate.assumed).then(|| Speed(own.0 * shares[at]))
         };
-        let groups = known.groups.iter().map(|(id, group)| self.describe(*id, group, speed(id)));
+        let groups = self.groups().map(|(id, group)| self.describe(*id, group, speed(id)));
         Status {
-            phase: self.phase(),
+            phase: self.engine.phase(),
             reason: self.reason(),
             meter: word(match known.settings.meter {
                 Meter::Auto if known.machine.profiles => Meter::Profile,
@@ -175,7 +188,7 @@ impl Engine {
             schedule: self.names(&slots),
             shares,
             gain: self.gain(),
-            contending: self.contending.iter().map(|id| self.name(id)).collect(),
+            contending: self.engine.contending.iter().filter_map(|id| self.name(id)).collect(),
             machine_cpus: known.machine.capacity,
             unregistered_cpus: known.outside,
             exploring_s: study.budget.spent.as_secs_f64(),
@@ -191,8 +204,11 @@ impl Engine {
             user: group.spec.user,
             weight: group.spec.weight,
             paused: group.paused_since.is_some(),
-            exempt: group.exemption(self.now, &self.known.settings).map(str::to_owned),
-            meter: group.is_evaluated().then(|| word(group.meter(&self.known.settings))),
+            exempt: group
+                .exemption(self.engine.now, &self.engine.known.settings)
+                .map(str::to_owned),
+            unpausable: group.failure(self.engine.now).is_some(),
+            meter: group.is_evaluated().then(|| word(group.meter(&self.engine.known.settings))),
             allowed_cpus: group.allowed.clone(),
             demand_cpus: group.demand,
             solo_cpus: group.solo.cpus(),
@@ -203,29 +219,29 @@ impl Engine {
     }
 
     fn gain(&self) -> Option<Gain> {
-        let (ours, linux) = self.study.standing(&self.known)?;
-        let since = self.known.ledger.get(&self.study.rota)?.measured_at;
+        let (ours, linux) = self.engine.study.standing(&self.engine.known)?;
+        let since = self.engine.known.ledger.get(&self.engine.study.rota)?.measured_at;
         let ratio = (!ours.assumed && !linux.assumed).then_some(ours.useful.0 / linux.useful.0);
         (ours.slots.len() > 1 && ours.windows > 0).then(|| Gain {
             ratio,
             error: ratio.map(|ratio| ratio * ours.noise.hypot(linux.noise)),
-            age_s: self.now.saturating_sub(since).as_secs_f64(),
+            age_s: self.engine.now.saturating_sub(since).as_secs_f64(),
         })
     }
 
     pub(super) fn reason(&self) -> String {
-        let settings = &self.known.settings;
-        let text = match self.phase() {
+        let settings = &self.engine.known.settings;
+        let text = match self.engine.phase() {
             Phase::Idle => "no groups are registered",
             Phase::Off => "plain Linux is kept: switched off",
-            Phase::Observing if !self.contending.is_empty() => {
+            Phase::Observing if !self.engine.contending.is_empty() => {
                 "plain Linux is kept: these groups contend, but this is a dry run"
             }
             Phase::Observing => "plain Linux is kept: no two groups that may be paused contend",
             _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
             Phase::Evaluating => "the groups contend, so each is being measured alone",
             Phase::Trying => "the groups contend, so partitions are being tried",
-            Phase::Enforcing if self.study.incumbent.len() == 1 => {
+            Phase::Enforcing if self.engine.study.incumbent.len() == 1 => {
                 "plain Linux is kept: no partition beat it by more than the noise and min_gain"
             }
             Phase::Enforcing if self.gain().is_some_and(|gain| gain.ratio.is_none()) => {
@@ -237,7 +253,7 @@ impl Engine {
     }
 
     fn notes(&self) -> Vec<String> {
-        let known = &self.known;
+        let known = &self.engine.known;
         let mut notes = Vec::new();
         if known.settings.dry_run {
             notes.push(
@@ -248,15 +264,15 @@ impl Engine {
         }
         if let Some((id, to)) =
             misplaced(&known.machine, &known.groups, known.outside.unwrap_or_default())
+            && let Some(name) = self.name(&id)
         {
             notes.push(format!(
-                "{} is pinned to CPUs {} with others, while CPUs {} are free; --spread moves it",
-                self.name(&id),
+                "{name} is pinned to CPUs {} with others, while CPUs {} are free; --spread moves it",
                 to.from,
                 to.to
             ));
         }
-        for group in known.groups.values() {
+        for (_, group) in self.groups() {
             let name = &group.spec.name;
             if let Some(moved) = &group.moved {
                 notes.push(format!("{name} was moved from CPUs {} to {}", moved.from, moved.to));
