@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use criterion::{Criterion, criterion_group, criterion_main};
 use engine::report::Phase;
 use engine::{Event, GroupId, Place, Plan, Profile, Settings};
-use host::{Gate, Host, Lock, Root};
+use host::{Gate, Host, Lock, Root, Target};
 use simulator::{Simulation, World};
 
 /// A decision is all of the engine's work from the start of one trial round to the start of the
@@ -82,7 +82,7 @@ fn gate(criterion: &mut Criterion) {
         let mut host = Host::new(proc_root, &lock, gate).unwrap();
         let start = |id: u64| {
             let job = Command::new("sleep").arg("600").spawn().unwrap();
-            host.register(GroupId(id), "job", &[Root { pid: job.id() as i32, keeper: false }])
+            host.register(GroupId(id), "job", &[Target::Process(Root::new(job.id() as i32))], None)
                 .unwrap();
             job
         };

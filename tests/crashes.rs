@@ -121,6 +121,8 @@ fn restore_or_the_next_daemon_undoes_what_daemon_and_guardian_left() {
                 json!({"resumed": 0, "cgroups": 0, "affinities": 0})
             );
         } else {
+            // So that it does not take the job up again, and make it a new cgroup.
+            std::fs::remove_file(sandbox.path("runtime/groups.json")).unwrap();
             sandbox.daemon(gate, "");
         }
         assert!(!is_paused(job) && is_alive(job));
@@ -201,7 +203,7 @@ fn a_reused_pid_or_another_boots_record_is_never_signalled() {
     };
     assert_eq!(restore(1, &boot, start - 1), (true, true));
     assert_eq!(restore(1, "another boot", start), (true, true));
-    assert_eq!(restore(2, &boot, start), (false, true));
+    assert_eq!(restore(3, &boot, start), (false, true));
     assert!(sandbox.path("runtime/undo.jsonl").exists());
     assert_eq!(restore(1, &boot, start), (true, false));
 }

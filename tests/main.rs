@@ -1,11 +1,17 @@
 //! Tests of the built binary on real processes, sockets and terminals.
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod crashes;
 mod errors;
 mod groups;
+mod metrics;
 mod pausing;
+mod reload;
+mod restart;
+mod rules;
 mod run;
 mod sandbox;
 mod scheduling;
+mod soak;
 mod terminal;

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
@@ -37,11 +38,19 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// Says why a test, or a part of one, did not run. It bypasses the capture of test output.
+pub fn in_guest() -> bool {
+    std::env::var_os("CONSOLIDATOR_TESTS_IN_GUEST").is_some()
+}
+
+/// Prints past the capture of test output.
+pub fn note(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+/// Says why a test, or a part of one, did not run. The guest lacks nothing, so there it fails.
 pub fn skip(reason: &str) {
-    let test = std::thread::current();
-    let line = format!("skipped in {}: {reason}\n", test.name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
+    assert!(!in_guest(), "skipped in the guest: {reason}");
+    note(&format!("skipped in {}: {reason}", std::thread::current().name().unwrap_or("a test")));
 }
 
 /// The gates that work here.
@@ -115,6 +124,19 @@ pub fn see_turns(pid: u32, turns: u32) {
     }
 }
 
+fn send_to(socket: &Path, line: &str) -> Option<BufReader<UnixStream>> {
+    let mut stream = UnixStream::connect(socket).ok()?;
+    // The daemon may refuse a long line before it has all been sent.
+    let _ = stream.write_all(format!("{line}\n").as_bytes());
+    Some(BufReader::new(stream))
+}
+
+/// Null if nothing answers.
+pub fn ask_at(socket: &Path, line: &str) -> Value {
+    let answer = send_to(socket, line).and_then(|stream| stream.lines().next()?.ok());
+    answer.map_or(Value::Null, |line| serde_json::from_str(&line).unwrap())
+}
+
 pub fn stdout(output: &Output) -> String {
     String::from_utf8_lossy(&output.stdout).into()
 }
@@ -149,15 +171,25 @@ impl Sandbox {
         }
     }
 
+    /// Any user may enter it and run its binary.
+    pub fn public() -> Self {
+        let mut sandbox = Self::new();
+        sandbox.binary = sandbox.copy(BINARY, "consolidator");
+        fs::set_permissions(sandbox.dir.path(), fs::Permissions::from_mode(0o755)).unwrap();
+        sandbox
+    }
+
+    /// Copies a program into it.
+    pub fn copy(&self, program: &str, name: &str) -> PathBuf {
+        // By another process: a descriptor of ours could leak into a fork and make the copy busy.
+        assert!(Command::new("cp").arg(program).arg(self.path(name)).status().unwrap().success());
+        self.path(name)
+    }
+
     /// Its commands run without root, even if the tests have it.
     pub fn ordinary() -> Self {
-        let mut sandbox = Self::new();
+        let mut sandbox = if is_root() { Self::public() } else { Self::new() };
         if is_root() {
-            sandbox.binary = sandbox.path("consolidator");
-            // Copied by another process: a descriptor of ours could leak into a fork and make it busy.
-            assert!(
-                Command::new("cp").arg(BINARY).arg(&sandbox.binary).status().unwrap().success()
-            );
             std::os::unix::fs::chown(sandbox.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
             sandbox.uid = Some(NOBODY);
         }
@@ -190,6 +222,8 @@ impl Sandbox {
             .env("CONSOLIDATOR_RUNTIME_DIR", self.path("runtime"))
             .env("C", &self.binary)
             .env("HOME", self.dir.path());
+        // The tests may themselves be run by a service.
+        command.env_remove("NOTIFY_SOCKET").env_remove("STATE_DIRECTORY");
         if let Some(uid) = self.uid {
             command.uid(uid).gid(uid);
         }
@@ -249,6 +283,11 @@ impl Sandbox {
     /// Starts a daemon with these `[scheduler]` settings.
     pub fn daemon(&mut self, gate: &str, settings: &str) -> u32 {
         self.write("config.toml", format!("gate = '{gate}'\n[scheduler]\n{settings}"));
+        self.daemon_again()
+    }
+
+    /// Starts a daemon with `config.toml` as it is.
+    pub fn daemon_again(&mut self) -> u32 {
         let pid = self.start("exec $C daemon --config config.toml");
         until("the daemon", || self.status()["daemon_pid"] == pid);
         pid
@@ -256,15 +295,11 @@ impl Sandbox {
 
     /// Sends a line to the daemon, and does not wait for the answer.
     pub fn send(&self, line: &str) -> Option<BufReader<UnixStream>> {
-        let mut stream = UnixStream::connect(self.path("runtime/socket")).ok()?;
-        // The daemon may refuse a long line before it has all been sent.
-        let _ = stream.write_all(format!("{line}\n").as_bytes());
-        Some(BufReader::new(stream))
+        send_to(&self.path("runtime/socket"), line)
     }
 
     pub fn ask(&self, line: &str) -> Value {
-        let answer = self.send(line).and_then(|stream| stream.lines().next()?.ok());
-        answer.map_or(Value::Null, |line| serde_json::from_str(&line).unwrap())
+        ask_at(&self.path("runtime/socket"), line)
     }
 
     /// Null if no daemon answers.

@@ -153,3 +153,37 @@ fn a_foreground_job_is_frozen_or_refused_and_never_sent_to_the_background() {
         assert!(!terminal.screen().contains("Stopped"));
     }
 }
+
+#[test]
+fn top_shows_the_turns_outlasts_the_daemon_and_gives_the_terminal_back() {
+    let _machine = share_machine();
+    let Some(mut terminal) = Terminal::open(Sandbox::new(), "signal", BASH) else { return };
+    let odd = terminal.0.copy("/bin/sleep", "\x1b[2Jx\ny");
+    let job = terminal.0.adopt(terminal.0.command(odd).arg("600"));
+    terminal.0.ok(&format!("register b --pid {job}"));
+    terminal.0.refuses("top", "needs a terminal");
+    terminal.enter("before=$(stty -g); $C top; echo ended-$?-$([ $before = $(stty -g) ]; echo $?)");
+    let strip = |screen: &str, name: &str| {
+        let row = screen.lines().find(|line| line.starts_with(name)).unwrap_or_default();
+        row.chars().filter(|c| "█▒░·".contains(*c)).collect::<Vec<char>>()
+    };
+    let screen = find("turns", || {
+        let screen = terminal.screen();
+        let pairs: Vec<_> = strip(&screen, "a ").into_iter().zip(strip(&screen, "b ")).collect();
+        [('█', '·'), ('·', '█')].iter().all(|pair| pairs.contains(pair)).then_some(screen)
+    });
+    for shown in ["enforcing", "a / b", "gain", "power", "speed", r"\u{1b}[2Jx\n"] {
+        assert!(screen.contains(shown), "{shown} in {screen}");
+    }
+    for (width, height) in [("8", "3"), ("80", "24")] {
+        terminal.tmux(&["resize-window", "-x", width, "-y", height]);
+        terminal.tmux(&["send-keys", "Down", "Down", "PageDown"]);
+    }
+    let daemon = terminal.0.status()["daemon_pid"].as_u64().unwrap() as u32;
+    kill(daemon, Signal::SIGTERM);
+    terminal.shows("no daemon answers", 1);
+    terminal.0.daemon_again();
+    terminal.shows("a / b", 1);
+    terminal.tmux(&["send-keys", "q"]);
+    terminal.shows("ended-0-0", 1);
+}

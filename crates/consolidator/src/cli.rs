@@ -1,12 +1,13 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
 use engine::{Meter, Objective, Order, SearchMode};
 use host::Gate;
 use serde::de::{DeserializeOwned, value};
@@ -27,15 +28,17 @@ pub enum Command {
     Run(RunArgs),
     /// Run one command in a group, with this terminal
     Exec(ExecArgs),
-    /// Put running processes in a group
+    /// Put processes, a program, a unit, a container or a cgroup in a group
     Register(RegisterArgs),
     /// Let a group go, running
     Unregister {
-        /// The group's name
+        /// The group's name, or the name that it was registered under
         name: String,
     },
     /// Show what runs when
     Status(Format),
+    /// Watch the groups take turns
+    Top,
     /// Show each tried partition's score beside plain Linux's
     Explain(Format),
     /// Show how much each group slows beside each other one
@@ -56,7 +59,16 @@ pub enum Command {
     Doctor(Format),
     /// Undo what a dead daemon left
     Restore(Format),
-    /// Run the service in the foreground
+    /// Check a config file, and change nothing
+    CheckConfig {
+        /// The file [default: the service's, /etc/consolidator/consolidator.toml]
+        file: Option<PathBuf>,
+        #[arg(long, hide = true, conflicts_with = "file")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run the service in the foreground; SIGHUP reloads its config
     Daemon {
         #[command(flatten)]
         options: DaemonOptions,
@@ -88,6 +100,8 @@ pub enum Command {
     Guardian { daemon: i32, dir: PathBuf },
     #[command(hide = true)]
     Keeper(KeeperArgs),
+    #[command(hide = true)]
+    Manuals { dir: PathBuf },
     #[command(hide = true)]
     Witness,
     #[command(hide = true)]
@@ -148,6 +162,9 @@ pub struct DaemonOptions {
     /// Write every event and decision to this file, for `replay`
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
+    /// Serve Prometheus metrics [default address: 127.0.0.1:9788]
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics: Option<Option<SocketAddr>>,
 }
 
 #[derive(Args, Default)]
@@ -196,12 +213,28 @@ pub struct GroupArgs {
 }
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("what").required(true).args(["pid", "exe", "unit", "container", "cgroup"]))]
 pub struct RegisterArgs {
     #[command(flatten)]
     pub group: GroupArgs,
     /// The processes; their descendants, present and future, belong too
-    #[arg(long, required = true, num_args = 1.., value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
+    #[arg(long, num_args = 1.., value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
     pub pid: Vec<i32>,
+    /// Every process that runs this program, now or later: a path, a name or a shell pattern
+    #[arg(long, value_name = "PROGRAM")]
+    pub exe: Option<String>,
+    /// A systemd unit, through its restarts: a name or a shell pattern
+    #[arg(long)]
+    pub unit: Option<String>,
+    /// A Docker or Podman container: a name, an id or a shell pattern
+    #[arg(long)]
+    pub container: Option<String>,
+    /// A cgroup and all below it: a path or a shell pattern
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Option<String>,
+    /// Make one group for each match, named NAME@MATCH
+    #[arg(long, conflicts_with = "pid")]
+    pub each: bool,
 }
 
 #[derive(Args)]

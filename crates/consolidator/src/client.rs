@@ -12,6 +12,7 @@ use anyhow::Context;
 use serde::de::DeserializeOwned;
 
 use crate::config::Config;
+use crate::input::BadInput;
 use crate::output::warn;
 use crate::protocol::{Envelope, Reply, Request, VERSION};
 use crate::{ourselves, runtime};
@@ -29,7 +30,7 @@ pub struct Client {
 }
 
 impl Client {
-    fn connect(dir: &Path) -> anyhow::Result<Self> {
+    pub fn connect(dir: &Path) -> anyhow::Result<Self> {
         let stream = UnixStream::connect(dir.join(runtime::SOCKET))?;
         // Anyone could have made a directory in /tmp before us.
         let peer = rustix::net::sockopt::socket_peercred(&stream)?.uid;
@@ -46,21 +47,25 @@ impl Client {
         Ok(client)
     }
 
-    /// Joins every daemon that answers: this user's, then the private ones, newest first. There is
-    /// at least one.
+    /// Joins every daemon that answers: this user's, the service, then the private ones, newest
+    /// first. There is at least one.
     pub fn all() -> anyhow::Result<Vec<Self>> {
         let dir = runtime::dir();
-        let mut private: Vec<Self> =
-            runtime::private_dirs().iter().filter_map(|dir| Self::connect(dir).ok()).collect();
-        match Self::connect(&dir) {
-            Ok(shared) => private.insert(0, shared),
-            Err(error) if private.is_empty() => {
-                let remedy = "`run`, `exec` and `register` start one";
-                anyhow::bail!("no daemon answers in {} ({error}); {remedy}", dir.display());
+        let others = runtime::system_dir().into_iter().chain(runtime::private_dirs());
+        let (own, mut all) =
+            (Self::connect(&dir), others.map(|dir| Self::connect(&dir)).collect::<Vec<_>>());
+        all.insert(0, own);
+        let (answering, silent): (Vec<_>, Vec<_>) = all.into_iter().partition(Result::is_ok);
+        if answering.is_empty() {
+            let mut errors = silent.into_iter().filter_map(Result::err).collect::<Vec<_>>();
+            // A daemon that turns us away has said why.
+            if let Some(at) = errors.iter().position(|error| error.is::<BadInput>()) {
+                return Err(errors.remove(at));
             }
-            Err(_) => {}
+            let remedy = "`run`, `exec` and `register` start one";
+            anyhow::bail!("no daemon answers in {} ({}); {remedy}", dir.display(), errors[0]);
         }
-        Ok(private)
+        answering.into_iter().collect()
     }
 
     /// Joins the first of [`Self::all`].
@@ -70,17 +75,36 @@ impl Client {
 
     /// Call when the daemon has gone: its guardian may have been killed with it.
     pub fn clear_up(self) {
-        if let Err(error) = runtime::clean_if_dead(&self.dir) {
+        // Another user's directory is for that user, or for systemd, to clear.
+        if runtime::check_owner(&self.dir).is_ok()
+            && let Err(error) = runtime::clean_if_dead(&self.dir)
+        {
             warn(format!("{error}; try `consolidator restore`"));
         }
     }
 
-    /// Joins this user's daemon, or starts one that ends with its last group.
+    /// Asks a daemon that was started on demand in `dir` to end, and waits for that.
+    pub fn relieve(dir: &Path) {
+        let Ok(mut client) = Self::connect(dir) else { return };
+        let peer = rustix::net::sockopt::socket_peercred(&client).map(|peer| peer.pid.as_raw_pid());
+        let daemon = peer.ok().and_then(|pid| host::Process::open(pid).ok());
+        if !client.ask::<()>(Request::HandOver).is_err_and(|error| error.is::<BadInput>()) {
+            daemon.map(|daemon| daemon.ends_within(PATIENCE));
+        }
+    }
+
+    /// Joins this user's daemon or else the service, or starts one that ends with its last group.
     pub fn shared() -> anyhow::Result<Self> {
         let dir = runtime::dir();
         let mut attempt = 1;
         loop {
-            match Self::connect(&dir).or_else(|_| Self::start(&dir, &Config::default())) {
+            let service =
+                |error| runtime::system_dir().ok_or(error).and_then(|d| Self::connect(&d));
+            let start = |error: anyhow::Error| match error.is::<BadInput>() {
+                true => Err(error),
+                false => Self::start(&dir, &Config::default()),
+            };
+            match Self::connect(&dir).or_else(service).or_else(start) {
                 Err(_) if attempt < ATTEMPTS && dir.is_dir() => attempt += 1,
                 outcome => return outcome,
             }
@@ -119,7 +143,8 @@ impl Client {
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> anyhow::Result<T> {
         let line = serde_json::to_string(&Envelope { version: VERSION, request })? + "\n";
-        self.stream.get_mut().write_all(line.as_bytes()).context("the daemon has gone")?;
+        // A daemon that has hung up may have said why first, and the reading reports it if not.
+        let _ = self.stream.get_mut().write_all(line.as_bytes());
         receive(&mut self.stream)
     }
 }

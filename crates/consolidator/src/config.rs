@@ -1,16 +1,22 @@
 //! The daemon's config: defaults, then the TOML file, then flags.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use engine::{Meter, Settings};
 use host::Gate;
 use serde::{Deserialize, Serialize};
+use toml::de::DeValue;
 
 use crate::cli::DaemonOptions;
-use crate::input::{bad, read_text};
+use crate::input::{BadKey, bad, read_text};
+use crate::rule::Rule;
 
 const VERSION: u32 = 1;
+/// Where the package puts the service's config.
+pub const SYSTEM_FILE: &str = "/etc/consolidator/consolidator.toml";
+pub const MOST_RULES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,7 +26,30 @@ pub struct Config {
     #[serde(with = "humantime_serde")]
     pub sample_period: Duration,
     pub record: Option<PathBuf>,
+    admin_group: Option<String>,
+    pub metrics: Metrics,
     pub scheduler: Settings,
+    #[serde(rename = "rule")]
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Metrics {
+    enabled: bool,
+    listen: SocketAddr,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self { enabled: false, listen: (Ipv4Addr::LOCALHOST, 9788).into() }
+    }
+}
+
+impl Metrics {
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.enabled.then_some(self.listen)
+    }
 }
 
 impl Default for Config {
@@ -30,33 +59,87 @@ impl Default for Config {
             gate: Gate::Auto,
             sample_period: Duration::from_micros(500),
             record: None,
+            admin_group: None,
+            metrics: Metrics::default(),
             scheduler: Settings::default(),
+            rules: Vec::new(),
         }
     }
 }
 
+/// The line of the value at `path`, or of the innermost table on the way to it.
+fn line_of(text: &str, path: &[String]) -> usize {
+    let mut start = 0;
+    if let Ok(document) = toml::de::DeTable::parse(text) {
+        let mut value = &DeValue::Table(document.into_inner());
+        for step in path {
+            let inner = step.parse::<usize>().map_or_else(|_| value.get(step), |at| value.get(at));
+            let Some(inner) = inner else { break };
+            (start, value) = (inner.span().start, inner.get_ref());
+        }
+    }
+    text[..start].matches('\n').count() + 1
+}
+
 impl Config {
-    fn load(path: &Path) -> anyhow::Result<Self> {
-        let in_file =
-            |cause: String| bad(format!("bad config {}: {}", path.display(), cause.trim_end()));
-        let config: Self = toml::from_str(&read_text(path)?).map_err(|e| in_file(e.to_string()))?;
-        config.check().map_err(in_file)?;
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let (text, file) = (read_text(path)?, path.display());
+        let config: Self = toml::from_str(&text)
+            .map_err(|error| bad(format!("bad config {file}: {}", error.to_string().trim_end())))?;
+        config.check().map_err(|BadKey { path, cause }| {
+            let key: Vec<_> =
+                path.iter().filter(|step| step.parse::<usize>().is_err()).cloned().collect();
+            bad(format!(
+                "bad config {file}: line {}, key {}: {cause}",
+                line_of(&text, &path),
+                key.join(".")
+            ))
+        })?;
         Ok(config)
     }
 
-    fn check(&self) -> Result<(), String> {
+    pub fn admin_gid(&self) -> Result<Option<u32>, BadKey> {
+        let look_up = |name: &String| match nix::unistd::Group::from_name(name) {
+            Ok(Some(group)) => Ok(group.gid.as_raw()),
+            _ => Err(BadKey::new("admin_group", format!("there is no user group {name:?}"))),
+        };
+        self.admin_group.as_ref().map(look_up).transpose()
+    }
+
+    fn check(&self) -> Result<(), BadKey> {
         if self.version != VERSION {
-            return Err(format!("version is {}, and this release reads {VERSION}", self.version));
+            let cause = format!("version is {}, and this release reads {VERSION}", self.version);
+            return Err(BadKey::new("version", cause));
         }
         if !(Duration::from_micros(100)..=Duration::from_millis(10)).contains(&self.sample_period) {
-            return Err(format!("sample_period is {:?}; give 100us to 10ms", self.sample_period));
+            let cause = format!("sample_period is {:?}; give 100us to 10ms", self.sample_period);
+            return Err(BadKey::new("sample_period", cause));
         }
         if self.scheduler.meter == Meter::Retiring {
-            return Err("the retiring meter needs top-down hardware counters, which this release \
-                        does not read; use the auto, profile or cpu meter"
-                .into());
+            let cause = "the retiring meter needs top-down hardware counters, which this release \
+                         does not read; use the auto, profile or cpu meter";
+            return Err(BadKey::new("meter", cause).within("scheduler"));
         }
-        self.scheduler.check().map_err(|error| error.to_string())
+        self.admin_gid()?;
+        self.scheduler.check().map_err(|error| BadKey::from(error).within("scheduler"))?;
+        for (at, rule) in self.rules.iter().enumerate() {
+            let clash = |other: &Rule| {
+                (other.covers(&rule.name) || rule.covers(&other.name))
+                    && (other.spec(), other.each, &other.progress_file)
+                        != (rule.spec(), rule.each, &rule.progress_file)
+            };
+            let checked = match at {
+                MOST_RULES => {
+                    Err(BadKey::new("name", format!("there may be at most {MOST_RULES} rules")))
+                }
+                _ if self.rules[..at].iter().any(clash) => {
+                    Err(BadKey::new("name", "an earlier rule has this name and other options"))
+                }
+                _ => rule.check(),
+            };
+            checked.map_err(|error| error.within(at).within("rule"))?;
+        }
+        Ok(())
     }
 
     pub fn from_options(options: &DaemonOptions) -> anyhow::Result<Self> {
@@ -71,6 +154,10 @@ impl Config {
             .map(std::path::absolute)
             .transpose()
             .map_err(bad)?;
+        if let Some(listen) = options.metrics {
+            config.metrics =
+                Metrics { enabled: true, listen: listen.unwrap_or(config.metrics.listen) };
+        }
         let settings = &mut config.scheduler;
         settings.meter = options.meter.unwrap_or(settings.meter);
         settings.search = options.search.unwrap_or(settings.search);

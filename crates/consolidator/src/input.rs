@@ -23,6 +23,36 @@ pub fn bad(cause: impl Display) -> anyhow::Error {
     BadInput(cause.to_string()).into()
 }
 
+/// A value that cannot be used, and the keys that lead to it.
+#[derive(Debug)]
+pub struct BadKey {
+    pub path: Vec<String>,
+    pub cause: String,
+}
+
+impl BadKey {
+    pub fn new(key: impl Display, cause: impl Display) -> Self {
+        Self { path: vec![key.to_string()], cause: cause.to_string() }
+    }
+
+    pub fn within(mut self, table: impl Display) -> Self {
+        self.path.insert(0, table.to_string());
+        self
+    }
+}
+
+impl From<engine::SettingError> for BadKey {
+    fn from(error: engine::SettingError) -> Self {
+        Self::new(error.key(), error)
+    }
+}
+
+impl Display for BadKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.cause)
+    }
+}
+
 /// A UTF-8 file of at most 1 MiB, without its byte order mark.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let unreadable = |cause: &dyn Display| bad(format!("cannot read {}: {cause}", path.display()));

@@ -12,6 +12,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Context;
 use host::Process;
@@ -56,6 +58,11 @@ impl Keeper {
             .process_group(own_group)
             .spawn()
             .context("cannot start a process for the job")?;
+        // Without a scope the job is paused by signals. A manager that fails is not asked again.
+        static SCOPES: AtomicBool = AtomicBool::new(true);
+        if SCOPES.load(Relaxed) {
+            SCOPES.store(host::enter_scope(proc_root(), child.id() as i32).is_ok(), Relaxed);
+        }
         Ok(Self { child, channel, job: None, in_foreground })
     }
 

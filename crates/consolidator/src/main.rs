@@ -11,9 +11,11 @@ mod keeper;
 mod output;
 mod protocol;
 mod render;
+mod rule;
 mod run;
 mod runtime;
 mod signals;
+mod top;
 mod trace;
 mod witness;
 
@@ -24,7 +26,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{control, demo, doctor, exec, offline, reports, workload};
+use commands::{control, demo, doctor, exec, manuals, offline, reports, workload};
 
 fn proc_root() -> &'static Path {
     Path::new("/proc")
@@ -49,18 +51,23 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Register(args) => control::register(&args)?,
         Command::Unregister { name } => control::unregister(name)?,
         Command::Status(format) => reports::status(format)?,
+        Command::Top => top::main()?,
         Command::Explain(format) => reports::explain(format)?,
         Command::Matrix { measure, format } => reports::matrix(measure, format)?,
         Command::Off => control::enable(false)?,
         Command::On => control::enable(true)?,
         Command::Restore(format) => control::restore(format)?,
         Command::Doctor(format) => doctor::main(format)?,
+        Command::CheckConfig { file, config, format } => {
+            control::check_config(file.or(config), format)?
+        }
         Command::Daemon { options, on_demand } => daemon::main(&options, on_demand)?,
         Command::Plan { usage, alpha, format } => offline::plan(&usage, alpha, format)?,
         Command::Replay { file, format } => offline::replay(&file, format)?,
         Command::Simulate(args) => offline::simulate(&args)?,
         Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
         Command::Keeper(args) => keeper::main(&args)?,
+        Command::Manuals { dir } => manuals::main(&dir)?,
         Command::Witness => witness::main()?,
         Command::Workload { threads, steps } => workload::main(threads, steps)?,
     }

@@ -18,6 +18,11 @@ pub fn tame(text: &str) -> String {
     text.chars().map(tamed).collect()
 }
 
+/// As [`tame`], on one line.
+pub fn tame_line(text: &str) -> String {
+    tame(text).replace('\n', "\\n")
+}
+
 pub fn say(text: impl Display) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }

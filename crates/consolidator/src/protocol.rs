@@ -1,13 +1,19 @@
 //! What passes over the daemon's socket: one JSON object a line, a reply for each request.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use engine::Watts;
 use engine::report::{GroupStatus, Status};
 use serde::{Deserialize, Serialize};
 
+use crate::rule::Rule;
+
 pub const VERSION: u32 = 1;
 pub const LONGEST_REQUEST: u64 = 64 * 1024;
+/// How far back a [`Timeline`] goes.
+pub const TIMELINE_SPAN: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope {
@@ -25,6 +31,8 @@ pub enum Request {
     },
     /// Answers with warnings.
     Register(Registration),
+    /// Answers with warnings.
+    Rule(Rule),
     Unregister {
         name: String,
     },
@@ -37,7 +45,10 @@ pub enum Request {
         enabled: bool,
     },
     Survey,
+    /// Ends a daemon that was started on demand, so that the service can take up its groups.
+    HandOver,
     Status,
+    Timeline,
     Explain,
     Matrix,
 }
@@ -106,11 +117,37 @@ pub struct Report {
     pub version: u32,
     #[serde(flatten)]
     pub status: Status<GroupReport>,
+    #[serde(default)]
+    pub rules: Vec<RuleReport>,
     pub energy_source: Option<String>,
+    /// The machine's power over the last few seconds. Only operators are told.
+    pub watts: Option<Watts>,
     pub daemon_pid: u32,
     pub guardian_pid: Option<u32>,
     /// How long after it was due a slot switch was complete, over the last thousand.
     pub switch_late_p99_ms: Option<f64>,
+    #[serde(default)]
+    pub max_pause_s: f64,
+    #[serde(default)]
+    pub restore_failures: u64,
+    /// The last reload was refused.
+    #[serde(default)]
+    pub config_refused: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleReport {
+    pub name: String,
+    pub matches: String,
+    /// It comes from the config.
+    pub configured: bool,
+    pub groups: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timeline {
+    /// By group: when each recent pause began and ended, oldest first. One under way ends at 0.
+    pub pauses_ms_ago: BTreeMap<String, Vec<(u64, u64)>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -118,5 +155,7 @@ pub struct GroupReport {
     #[serde(flatten)]
     pub status: GroupStatus,
     pub pids: Vec<i32>,
+    /// What the first of them calls itself, which may be any text.
+    pub process: Option<String>,
     pub gate: String,
 }

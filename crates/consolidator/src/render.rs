@@ -3,26 +3,28 @@
 use console::style;
 use engine::report::{Cell, Explanation, Matrix, Trial};
 
-use crate::output::{table, tame};
-use crate::protocol::{GroupReport, Report};
+use crate::output::{table, tame, tame_line};
+use crate::protocol::{GroupReport, Report, RuleReport};
 use crate::row;
 
 /// Unregistered load below this is our own, and the rounding of the kernel's counters.
 const NOTABLE_CPUS: f64 = 0.1;
 
-fn figure(value: Option<f64>) -> String {
+pub fn figure(value: Option<f64>) -> String {
     value.map_or("-".into(), |value| format!("{value:.2}"))
 }
 
 /// A partition in the form that `--schedule` takes.
 pub fn schedule(slots: &[Vec<String>]) -> String {
+    let names =
+        |slot: &Vec<String>| if slot.is_empty() { "(others)".into() } else { slot.join(",") };
     match slots {
         [] | [_] => "plain Linux".into(),
-        _ => slots.iter().map(|slot| slot.join(",")).collect::<Vec<_>>().join(" / "),
+        _ => slots.iter().map(names).collect::<Vec<_>>().join(" / "),
     }
 }
 
-fn gain(report: &Report) -> Option<String> {
+pub fn gain(report: &Report) -> Option<String> {
     let gain = report.status.gain.as_ref()?;
     Some(match gain.ratio.zip(gain.error) {
         Some((ratio, error)) => {
@@ -37,8 +39,7 @@ pub fn headline(report: &Report) -> String {
     let status = &report.status;
     let gain = status.gain.as_ref().and_then(|gain| gain.ratio);
     let gain = gain.map_or(String::new(), |ratio| format!(" ({ratio:.1}x plain Linux)"));
-    let phase = format!("{:?}", status.phase).to_lowercase();
-    format!("{phase}: {}{gain}", schedule(&status.schedule))
+    format!("{}: {}{gain}", status.phase, schedule(&status.schedule))
 }
 
 /// The schedule, why it was chosen, and what it gains.
@@ -65,7 +66,7 @@ pub fn verdict(report: &Report) -> String {
 }
 
 pub fn status(report: &Report) -> String {
-    let line = |GroupReport { status: group, pids, gate }: &GroupReport| {
+    let line = |GroupReport { status: group, pids, gate, .. }: &GroupReport| {
         let state = match &group.exempt {
             Some(reason) => format!("running: {}", tame(reason)),
             None => if group.paused { "paused" } else { "running" }.to_owned(),
@@ -80,6 +81,14 @@ pub fn status(report: &Report) -> String {
     if !report.status.groups.is_empty() {
         let heading = row!["group", "pids", "gate", "weight", "CPUs", "speed", "state"];
         parts.push(table([heading].into_iter().chain(report.status.groups.iter().map(line))));
+    }
+    if !report.rules.is_empty() {
+        let line = |rule: &RuleReport| {
+            let source = if rule.configured { "config" } else { "register" };
+            row![rule.name, tame_line(&rule.matches), source, rule.groups]
+        };
+        let heading = row!["rule", "matches", "from", "groups"];
+        parts.push(table([heading].into_iter().chain(report.rules.iter().map(line))));
     }
     parts.join("\n\n")
 }

@@ -14,17 +14,26 @@ use crate::proc_root;
 pub const VARIABLE: &str = "CONSOLIDATOR_RUNTIME_DIR";
 pub const SOCKET: &str = "socket";
 pub const LOG: &str = "daemon.log";
+const SYSTEM: &str = "/run/consolidator";
 const PRIVATE: &str = "private-";
+
+fn set(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// The service's directory, for a user whose own is another and who has named none.
+pub fn system_dir() -> Option<PathBuf> {
+    (set(VARIABLE).is_none() && !rustix::process::geteuid().is_root()).then(|| SYSTEM.into())
+}
 
 /// This user's runtime directory.
 pub fn dir() -> PathBuf {
-    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let uid = rustix::process::geteuid().as_raw();
     // `su` can leave another user's XDG_RUNTIME_DIR in the environment.
     let session =
         set("XDG_RUNTIME_DIR").filter(|dir| fs::metadata(dir).is_ok_and(|m| m.uid() == uid));
     let dir = set(VARIABLE).unwrap_or_else(|| match session {
-        _ if uid == 0 => "/run/consolidator".into(),
+        _ if uid == 0 => SYSTEM.into(),
         Some(session) => session.join("consolidator"),
         None => format!("/tmp/consolidator-{uid}").into(),
     });
@@ -50,7 +59,7 @@ pub fn private_dirs() -> Vec<PathBuf> {
     dirs
 }
 
-fn is_private(dir: &Path) -> bool {
+pub fn is_private(dir: &Path) -> bool {
     dir.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PRIVATE))
 }
 

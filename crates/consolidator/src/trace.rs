@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::input::bad;
 use crate::output::warn;
 
-const VERSION: u32 = 1;
+/// Version 2 added the `settings` event.
+const VERSION: u32 = 2;
 const LONGEST_LINE: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -61,9 +62,11 @@ impl<'a> Reader<'a> {
         let mut reader = Self { path, file: BufReader::new(file), line: 0, at: Duration::ZERO };
         let header: serde_json::Value = reader.parse()?.unwrap_or_default();
         match header["trace_version"].as_u64() {
-            Some(version) if version == u64::from(VERSION) => {}
+            Some(version) if (1..=u64::from(VERSION)).contains(&version) => {}
             Some(other) => {
-                return Err(reader.fault(format!("version {other}; this release reads {VERSION}")));
+                return Err(
+                    reader.fault(format!("version {other}; this release reads 1 to {VERSION}"))
+                );
             }
             None => return Err(reader.fault("no trace header; write a trace with --record")),
         }
@@ -84,6 +87,7 @@ impl<'a> Reader<'a> {
     fn check(&self, event: &Event) -> anyhow::Result<()> {
         match event {
             Event::Arrive(_, spec) => spec.check().map_err(|error| self.fault(error)),
+            Event::Settings(settings) => settings.check().map_err(|error| self.fault(error)),
             Event::Machine(m) if m.cpus.is_empty() || m.capacity.0 <= 0.0 => {
                 Err(self.fault("a machine without CPUs"))
             }

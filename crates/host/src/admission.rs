@@ -1,23 +1,26 @@
-//! Decides whether a process may be registered, and which gate will pause it. It only reads, so a
-//! refusal changes nothing.
+//! Decides whether a process or a cgroup may be registered, and which gate will pause it. It only
+//! reads, so a refusal changes nothing. For an ordinary user it admits nothing that they could not
+//! pause themselves.
 
+use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use procfs::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::claim::{self, Subject};
 use crate::process::{Identity, Process, is_gone};
 use crate::procs::Procs;
-use crate::{claim, freezer};
+use crate::{cgroups, freezer};
 
 /// How groups are paused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Gate {
-    /// The freezer for jobs that we launch and for those that signals would upset, where it can
-    /// be had; else signals.
+    /// The freezer for jobs that we launch, for cgroups and units, and for jobs that signals would
+    /// upset, where it can be had; else signals.
     #[default]
     Auto,
     /// SIGSTOP and SIGCONT.
@@ -27,12 +30,38 @@ pub enum Gate {
 }
 
 /// A process to register, with its descendants.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Root {
     /// Its PID.
     pub pid: i32,
     /// It is one of our keepers: the job is its child, and it is not itself signalled.
     pub keeper: bool,
+    /// The start time that it must have, in clock ticks since boot.
+    pub(crate) start: Option<u64>,
+}
+
+impl Root {
+    /// Whichever process has this PID when it is registered.
+    pub fn new(pid: i32) -> Self {
+        Self { pid, keeper: false, start: None }
+    }
+}
+
+/// Something to register.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Target {
+    /// A process, with its descendants.
+    Process(Root),
+    /// A cgroup, with all that is in it or below it.
+    Cgroup {
+        /// Its directory.
+        dir: PathBuf,
+        /// A runtime takes a frozen container for one that its user has paused, and runs no health
+        /// check in it. So signals are the better gate for one.
+        container: bool,
+    },
 }
 
 /// Why a registration was refused.
@@ -57,6 +86,8 @@ pub enum Refusal {
          the freezer is not in use ({1}); start it with `consolidator exec`"
     )]
     Foreground(i32, String),
+    #[error("cannot register cgroup {}: {}", .0.display(), .1)]
+    Cgroup(PathBuf, String),
     #[error("cannot use the freezer for process {0}: {1}; run as root, or use --gate signal")]
     NoFreezer(i32, io::Error),
     #[error("cannot take hold of process {0}: {1}{hint}", hint = descriptor_hint(.1))]
@@ -96,69 +127,120 @@ pub(crate) struct Admitted {
     pub risk: Option<String>,
 }
 
-/// `protected` are our own processes. `rival` names the other group that a process is in, if any.
-pub(crate) fn admit(
-    procs: &Procs,
-    gate: Gate,
-    root: Root,
-    protected: &[i32],
-    rival: impl Fn(i32) -> Option<String>,
-) -> Result<Admitted, Refusal> {
-    let pid = root.pid;
-    let process = Process::open(pid)
-        .map_err(|e| if is_gone(&e) { Refusal::Missing(pid) } else { Refusal::Io(pid, e) })?;
-    let found = procs.stat(pid).zip(procs.status(pid)).filter(|_| !process.has_ended());
-    let (stat, status) = found.ok_or(Refusal::Missing(pid))?;
-    let us = rustix::process::geteuid().as_raw();
-    match pid {
-        1 => return Err(Refusal::Protected(pid, "init")),
-        _ if stat.flags & StatFlags::PF_KTHREAD.bits() != 0 => {
-            return Err(Refusal::Protected(pid, "a kernel thread"));
+/// What a registration is judged by.
+pub(crate) struct Door<'a> {
+    pub procs: &'a Procs,
+    pub gate: Gate,
+    /// The ordinary user for whom it is made. `None` for root.
+    pub user: Option<u32>,
+    /// Our own processes.
+    pub protected: &'a [i32],
+    /// The processes of all other groups, and those groups' names.
+    pub taken: &'a BTreeMap<i32, String>,
+}
+
+impl Door<'_> {
+    /// Refuses processes that another group or another daemon holds.
+    fn check_free(&self, pids: &[i32], owner: u32) -> Result<(), Refusal> {
+        let procs = self.procs;
+        if let Some((pid, name)) = pids.iter().find_map(|pid| self.taken.get_key_value(pid)) {
+            return Err(Refusal::Grouped(*pid, name.clone()));
         }
-        _ if protected.contains(&pid) => {
-            return Err(Refusal::Protected(pid, "part of this daemon"));
-        }
-        _ if us != 0 && status.real_uid != us => {
-            return Err(Refusal::NotYours(pid, status.real_uid));
-        }
-        _ => {}
-    }
-    let tree = procs.tree(pid, protected);
-    if let Some((pid, name)) = tree.iter().find_map(|&pid| Some((pid, rival(pid)?))) {
-        return Err(Refusal::Grouped(pid, name));
-    }
-    let above: Vec<Stat> = procs.ancestors(pid).collect();
-    let below: Vec<Stat> = tree.iter().filter_map(|&pid| procs.stat(pid)).collect();
-    let claims = above.iter().chain(&below).filter_map(|stat| {
-        claim::holder(Identity { pid: stat.pid, start: stat.starttime }, status.real_uid)
-    });
-    let makers = tree.iter().filter_map(|&pid| {
-        let maker = freezer::maker(procs.file(pid, "cgroup")?.trim().as_ref())?;
-        Process::find(procs, maker).ok()?.filter(|maker| !maker.has_ended()).map(|m| m.pid())
-    });
-    if let Some(daemon) = claims.chain(makers).find(|daemon| !protected.contains(daemon)) {
-        return Err(Refusal::Held(pid, daemon));
+        let Some(&first) = pids.first() else { return Ok(()) };
+        let stats = procs.ancestors(first).chain(pids.iter().filter_map(|&pid| procs.stat(pid)));
+        let processes =
+            stats.map(|s| Subject::Process(Identity { pid: s.pid, start: s.starttime }));
+        let home = procs.cgroup(first, "").unwrap_or_default();
+        let homes = home.ancestors().filter_map(cgroups::inode).map(Subject::Cgroup);
+        let claims = processes.chain(homes).filter_map(|subject| claim::holder(subject, owner));
+        let makers = pids.iter().filter_map(|&pid| {
+            let maker = freezer::maker(procs.file(pid, "cgroup")?.trim().as_ref())?;
+            Process::find(procs, maker).ok()?.filter(|maker| !maker.has_ended()).map(|m| m.pid())
+        });
+        let daemon = claims.chain(makers).find(|daemon| !self.protected.contains(daemon));
+        daemon.map_or(Ok(()), |daemon| Err(Refusal::Held(first, daemon)))
     }
 
-    let shell = shell_of(procs, &stat).filter(|_| !root.keeper);
-    let risk = shell.as_ref().map(|shell| {
-        format!(
-            "process {pid} is paused by signals: its shell (process {}) sees each stop, and if \
-             that exits during one, the kernel hangs the job up. \
-             Start it with `consolidator exec` or `setsid` to rule that out",
-            shell.pid
-        )
-    });
-    let wanted = gate == Gate::Freezer || (gate == Gate::Auto && (root.keeper || risk.is_some()));
-    let freezer = match freezer::parent_for(procs, pid) {
-        Err(error) if gate == Gate::Freezer => return Err(Refusal::NoFreezer(pid, error)),
-        Ok(_) if wanted => Ok(()),
-        Ok(_) => Err("--gate signal".to_owned()),
-        Err(error) => Err(error.to_string()),
-    };
-    let foreground = shell.is_some_and(|shell| shell.pid == stat.ppid) && stat.tpgid == stat.pgrp;
-    match freezer {
-        Err(reason) if foreground => Err(Refusal::Foreground(pid, reason)),
-        _ => Ok(Admitted { process, root, owner: status.real_uid, freezer: freezer.is_ok(), risk }),
+    /// Whether a cgroup may be made for this process. Asking for the freezer outright overrules
+    /// systemd's wish to be the only writer.
+    fn check_freezer(&self, pid: i32) -> io::Result<()> {
+        let dir = freezer::parent_for(self.procs, pid)?;
+        let fault = match self.user {
+            Some(uid) if cgroups::owner(&dir) != Some(uid) => "is not yours",
+            _ if self.gate != Gate::Freezer && !cgroups::is_delegated(&dir) => "is systemd's",
+            _ => return Ok(()),
+        };
+        Err(io::Error::other(format!("its cgroup {} {fault}", dir.display())))
+    }
+
+    pub fn admit(&self, root: Root) -> Result<Admitted, Refusal> {
+        let (pid, procs, gate) = (root.pid, self.procs, self.gate);
+        let process = Process::open(pid)
+            .map_err(|e| if is_gone(&e) { Refusal::Missing(pid) } else { Refusal::Io(pid, e) })?;
+        let found = procs.stat(pid).filter(|stat| root.start.is_none_or(|at| at == stat.starttime));
+        let found = found.zip(procs.status(pid)).filter(|_| !process.has_ended());
+        let (stat, status) = found.ok_or(Refusal::Missing(pid))?;
+        match pid {
+            1 => return Err(Refusal::Protected(pid, "init")),
+            _ if stat.flags & StatFlags::PF_KTHREAD.bits() != 0 => {
+                return Err(Refusal::Protected(pid, "a kernel thread"));
+            }
+            _ if self.protected.contains(&pid) => {
+                return Err(Refusal::Protected(pid, "part of this daemon"));
+            }
+            _ if self.user.is_some_and(|uid| uid != status.real_uid) => {
+                return Err(Refusal::NotYours(pid, status.real_uid));
+            }
+            _ => {}
+        }
+        self.check_free(&procs.tree(pid, self.protected), status.real_uid)?;
+
+        let shell = shell_of(procs, &stat).filter(|_| !root.keeper);
+        let risk = shell.as_ref().map(|shell| {
+            format!(
+                "process {pid} is paused by signals: its shell (process {}) sees each stop, and if \
+                 that exits during one, the kernel hangs the job up. \
+                 Start it with `consolidator exec` or `setsid` to rule that out",
+                shell.pid
+            )
+        });
+        let wanted =
+            gate == Gate::Freezer || (gate == Gate::Auto && (root.keeper || risk.is_some()));
+        let freezer = match self.check_freezer(pid) {
+            Err(error) if gate == Gate::Freezer => return Err(Refusal::NoFreezer(pid, error)),
+            Ok(()) if wanted => Ok(()),
+            Ok(()) => Err("--gate signal".to_owned()),
+            Err(error) => Err(error.to_string()),
+        };
+        let foreground =
+            shell.is_some_and(|shell| shell.pid == stat.ppid) && stat.tpgid == stat.pgrp;
+        match freezer {
+            Err(reason) if foreground => Err(Refusal::Foreground(pid, reason)),
+            _ => Ok(Admitted {
+                process,
+                root,
+                owner: status.real_uid,
+                freezer: freezer.is_ok(),
+                risk,
+            }),
+        }
+    }
+
+    /// Returns the cgroup's owner, and whether it is paused by the freezer.
+    pub fn admit_cgroup(&self, dir: &Path, container: bool) -> Result<(u32, bool), Refusal> {
+        let refuse = |cause: &str| Err(Refusal::Cgroup(dir.into(), cause.into()));
+        // Delegation hands over a directory, and keeps this file for the one who delegates.
+        let Some(owner) = cgroups::owner(&dir.join("cgroup.freeze")) else {
+            return refuse("it is the root, or has gone");
+        };
+        if self.user.is_some_and(|uid| uid != owner) {
+            return refuse("it belongs to another user; register it as that user or as root");
+        }
+        let pids = cgroups::processes(dir);
+        if pids.iter().any(|pid| *pid == 1 || self.protected.contains(pid)) {
+            return refuse("init or this daemon is in it; name a cgroup further down");
+        }
+        self.check_free(&pids, owner)?;
+        Ok((owner, self.gate == Gate::Freezer || (self.gate == Gate::Auto && !container)))
     }
 }

@@ -31,6 +31,8 @@ pub(crate) struct Member {
 #[derive(Debug, Default)]
 pub(crate) struct Family {
     pub members: BTreeMap<i32, Member>,
+    /// The ordinary user who registered it, for whom nobody else's process may be stopped.
+    pub user: Option<u32>,
     /// Time that has been counted once, and will show again as a parent's reaped children's.
     owed: Duration,
 }
@@ -92,6 +94,11 @@ impl Family {
             }
         }
         Ok(())
+    }
+
+    /// The members whose parent is not one. The rest can be found through them.
+    pub fn tops(&self) -> impl Iterator<Item = &Member> {
+        self.members.values().filter(|member| !self.members.contains_key(&member.parent))
     }
 
     /// The members that have not ended, the keeper among them.

@@ -1,7 +1,7 @@
-//! Follows forks through the kernel's process connector, which misses no child however soon its
+//! Follows forks and execs through the kernel's process connector, which misses no child however soon its
 //! parent exits. It needs the first PID and network namespaces, and on most kernels root.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -18,16 +18,23 @@ const WHAT: usize = 9;
 const ACK: u32 = 0;
 const ACK_ERROR: usize = 13;
 const FORK: u32 = 1;
+const EXEC: u32 = 2;
+const EXEC_TGID: usize = 14;
 const PARENT_TGID: usize = 14;
 const CHILD_PID: usize = 15;
 const CHILD_TGID: usize = 16;
 /// A fork storm must not hold up a slot switch; what is left waits for the next call.
 const MOST_EVENTS: usize = 4096;
+/// Room for the events of a few seconds of a busy build.
+const BUFFER: usize = 4 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Forks {
     socket: OwnedFd,
     owners: HashMap<i32, GroupId>,
+    /// The processes that have begun a new program, and their children. `None` while nobody wants
+    /// them, and after some were missed.
+    pub execs: Option<BTreeSet<i32>>,
 }
 
 /// What happened since the last look.
@@ -45,7 +52,8 @@ impl Forks {
         let connector = Some(netlink::CONNECTOR);
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, connector)?;
         net::bind(&socket, &SocketAddrNetlink::new(0, CN_PROC))?;
-        net::sockopt::set_socket_recv_buffer_size(&socket, 1 << 20)?;
+        net::sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER)
+            .or_else(|_| net::sockopt::set_socket_recv_buffer_size(&socket, BUFFER))?;
         let halves = |first: u16| {
             let [a, b] = first.to_ne_bytes();
             u32::from_ne_bytes([a, b, 0, 0])
@@ -54,7 +62,7 @@ impl Forks {
         let request = [40, done, 0, 0, CN_PROC, CN_PROC, 0, 0, halves(4), LISTEN];
         net::send(&socket, request.map(u32::to_ne_bytes).as_flattened(), SendFlags::empty())?;
         // The kernel answers before `send` returns, or in another namespace not at all.
-        let forks = Self { socket, owners: HashMap::new() };
+        let forks = Self { socket, owners: HashMap::new(), execs: None };
         while let Ok(words) = forks.receive() {
             if (words[WHAT], words[ACK_ERROR]) == (ACK, 0) {
                 return Ok(forks);
@@ -79,10 +87,15 @@ impl Forks {
         for _ in 0..MOST_EVENTS {
             let words = match self.receive() {
                 Ok(words) if words[WHAT] == FORK && words[CHILD_PID] == words[CHILD_TGID] => words,
+                Ok(words) if words[WHAT] == EXEC => {
+                    self.execs.iter_mut().for_each(|execs| execs.extend([words[EXEC_TGID] as i32]));
+                    continue;
+                }
                 Ok(_) => continue,
                 Err(Errno::NOBUFS) => {
                     // Any PID may have been reused unseen.
                     self.owners.clear();
+                    self.execs = None;
                     births = Births { children: HashMap::new(), lost: true };
                     continue;
                 }
@@ -94,6 +107,9 @@ impl Forks {
                 }
             };
             let (parent, child) = (words[PARENT_TGID] as i32, words[CHILD_PID] as i32);
+            if let Some(execs) = self.execs.as_mut().filter(|execs| execs.contains(&parent)) {
+                execs.insert(child);
+            }
             let owner = self.owners.get(&parent).copied();
             for known in [&mut self.owners, &mut births.children] {
                 match owner {

@@ -5,14 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use crate::cgroups::{self, PREFIX, write};
 use crate::process::{Identity, Process};
-use crate::procs::{Procs, numbers, text};
+use crate::procs::Procs;
 use crate::undo::{Change, UndoLog};
 
-const PREFIX: &str = "consolidator-";
-const FREEZE_PATIENCE: Duration = Duration::from_secs(1);
-/// In a crowd a freeze gets this long for each runnable task on the machine.
-const TIME_SLICE: Duration = Duration::from_millis(5);
 /// A cgroup stays busy for a moment after its last process has exited.
 const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -22,14 +19,6 @@ pub(crate) struct Freezer {
     pub root: Process,
     pub root_is_keeper: bool,
     cpu: Duration,
-}
-
-fn write(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
-    let path = dir.join(file);
-    let written = fs::OpenOptions::new().write(true).open(&path);
-    let written =
-        written.and_then(|mut file| io::Write::write_all(&mut file, value.to_string().as_bytes()));
-    written.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
 }
 
 /// The daemon that made this cgroup, or one above it.
@@ -105,23 +94,12 @@ impl Freezer {
         thaw(&self.dir)
     }
 
-    /// Whether a freeze of this age has finished; `None` if it still may. Each task needs a CPU to
-    /// freeze on, and one in an uninterruptible sleep holds it up. A freeze that takes too long is
-    /// called off, lest it finish at a time when nobody expects it.
     pub fn confirm(&self, procs: &Procs, age: Duration) -> Option<bool> {
-        let events = text(self.dir.join("cgroup.events")).unwrap_or_default();
-        let frozen = events.lines().any(|line| line == "frozen 1");
-        if !frozen && age < FREEZE_PATIENCE.max(TIME_SLICE * procs.runnable()) {
-            return None;
-        }
-        if !frozen && self.set(false).is_ok() {
-            tracing::warn!("{} did not freeze in time, so it was thawed", self.dir.display());
-        }
-        Some(frozen)
+        cgroups::confirm_freeze(procs, &self.dir, age)
     }
 
     fn listed(&self) -> Vec<i32> {
-        numbers(&text(self.dir.join("cgroup.procs")).unwrap_or_default()).collect()
+        cgroups::listed(&self.dir)
     }
 
     /// The processes in it, the keeper among them.
@@ -133,29 +111,26 @@ impl Freezer {
 
     /// CPU time used since the last call.
     pub fn take_cpu(&mut self) -> Duration {
-        let stat = text(self.dir.join("cpu.stat")).unwrap_or_default();
-        let usage = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());
-        let now = usage.map_or(self.cpu, Duration::from_micros);
-        now.saturating_sub(std::mem::replace(&mut self.cpu, now))
+        cgroups::take_cpu(&self.dir, &mut self.cpu)
     }
 
     pub fn release(&self, log: &mut UndoLog) {
         match thaw(&self.dir).and_then(|()| dissolve(&self.dir)) {
             Ok(_) => log.settle(&[Change::Cgroup(self.dir.clone())]),
-            Err(error) => tracing::warn!("cannot remove {}: {error}", self.dir.display()),
+            Err(error) => {
+                log.failures += 1;
+                tracing::warn!("cannot remove {}: {error}", self.dir.display());
+            }
         }
     }
 }
 
 fn is_ours(dir: &Path) -> bool {
-    dir.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX))
+    cgroups::name(dir).starts_with(PREFIX)
 }
 
 pub(crate) fn thaw(dir: &Path) -> io::Result<()> {
-    match is_ours(dir).then(|| write(dir, "cgroup.freeze", 0)) {
-        Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Ok(()),
-    }
+    if is_ours(dir) { cgroups::thaw(dir) } else { Ok(()) }
 }
 
 /// Moves its processes back to its parent and removes it. Returns whether it did. A cgroup in
@@ -166,43 +141,18 @@ pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
     };
     let began = Instant::now();
     loop {
-        for pid in numbers(&text(dir.join("cgroup.procs")).unwrap_or_default()) {
+        for pid in cgroups::listed(dir) {
             // A process that has just exited cannot be moved, and need not be.
             let _ = write(parent, "cgroup.procs", pid);
         }
         let Err(error) = fs::remove_dir(dir) else { return Ok(true) };
-        if fs::read_dir(dir)?.flatten().any(|entry| entry.path().is_dir()) {
+        // systemd removes a scope, and all in it, as soon as that is empty.
+        if !dir.exists() || cgroups::walk(dir, |_| false).len() > 1 {
             return Ok(false);
         }
         if began.elapsed() > REMOVAL_PATIENCE {
             return Err(error);
         }
         std::thread::sleep(Duration::from_micros(500));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// On plain files that stand in for a cgroup: no test can safely make a task unfreezable.
-    #[test]
-    fn a_freeze_that_does_not_finish_is_called_off() {
-        let dir = tempfile::tempdir().unwrap();
-        let root = Process::open(std::process::id() as i32).unwrap();
-        let freezer =
-            Freezer { dir: dir.path().into(), root, root_is_keeper: false, cpu: Duration::ZERO };
-        for (events, age, held, left) in [
-            ("frozen 1", FREEZE_PATIENCE, Some(true), "1"),
-            ("frozen 0", FREEZE_PATIENCE / 2, None, "1"),
-            ("frozen 0", FREEZE_PATIENCE, Some(false), "0"),
-        ] {
-            fs::write(dir.path().join("cgroup.freeze"), "0").unwrap();
-            fs::write(dir.path().join("cgroup.events"), format!("populated 1\n{events}\n"))
-                .unwrap();
-            freezer.set(true).unwrap();
-            assert_eq!(freezer.confirm(&Procs::new(dir.path()), age), held);
-            assert_eq!(fs::read_to_string(dir.path().join("cgroup.freeze")).unwrap(), left);
-        }
     }
 }

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 
 use engine::{CpuSet, Move, Reading};
 
-use crate::affinity;
 use crate::family::Family;
+use crate::foreign::Foreign;
 use crate::freezer::Freezer;
 use crate::process::Identity;
 use crate::procs::Procs;
 use crate::stops::Stops;
 use crate::undo::{Change, UndoLog};
+use crate::{Root, affinity};
 
 /// Threads are looked at this often even when nothing asks for it.
 const THREADS_EVERY: Duration = Duration::from_secs(4);
@@ -28,6 +29,7 @@ pub(crate) struct Group {
     pub name: String,
     pub family: Family,
     pub freezers: Vec<Freezer>,
+    pub foreigns: Vec<Foreign>,
     pub paused_at: Option<Instant>,
     /// Busiest first, as of the last look.
     pub threads: Vec<i32>,
@@ -49,6 +51,7 @@ impl Group {
             name: name.to_owned(),
             family: Family::default(),
             freezers: Vec::new(),
+            foreigns: Vec::new(),
             paused_at: None,
             threads: Vec::new(),
             stops: Stops::default(),
@@ -65,7 +68,35 @@ impl Group {
     pub fn all_pids(&self) -> Vec<i32> {
         let mut pids = self.family.live();
         pids.extend(self.freezers.iter().flat_map(Freezer::pids));
+        pids.extend(self.foreigns.iter().filter(|f| f.freezes()).flat_map(Foreign::pids));
         pids
+    }
+
+    /// The processes to register for the same group again, its registered cgroups apart.
+    pub fn roots(&self, procs: &Procs) -> Vec<Root> {
+        let root = |pid, keeper, start| Root { pid, keeper, start: Some(start) };
+        let tops = self.family.tops();
+        let mut roots: Vec<Root> =
+            tops.map(|top| root(top.identity.pid, top.keeper, top.identity.start)).collect();
+        for freezer in &self.freezers {
+            let (pids, keeper) = match freezer.root.has_ended() {
+                false => (vec![freezer.root.pid()], freezer.root_is_keeper),
+                true => (freezer.pids(), false),
+            };
+            let stats = pids.into_iter().filter_map(|pid| procs.stat(pid));
+            roots.extend(stats.map(|stat| root(stat.pid, keeper, stat.starttime)));
+        }
+        roots
+    }
+
+    /// Takes in the newcomers to those of its cgroups that are paused by signals.
+    pub fn gather(&mut self, procs: &Procs) -> io::Result<()> {
+        let pids = self.foreigns.iter().filter(|f| !f.freezes()).flat_map(Foreign::pids);
+        pids.into_iter().try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))
+    }
+
+    pub fn is_frozen_to_pause(&self) -> bool {
+        !self.freezers.is_empty() || self.foreigns.iter().any(Foreign::freezes)
     }
 
     /// Its live processes, ascending, without the keepers.
@@ -83,7 +114,11 @@ impl Group {
     pub fn prune(&mut self, log: &mut UndoLog) -> bool {
         let empty = |freezer: &mut Freezer| freezer.root.has_ended() && freezer.pids().is_empty();
         self.freezers.extract_if(.., empty).for_each(|freezer| freezer.release(log));
-        !self.freezers.is_empty() || self.family.members.values().any(|m| !m.process.has_ended())
+        // An empty cgroup may fill again, so it is dropped only once it is thawed.
+        self.foreigns.retain_mut(|foreign| foreign.is_populated() || foreign.thaw(log).is_err());
+        !self.freezers.is_empty()
+            || !self.foreigns.is_empty()
+            || self.family.members.values().any(|member| !member.process.has_ended())
     }
 
     pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
@@ -92,21 +127,26 @@ impl Group {
             log.check()?;
         }
         self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
+        self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))?;
+        self.gather(procs)?;
         self.stops.pause(procs, &self.family, log)
     }
 
     pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
-        let thawed: Vec<_> = self.freezers.iter().map(Freezer::thaw).collect();
+        let mut thawed: Vec<_> = self.freezers.iter().map(Freezer::thaw).collect();
+        thawed.extend(self.foreigns.iter_mut().map(|foreign| foreign.thaw(log)));
         // Until every thaw has worked it is still paused, and the next plan tries again.
+        log.failures += thawed.iter().filter(|thaw| thaw.is_err()).count() as u64;
         self.paused_at.take_if(|_| thawed.iter().all(Result::is_ok));
         self.stops.resume(procs, &self.family, log)?;
         thawed.into_iter().collect()
     }
 
-    pub fn confirm(&mut self, procs: &Procs) -> Option<bool> {
+    pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog) -> Option<bool> {
         let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
-        let frozen: Option<Vec<bool>> =
-            self.freezers.iter().map(|freezer| freezer.confirm(procs, age)).collect();
+        let ours = self.freezers.iter().map(|freezer| freezer.confirm(procs, age));
+        let theirs = self.foreigns.iter_mut().map(|foreign| foreign.confirm(procs, log, age));
+        let frozen: Option<Vec<bool>> = ours.chain(theirs).collect();
         Some(!frozen?.contains(&false) && self.stops.confirm(procs, &self.family))
     }
 
@@ -156,6 +196,7 @@ impl Group {
         let mut reading = Reading::default();
         reading.cpu = self.family.take_cpu(procs);
         reading.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
+        reading.cpu += self.foreigns.iter_mut().map(Foreign::take_cpu).sum();
         self.unlooked_cpu = self
             .unlooked_cpu
             .filter(|before| plain || (closely && before.is_zero()))

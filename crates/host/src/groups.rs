@@ -1,22 +1,24 @@
 //! All the registered groups: admits them, follows their forks, reads them, and applies a plan.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::rc::Rc;
 
 use engine::{GroupId, Plan, Reading};
 use rustix::event::{Timespec, epoll};
 
-use crate::admission::{Admitted, admit, descriptor_hint};
+use crate::admission::{Admitted, Door, descriptor_hint};
+use crate::foreign::{Foreign, Writes};
 use crate::forks::Forks;
 use crate::freezer::{self, Freezer};
 use crate::group::Group;
 use crate::process::Process;
 use crate::procs::Procs;
 use crate::undo::UndoLog;
-use crate::{Gate, Lock, Refusal, Root, UndoError, claim};
+use crate::{Gate, Lock, Match, Refusal, Root, Target, UndoError, cgroups, claim};
 
 /// The registered groups, and every change that has been made to them.
 #[derive(Debug)]
@@ -27,6 +29,8 @@ pub struct Host {
     groups: BTreeMap<GroupId, Group>,
     /// Opened with the first group that needs it.
     forks: Option<io::Result<Forks>>,
+    /// Opened with the first cgroup that needs it.
+    writes: Option<Rc<Writes>>,
     /// An epoll set of the pidfds whose exit may end a group.
     exits: OwnedFd,
     /// This process, and its guardian.
@@ -59,6 +63,7 @@ impl Host {
             gate,
             groups: BTreeMap::new(),
             forks: None,
+            writes: None,
             protected: vec![std::process::id() as i32],
             faults: Vec::new(),
         })
@@ -69,36 +74,68 @@ impl Host {
         self.protected = vec![std::process::id() as i32, pid];
     }
 
-    /// Makes a group or adds to it: all of `roots`, or on a refusal none. Returns the uid that
-    /// owns the first root, and warnings for the user.
+    /// Chooses the gate for what is registered from now on.
+    pub fn set_gate(&mut self, gate: Gate) {
+        self.gate = gate;
+    }
+
+    /// Makes a group or adds to it: all of `targets`, or on a refusal none. `user` is the ordinary
+    /// user who asks. Returns the uid that owns the first target, and warnings for the user.
     pub fn register(
         &mut self,
         id: GroupId,
         name: &str,
-        roots: &[Root],
+        targets: &[Target],
+        user: Option<u32>,
     ) -> Result<(u32, Vec<String>), Refusal> {
         self.follow_forks();
         let ids: Vec<GroupId> = self.groups.keys().copied().collect();
         ids.into_iter().for_each(|id| self.update(id));
-        let mut owners = BTreeMap::new();
+        let mut taken = BTreeMap::new();
         for (_, group) in self.groups.iter().filter(|(other, _)| **other != id) {
-            owners.extend(group.all_pids().into_iter().map(|pid| (pid, group.name.clone())));
+            taken.extend(group.all_pids().into_iter().map(|pid| (pid, group.name.clone())));
         }
-        let rival = |pid| owners.get(&pid).cloned();
-        let admitted =
-            roots.iter().map(|&root| admit(&self.procs, self.gate, root, &self.protected, rival));
-        let admitted: Vec<Admitted> = admitted.collect::<Result<_, _>>()?;
-        let owner = admitted.first().map_or(0, |first| first.owner);
+        let us = rustix::process::geteuid();
+        let user = user.or((!us.is_root()).then_some(us.as_raw()));
+        let (procs, protected) = (&self.procs, &self.protected);
+        let door = Door { procs, gate: self.gate, user, protected, taken: &taken };
+        let (mut new, mut admitted, mut owners) = (Group::new(name), Vec::new(), Vec::new());
+        let mut held = self.groups.get(&id).map(Group::all_pids).unwrap_or_default();
+        for target in targets {
+            match target {
+                Target::Process(root) => {
+                    let one = door.admit(*root)?;
+                    owners.push(one.owner);
+                    admitted.push(one);
+                    new.family.user = user;
+                }
+                Target::Cgroup { dir, container } => {
+                    let (owner, freezes) = door.admit_cgroup(dir, *container)?;
+                    let failed = |error: io::Error| Refusal::Cgroup(dir.clone(), error.to_string());
+                    if freezes && cgroups::processes(dir).iter().any(|pid| held.contains(pid)) {
+                        return Err(failed(io::Error::other(
+                            "part of it is in this group already",
+                        )));
+                    }
+                    if freezes && self.writes.is_none() {
+                        self.writes = Some(Rc::new(Writes::open().map_err(failed)?));
+                    }
+                    let writes = self.writes.clone().filter(|_| freezes);
+                    new.foreigns.push(Foreign::new(dir, writes).map_err(failed)?);
+                    new.gather(procs).map_err(failed)?;
+                    owners.push(owner);
+                }
+            }
+        }
 
         // Listen before looking, so that no fork falls between the two.
-        if admitted.iter().any(|admitted| !admitted.freezer) {
+        if admitted.iter().any(|admitted| !admitted.freezer) || !new.family.members.is_empty() {
             self.forks.get_or_insert_with(Forks::open);
         }
-        let mut held = self.groups.get(&id).map(Group::all_pids).unwrap_or_default();
-        let (mut new, mut warnings) = (Group::new(name), Vec::new());
+        let mut warnings = Vec::new();
         for admitted in admitted {
-            let pid = admitted.root.pid;
-            if held.contains(&pid) {
+            held.extend(new.all_pids());
+            if held.contains(&admitted.root.pid) {
                 continue;
             }
             held.extend(&self.protected);
@@ -109,19 +146,55 @@ impl Host {
                     return Err(refusal);
                 }
             }
-            held.extend(new.all_pids());
         }
         new.begin(&self.procs);
         new.freezers.iter().for_each(|freezer| watch(&self.exits, &freezer.root, id));
         match self.groups.get_mut(&id) {
             Some(group) => {
+                group.family.user = group.family.user.or(new.family.user);
                 group.family.members.append(&mut new.family.members);
                 group.freezers.append(&mut new.freezers);
+                group.foreigns.append(&mut new.foreigns);
             }
             None => drop(self.groups.insert(id, new)),
         }
         self.search(id);
-        Ok((owner, warnings))
+        Ok((owners.first().copied().unwrap_or(0), warnings))
+    }
+
+    /// Drops the matches that some group holds already.
+    pub fn keep_new(&self, matches: &mut Vec<Match>) {
+        let held = std::cell::LazyCell::new(|| {
+            self.groups.values().flat_map(Group::all_pids).collect::<BTreeSet<i32>>()
+        });
+        let foreigns = || self.groups.values().flat_map(|group| &group.foreigns);
+        matches.retain(|found| match &found.target {
+            Target::Process(root) => !held.contains(&root.pid),
+            Target::Cgroup { dir, .. } => {
+                !foreigns().any(|f| dir.starts_with(&f.dir) && f.exists())
+            }
+        });
+    }
+
+    /// Whether a process or a cgroup has gone since it was found.
+    pub fn has_ended(&self, target: &Target) -> bool {
+        match target {
+            Target::Process(root) => self.procs.stat(root.pid).is_none_or(|stat| stat.state == 'Z'),
+            Target::Cgroup { dir, .. } => !cgroups::is(dir, "populated"),
+        }
+    }
+
+    /// The processes that have begun a new program since the last call. `None` if that is not
+    /// known: on the first call, and where the kernel does not tell us. Unless they are `wanted`,
+    /// they are no longer followed.
+    pub fn take_execs(&mut self, wanted: bool) -> Option<Vec<i32>> {
+        if wanted {
+            self.forks.get_or_insert_with(Forks::open);
+        }
+        self.follow_forks();
+        let forks = self.forks.as_mut()?.as_mut().ok()?;
+        let execs = std::mem::replace(&mut forks.execs, wanted.then(BTreeSet::new));
+        Some(execs?.into_iter().collect())
     }
 
     fn take_hold(
@@ -130,7 +203,7 @@ impl Host {
         admitted: Admitted,
         except: &[i32],
     ) -> Result<Option<String>, Refusal> {
-        let Admitted { process, root: Root { pid, keeper }, freezer, mut risk, .. } = admitted;
+        let Admitted { process, root: Root { pid, keeper, .. }, freezer, mut risk, .. } = admitted;
         let mut loose = vec![pid];
         if freezer {
             match Freezer::enclose(&self.procs, &mut self.log, process, keeper, except) {
@@ -158,7 +231,7 @@ impl Host {
         if let Some(group) = self.groups.remove(&id) {
             group.release(&self.procs, &mut self.log);
         }
-        if self.groups.is_empty() {
+        if self.groups.is_empty() && !matches!(&self.forks, Some(Ok(f)) if f.execs.is_some()) {
             self.forks = None;
         }
     }
@@ -203,18 +276,19 @@ impl Host {
 
     /// Claims and watches the members whose parent is not one.
     fn claim_tops(&mut self, id: GroupId) {
-        let Some(members) = self.groups.get_mut(&id).map(|g| &mut g.family.members) else { return };
-        let tops =
-            members.values().filter(|m| m.claim.is_none() && !members.contains_key(&m.parent));
+        let Some(family) = self.groups.get_mut(&id).map(|g| &mut g.family) else { return };
+        let tops = family.tops().filter(|member| member.claim.is_none());
         for pid in tops.map(|member| member.identity.pid).collect::<Vec<_>>() {
-            members.entry(pid).and_modify(|member| {
-                member.claim = claim::take(member.identity).ok();
+            family.members.entry(pid).and_modify(|member| {
+                member.claim = claim::take(claim::Subject::Process(member.identity)).ok();
                 watch(&self.exits, &member.process, id);
             });
         }
     }
 
     fn update(&mut self, id: GroupId) {
+        // Should this fail, so will the next pause, which reports it.
+        let _ = self.groups.get_mut(&id).map(|group| group.gather(&self.procs));
         match self.forks {
             Some(Ok(_)) => self.claim_tops(id),
             _ => self.search(id),
@@ -235,12 +309,27 @@ impl Host {
 
     /// Whether a pause is holding. `None` if there is none, or it is too young to tell.
     pub fn confirm(&mut self, id: GroupId) -> Option<bool> {
-        self.groups.get_mut(&id)?.confirm(&self.procs)
+        self.groups.get_mut(&id)?.confirm(&self.procs, &mut self.log)
     }
 
     /// A group's live processes, ascending.
     pub fn pids(&self, id: GroupId) -> Vec<i32> {
         self.groups.get(&id).map(Group::pids).unwrap_or_default()
+    }
+
+    /// The processes to register for the same group again. Its registered cgroups are left out.
+    pub fn roots(&self, id: GroupId) -> Vec<Root> {
+        self.groups.get(&id).map(|group| group.roots(&self.procs)).unwrap_or_default()
+    }
+
+    /// What a process calls itself, which may be any text.
+    pub fn process_name(&self, pid: i32) -> Option<String> {
+        self.procs.name(pid)
+    }
+
+    /// How often resuming a process, or thawing or removing a cgroup, has failed.
+    pub fn restore_failures(&self) -> u64 {
+        self.log.failures
     }
 
     /// A group's threads, busiest first, as of the last close reading.
@@ -250,7 +339,7 @@ impl Host {
 
     /// `freezer`, `signal`, or `mixed`.
     pub fn gate(&self, id: GroupId) -> &'static str {
-        match self.groups.get(&id).map(|g| (g.freezers.is_empty(), g.family.members.is_empty())) {
+        match self.groups.get(&id).map(|g| (!g.is_frozen_to_pause(), g.family.members.is_empty())) {
             Some((false, true)) => "freezer",
             Some((false, false)) => "mixed",
             _ => "signal",

@@ -3,8 +3,12 @@
 
 mod admission;
 mod affinity;
+mod cgroups;
 mod claim;
+mod containers;
 mod family;
+mod finder;
+mod foreign;
 mod forks;
 mod freezer;
 mod group;
@@ -12,11 +16,14 @@ mod groups;
 mod machine;
 mod process;
 mod procs;
+mod scope;
 mod stops;
 mod undo;
 
-pub use admission::{Gate, Refusal, Root, is_orphaned};
+pub use admission::{Gate, Refusal, Root, Target, is_orphaned};
+pub use finder::{Finder, Kind, Match, Selector};
 pub use groups::{Host, controls};
 pub use machine::{IdleClock, Memory, cpus, memory, prepare_daemon};
 pub use process::Process;
-pub use undo::{Lock, Restored, UndoError, restore};
+pub use scope::enter_scope;
+pub use undo::{Lock, Restored, UndoError, boot_id, restore};

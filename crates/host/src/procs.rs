@@ -59,6 +59,11 @@ pub(crate) fn numbers(text: &str) -> impl Iterator<Item = i32> + '_ {
     text.split_ascii_whitespace().filter_map(|word| word.parse().ok())
 }
 
+fn numbered(dir: &Path) -> Vec<i32> {
+    let entries = fs::read_dir(dir).into_iter().flatten();
+    entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
+}
+
 impl Procs {
     pub fn new(root: &Path) -> Self {
         Self(root.into())
@@ -100,9 +105,24 @@ impl Procs {
         text(self.0.join("loadavg")).and_then(count).unwrap_or(0)
     }
 
+    pub fn all(&self) -> Vec<i32> {
+        numbered(&self.0)
+    }
+
     pub fn threads(&self, pid: i32) -> Vec<i32> {
-        let entries = fs::read_dir(self.0.join(format!("{pid}/task"))).into_iter().flatten();
-        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
+        numbered(&self.0.join(format!("{pid}/task")))
+    }
+
+    /// What it calls itself, which may be any text.
+    pub fn name(&self, pid: i32) -> Option<String> {
+        self.file(pid, "comm")?.strip_suffix('\n').map(str::to_owned)
+    }
+
+    /// The path that its program had, even if an upgrade has since replaced the file.
+    pub fn program(&self, pid: i32) -> Option<PathBuf> {
+        let path = fs::read_link(self.0.join(format!("{pid}/exe"))).ok()?;
+        let replaced = path.to_str().and_then(|path| path.strip_suffix(" (deleted)"));
+        Some(replaced.map_or_else(|| path.clone(), PathBuf::from))
     }
 
     /// The children of all its threads.
@@ -142,7 +162,7 @@ impl Procs {
         let files: Vec<PathBuf> = fds.filter_map(|fd| fs::read_link(fd.path()).ok()).collect();
         let holds =
             |prefix: &str| files.iter().any(|file| file.to_string_lossy().starts_with(prefix));
-        let qemu = self.file(pid, "comm").is_some_and(|name| name.starts_with("qemu-system"));
+        let qemu = self.name(pid).is_some_and(|name| name.starts_with("qemu-system"));
         (
             ["/dev/nvidia", "/dev/dri/", "/dev/kfd"].into_iter().any(holds),
             qemu || holds("anon_inode:kvm-vm"),
@@ -156,6 +176,11 @@ impl Procs {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             controllers.split(',').any(|name| name == controller).then_some(path)
         })?;
+        self.cgroup_dir(controller, path)
+    }
+
+    /// Where a cgroup's path, as procfs gives it, is mounted.
+    pub fn cgroup_dir(&self, controller: &str, path: &str) -> Option<PathBuf> {
         let ourselves = procfs::process::Process::new_with_root(self.0.join("self")).ok()?;
         ourselves.mountinfo().ok()?.into_iter().find_map(|mount| {
             let serves = match controller {

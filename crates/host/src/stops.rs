@@ -86,6 +86,10 @@ impl Stops {
         if let Some((pid, _)) = targets.iter().find(|(_, status)| status.traced) {
             return Err(io::Error::other(format!("a debugger is attached to process {pid}")));
         }
+        let anothers = |status: &Status| family.user.is_some_and(|uid| uid != status.real_uid);
+        if let Some((pid, _)) = targets.iter().find(|(_, status)| anothers(status)) {
+            return Err(io::Error::other(format!("process {pid} now belongs to another user")));
+        }
         let parents: BTreeSet<i32> = targets.values().map(|status| status.parent).collect();
         targets.retain(|pid, status| {
             !(status.is_stopped()
@@ -167,7 +171,7 @@ impl Stops {
         let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
         let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
         changes.reverse();
-        let mut supervisor_followed = false;
+        let (logged, mut supervisor_followed) = (changes.len(), false);
         changes.retain(|change| {
             let lifted = match change {
                 Change::Stop(who) => match family.members.get(&who.pid) {
@@ -195,6 +199,7 @@ impl Stops {
             lifted.map_err(|error| outcome = Err(error)).is_ok()
         });
         self.calm.retain(|who| family.members.values().any(|member| member.parent == who.pid));
+        log.failures += (logged - changes.len()) as u64;
         log.settle(&changes);
         outcome
     }

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::process::{Identity, Process};
 use crate::procs::{Procs, text};
-use crate::{affinity, freezer, stops};
+use crate::{affinity, foreign, freezer, stops};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const LOG: &str = "undo.jsonl";
 /// The log is rewritten with only its open changes once it has grown by this much.
 const SLACK: usize = 64 * 1024;
@@ -33,6 +33,8 @@ pub(crate) enum Change {
     Echo(Identity),
     /// We made this cgroup, moved processes into it from its parent, and may have frozen it.
     Cgroup(PathBuf),
+    /// We froze someone else's cgroup, which has this inode. Since version 2.
+    Freeze(PathBuf, u64),
     /// We moved this process's threads to other CPUs.
     Affinity(Identity, Move),
 }
@@ -111,10 +113,13 @@ pub(crate) struct UndoLog {
     file: Option<File>,
     appended: usize,
     open: Vec<Change>,
+    /// Attempts to undo a change that have failed.
+    pub failures: u64,
 }
 
-fn boot_id(procs: &Procs) -> String {
-    text(procs.root().join("sys/kernel/random/boot_id")).unwrap_or_default().trim().to_owned()
+/// Names this boot. A PID and a start time mean nothing in another.
+pub fn boot_id(proc_root: &Path) -> String {
+    text(proc_root.join("sys/kernel/random/boot_id")).unwrap_or_default().trim().to_owned()
 }
 
 fn lines(changes: &[Change], line: fn(Change) -> Line) -> io::Result<String> {
@@ -126,10 +131,18 @@ impl UndoLog {
     pub fn create(procs: &Procs, lock: &Lock) -> Result<Self, UndoError> {
         let path = lock.dir.join(LOG);
         let begin = || {
-            let header =
-                serde_json::to_string(&Header { version: VERSION, boot_id: boot_id(procs) })?;
-            let mut log =
-                Self { path: path.clone(), header, file: None, appended: 0, open: vec![] };
+            let header = serde_json::to_string(&Header {
+                version: VERSION,
+                boot_id: boot_id(procs.root()),
+            })?;
+            let mut log = Self {
+                path: path.clone(),
+                header,
+                file: None,
+                appended: 0,
+                open: vec![],
+                failures: 0,
+            };
             fs::write(lock.dir.join("pid"), format!("{}\n", std::process::id()))?;
             log.rewrite().map(|()| log)
         };
@@ -196,7 +209,7 @@ fn strike(open: &mut Vec<Change>, change: &Change) {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Restored {
-    /// Processes sent SIGCONT.
+    /// Processes sent SIGCONT, and registered cgroups thawed.
     pub resumed: usize,
     /// Cgroups thawed and removed.
     pub cgroups: usize,
@@ -227,7 +240,7 @@ fn read(procs: &Procs, path: &Path) -> Result<Vec<Change>, UndoError> {
             (_, Ok(header)) if header.version > VERSION => {
                 return Err(UndoError::Version(path.into(), header.version));
             }
-            (_, Ok(header)) if header.boot_id != boot_id(procs) => break,
+            (_, Ok(header)) if header.boot_id != boot_id(procs.root()) => break,
             _ => {}
         }
     }
@@ -253,6 +266,7 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
             Change::Stop(who) => with(who, &|process| stops::lift(&procs, process)),
             Change::Echo(who) => with(who, &|process| stops::lift_echo(&procs, process)),
             Change::Cgroup(dir) => freezer::thaw(dir).map(|()| false),
+            Change::Freeze(dir, inode) => foreign::thaw(dir, *inode),
             Change::Affinity(..) => continue,
         };
         tally(&mut restored.resumed, change, outcome);
@@ -264,7 +278,7 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
                 let back = |process: &Process| affinity::undo(&procs, process.pid(), moved);
                 tally(&mut restored.affinities, change, with(who, &back));
             }
-            Change::Stop(_) | Change::Echo(_) => {}
+            Change::Stop(_) | Change::Echo(_) | Change::Freeze(..) => {}
         }
     }
     if !failures.is_empty() {

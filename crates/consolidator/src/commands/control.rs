@@ -1,12 +1,16 @@
-//! `register`, `unregister`, `off`, `on` and `restore`.
+//! `register`, `unregister`, `off`, `on`, `restore` and `check-config`.
+
+use std::path::PathBuf;
 
 use host::Restored;
 
 use crate::cli::{Format, GroupArgs, RegisterArgs};
 use crate::client::Client;
+use crate::config::{Config, SYSTEM_FILE};
 use crate::input::bad;
-use crate::output::{report, warn};
+use crate::output::{report, tame, warn};
 use crate::protocol::{Registration, Request};
+use crate::rule::Rule;
 use crate::runtime;
 
 /// A checked registration, as yet without processes.
@@ -28,30 +32,71 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
     Ok(registration)
 }
 
-/// Registers with this user's daemon, and passes its warnings on.
-pub fn submit(registration: Registration) -> anyhow::Result<Client> {
+/// Registers with the shared daemon, and passes its warnings on.
+pub fn submit(request: Request) -> anyhow::Result<Client> {
     let mut client = Client::shared()?;
-    client.ask::<Vec<String>>(Request::Register(registration))?.into_iter().for_each(warn);
+    client.ask::<Vec<String>>(request)?.into_iter().for_each(warn);
     Ok(client)
 }
 
 pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
-    submit(Registration { pids: args.pid.clone(), ..registration(&args.group)? }).map(drop)
+    let options = registration(&args.group)?;
+    if !args.pid.is_empty() {
+        return submit(Request::Register(Registration { pids: args.pid.clone(), ..options }))
+            .map(drop);
+    }
+    let Registration { name, weight, max_pause, never_pause, progress_file, .. } = options;
+    // The daemon has another working directory.
+    let absolute = |exe: &String| match exe.contains('/') {
+        true => std::fs::canonicalize(exe)
+            .or_else(|_| std::path::absolute(exe))
+            .map(|path| path.display().to_string()),
+        false => Ok(exe.clone()),
+    };
+    let relative = |exe: &&String| !exe.starts_with('/');
+    let exe = args.exe.as_ref().filter(relative).map(absolute).transpose().map_err(bad)?;
+    let rule = Rule {
+        name,
+        cgroup: args.cgroup.clone(),
+        unit: args.unit.clone(),
+        exe: exe.or_else(|| args.exe.clone()),
+        container: args.container.clone(),
+        each: args.each,
+        weight,
+        max_pause,
+        never_pause,
+        progress_file,
+    };
+    rule.check().map_err(bad)?;
+    submit(Request::Rule(rule)).map(drop)
 }
 
 pub fn unregister(name: String) -> anyhow::Result<()> {
-    let mut outcome = Ok(());
+    let mut first_error = None;
     for mut client in Client::all()? {
-        outcome = client.ask(Request::Unregister { name: name.clone() });
-        if outcome.is_ok() {
-            break;
+        match client.ask(Request::Unregister { name: name.clone() }) {
+            Ok(()) => return Ok(()),
+            Err(error) => drop(first_error.get_or_insert(error)),
         }
     }
-    outcome
+    first_error.map_or(Ok(()), Err)
 }
 
+/// Tells every daemon, whatever one of them answers.
 pub fn enable(enabled: bool) -> anyhow::Result<()> {
-    Client::all()?.iter_mut().try_for_each(|client| client.ask(Request::Enable { enabled }))
+    let tell = |mut client: Client| client.ask::<()>(Request::Enable { enabled });
+    Client::all()?.into_iter().map(tell).fold(Ok(()), Result::and)
+}
+
+pub fn check_config(file: Option<PathBuf>, format: Format) -> anyhow::Result<()> {
+    let file = file.unwrap_or_else(|| SYSTEM_FILE.into());
+    report(format, &Config::load(&file)?, |config| {
+        format!(
+            "{} is valid, and has {} rules",
+            tame(&file.display().to_string()),
+            config.rules.len()
+        )
+    })
 }
 
 pub fn restore(format: Format) -> anyhow::Result<()> {

@@ -79,7 +79,7 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         check(
             "freezer gate",
             freezer.map(|()| "cgroup v2"),
-            "Signals are used; run as root, or under `systemd-run --user --scope -p Delegate=yes`",
+            "Signals are used; run as root, or log in where systemd gives you a user manager",
         ),
         check(
             "process tree",

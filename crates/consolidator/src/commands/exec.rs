@@ -22,10 +22,14 @@ use crate::witness::Witness;
 pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registration = control::registration(&args.group)?;
     let mut keeper = Keeper::spawn(&args.command, true)?;
-    let mut client =
-        control::submit(Registration { pids: vec![keeper.pid()], keepers: true, ..registration })
-            .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
-            .ok();
+    let mut client = control::submit(Request::Register(Registration {
+        pids: vec![keeper.pid()],
+        keepers: true,
+        ..registration
+    }))
+    .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
+    .ok();
+    let dir = client.as_ref().map(|client| client.dir.clone());
     let signals = Signals::catch(&RELAYED)?;
     let mut witness = Witness::spawn().ok();
     keeper.go();
@@ -53,6 +57,8 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
                 continue;
             }
         };
+        // A daemon that has been restarted has the group again.
+        client = client.or_else(|| Client::connect(dir.as_ref()?).ok());
         let mut hold = |held| {
             let request = Request::Hold { names: vec![args.group.name.clone()], held };
             // Without a daemon nothing is paused, so there is nothing to hold.

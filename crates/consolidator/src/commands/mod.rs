@@ -4,6 +4,7 @@ pub mod control;
 pub mod demo;
 pub mod doctor;
 pub mod exec;
+pub mod manuals;
 pub mod offline;
 pub mod reports;
 pub mod workload;

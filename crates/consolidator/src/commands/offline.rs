@@ -67,8 +67,7 @@ pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
     };
     report(format, &replay, |replay| {
         let line = |made: &Decision| {
-            let phase = format!("{:?}", made.phase).to_lowercase();
-            row![format!("{:8.2} s", made.at_s), phase, render::schedule(&made.schedule)]
+            row![format!("{:8.2} s", made.at_s), made.phase, render::schedule(&made.schedule)]
         };
         let verdict = if replay.identical {
             "every plan equals the recorded one"

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use engine::{GroupId, Machine, Meter, Sample};
+use engine::{GroupId, Machine, Meter, Sample, Watts};
 use host::{Host, IdleClock};
 use pmu::{Energy, Sampler, Scope, Target};
 
@@ -12,11 +12,15 @@ use crate::{proc_root, sys_root};
 
 /// How often the machine is checked for hotplug, or a new quota.
 const MACHINE_EVERY: Duration = Duration::from_secs(10);
+/// In seconds.
+const POWER_MEMORY: f64 = 2.0;
 
 pub struct Instruments {
     pub machine: Machine,
     /// Why speeds cannot be measured, with the remedy.
     pub blind: Option<String>,
+    /// Over the last few seconds.
+    pub power: Option<Watts>,
     sampler: Option<Sampler>,
     sampling: bool,
     period: Duration,
@@ -48,6 +52,7 @@ impl Instruments {
         Ok(Self {
             machine: Machine { cpus, capacity, profiles: sampler.is_some() },
             blind,
+            power: None,
             sampler,
             sampling: false,
             period: config.sample_period,
@@ -111,6 +116,11 @@ impl Instruments {
         sample.busy =
             idle.map(|idle| (sample.length * self.machine.cpus.len() as u32).saturating_sub(idle));
         sample.energy = self.energy.as_mut().and_then(|energy| energy.take().ok());
+        let seconds = sample.length.as_secs_f64();
+        self.power = sample.energy.map(|energy| {
+            let usual = self.power.map_or(energy.0 / seconds, |power| power.0);
+            Watts((usual * POWER_MEMORY + energy.0) / (POWER_MEMORY + seconds))
+        });
         if let Some(sampler) = self.sampler.as_mut().filter(|_| std::mem::take(&mut self.sampling))
         {
             for (id, profile) in sampler.finish() {

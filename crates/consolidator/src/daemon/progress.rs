@@ -2,7 +2,8 @@
 //! rewrites or appends to.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,21 +13,28 @@ const ATTEMPTS: u32 = 3;
 
 pub struct Progress {
     pub path: PathBuf,
+    /// The ordinary user who named it, whose file it must be.
+    user: Option<u32>,
     last: Option<f64>,
     /// Whether it has ever held a number.
     pub seen: bool,
 }
 
 impl Progress {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path, last: None, seen: false }
+    pub fn new(path: PathBuf, user: Option<u32>) -> Self {
+        Self { path, user, last: None, seen: false }
     }
 
     fn read(&self) -> Option<f64> {
-        // Opening a FIFO must not block the loop.
-        let file =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path).ok()?;
-        let size = file.metadata().ok().filter(|metadata| metadata.is_file())?.len();
+        // It is looked at before it is opened: opening a FIFO blocks, and opening a device acts.
+        let place = File::options().read(true).custom_flags(libc::O_PATH).open(&self.path).ok()?;
+        let fit = |file: &std::fs::Metadata| {
+            file.is_file() && self.user.is_none_or(|uid| uid == file.uid())
+        };
+        let size = place.metadata().ok().filter(fit)?.len();
+        let same = crate::proc_root().join(format!("self/fd/{}", place.as_raw_fd()));
+        // Without O_NONBLOCK, a lease on the file would hold the open up.
+        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(same).ok()?;
         let mut tail = [0; TAIL as usize];
         let read = file.read_at(&mut tail, size.saturating_sub(TAIL)).ok()?;
         let text = String::from_utf8_lossy(&tail[..read]);
@@ -56,7 +64,7 @@ mod tests {
     #[test]
     fn counts_are_read_as_jobs_write_them_and_gaps_are_not_zeros() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let mut progress = Progress::new(file.path().into());
+        let mut progress = Progress::new(file.path().into(), None);
         let appended = "7\n".repeat(500) + "40.5\r\n\r\n";
         let steps = [
             ("\u{feff}10\n", None),

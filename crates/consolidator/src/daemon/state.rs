@@ -7,13 +7,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use engine::report::Phase;
-use engine::{Engine, Event, GroupId, GroupSpec, Plan, Sample};
-use host::{Gate, Host, Lock};
+use engine::{Engine, Event, GroupId, Plan, Sample};
+use host::{Finder, Gate, Host, Lock};
+use tokio::sync::mpsc;
 
+use super::exporter::Exporter;
 use super::instruments::Instruments;
 use super::progress::Progress;
+use super::registry::Registered;
 use super::requests::Session;
-use super::socket::Connection;
+use super::rules::Standing;
+use super::socket::{Connection, Message};
+use super::store::Store;
 use crate::config::Config;
 use crate::guardian::{Guardian, LOOSE, TIGHT};
 use crate::input::bad;
@@ -26,13 +31,11 @@ const REMEMBERED_SWITCHES: usize = 1000;
 /// Pauses that have held once are checked again in measured windows, about this many in each.
 const MOST_RECHECKS: usize = 16;
 
-pub struct Registered {
-    pub spec: GroupSpec,
-    pub progress: Option<Progress>,
-}
-
 pub struct Daemon {
     pub config: Config,
+    /// Why the last reload was refused, if it was.
+    pub refused_config: Option<String>,
+    pub admin_gid: Option<u32>,
     pub engine: Engine,
     pub host: Host,
     pub instruments: Instruments,
@@ -40,7 +43,18 @@ pub struct Daemon {
     pub groups: BTreeMap<GroupId, Registered>,
     pub next_id: GroupId,
     pub sessions: BTreeMap<Connection, Session>,
+    pub rules: Vec<Standing>,
+    pub finder: Finder,
+    /// Rules must look at every process, and not only at those that have begun a new program.
+    pub rescan: bool,
+    pub store: Option<Store>,
+    /// Why the groups could not be saved, if they could not.
+    pub unsaved: Option<String>,
+    pub exporter: Option<Exporter>,
+    pub inbox: mpsc::Sender<Message>,
+    pub on_demand: bool,
     pub has_had_work: bool,
+    pub ending: bool,
     pub lateness: VecDeque<Duration>,
     dir: PathBuf,
     epoch: Instant,
@@ -54,15 +68,26 @@ pub struct Daemon {
     unconfirmed: BTreeSet<GroupId>,
 }
 
-impl Daemon {
-    pub fn new(config: Config, dir: &Path, lock: &Lock) -> anyhow::Result<Self> {
-        if config.gate == Gate::Freezer
-            && let (Err(error), _) = host::controls(proc_root())
-        {
-            return Err(bad(format!(
-                "cannot use the freezer: {error}; run as root, or use --gate signal"
-            )));
+pub fn check_gate(gate: Gate) -> anyhow::Result<()> {
+    match (gate == Gate::Freezer).then(|| host::controls(proc_root()).0) {
+        Some(Err(error)) => {
+            Err(bad(format!("cannot use the freezer: {error}; run as root, or use --gate signal")))
         }
+        _ => Ok(()),
+    }
+}
+
+impl Daemon {
+    pub fn new(
+        config: Config,
+        dir: &Path,
+        lock: &Lock,
+        inbox: mpsc::Sender<Message>,
+        on_demand: bool,
+    ) -> anyhow::Result<Self> {
+        check_gate(config.gate)?;
+        let (store, admin_gid) = (Store::open(dir, on_demand)?, config.admin_gid().map_err(bad)?);
+        let exporter = Exporter::start(config.metrics.address(), &inbox)?;
         let instruments = Instruments::open(&config)?;
         let (settings, machine) = (&config.scheduler, &instruments.machine);
         let record = |path: &PathBuf| Recorder::create(path, settings.clone(), machine.clone());
@@ -78,7 +103,18 @@ impl Daemon {
             groups: BTreeMap::new(),
             next_id: GroupId(1),
             sessions: BTreeMap::new(),
+            rules: Vec::new(),
+            finder: Finder::new(proc_root()),
+            rescan: false,
+            store,
+            unsaved: None,
+            exporter,
+            inbox,
+            on_demand,
             has_had_work: false,
+            ending: false,
+            refused_config: None,
+            admin_gid,
             lateness: VecDeque::new(),
             dir: dir.into(),
             epoch: Instant::now(),
@@ -91,12 +127,23 @@ impl Daemon {
         })
     }
 
+    /// Takes up the last daemon's groups, and the config's rules.
+    pub fn begin(&mut self) -> anyhow::Result<()> {
+        self.take_up()?;
+        self.configure_rules()?;
+        self.do_chores();
+        Ok(())
+    }
+
     pub fn due(&self) -> Instant {
         self.epoch + self.engine.plan().until
     }
 
     pub fn is_unwanted(&self) -> bool {
-        self.groups.is_empty() && self.sessions.is_empty()
+        self.on_demand
+            && self.groups.is_empty()
+            && self.rules.is_empty()
+            && self.sessions.is_empty()
     }
 
     /// Tells the engine, and does not act on its plan yet.
@@ -139,9 +186,13 @@ impl Daemon {
         self.host.follow_forks();
         let faults = self.host.apply(plan);
         self.unconfirmed.extend(plan.paused.difference(&self.paused));
+        for id in plan.paused.symmetric_difference(&self.paused) {
+            self.groups.entry(*id).and_modify(|group| group.pauses.note(plan.paused.contains(id)));
+        }
         self.paused.clone_from(&plan.paused);
         for (id, reason) in faults {
-            if let Some(group) = self.groups.get(&id) {
+            if let Some(group) = self.groups.get_mut(&id) {
+                group.pauses.note(false);
                 tracing::warn!("{} is not pausable: {reason}", group.spec.name);
             }
             self.paused.remove(&id);
@@ -174,11 +225,12 @@ impl Daemon {
         }
     }
 
-    pub fn remove(&mut self, id: GroupId) {
-        if self.groups.remove(&id).is_some() {
-            self.host.release(id);
-            self.step(Event::Leave(id));
-        }
+    /// What need not be done in every window.
+    pub fn do_chores(&mut self) {
+        // `status` reports a failure.
+        let _ = self.save_groups();
+        self.apply_rules();
+        self.enforce();
     }
 
     pub fn note_exits(&mut self) {

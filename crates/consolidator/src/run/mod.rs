@@ -5,8 +5,10 @@ mod jobs;
 mod room;
 mod summary;
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use engine::SearchMode;
@@ -17,7 +19,7 @@ use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 use crate::cli::{DaemonOptions, RunArgs};
 use crate::client::Client;
 use crate::config::Config;
-use crate::input::bad;
+use crate::input::{BadInput, bad};
 use crate::keeper::Keeper;
 use crate::output::{say, warn};
 use crate::protocol::{Registration, Report, Request};
@@ -40,6 +42,8 @@ struct Run {
     jobs: Vec<Job>,
     /// `None` if there is no daemon, or it has gone. The jobs run all the same.
     client: Option<Client>,
+    /// Where the daemon was, if it has gone. A restarted one takes the groups up again.
+    lost: Option<PathBuf>,
     summary: Summary,
     bar: ProgressBar,
     warned: Vec<String>,
@@ -76,13 +80,13 @@ pub fn execute(args: &RunArgs) -> anyhow::Result<(Summary, Option<Signal>)> {
             .ok(),
     };
     if let Some(client) = &mut client {
-        let names: Vec<String> = client.ask(Request::Reserve { count: jobs.len() })?;
-        jobs.iter_mut().zip(names).for_each(|(job, name)| job.registration.name = name);
+        name_waiting_jobs(client, &mut jobs)?;
     }
     let signals = Signals::catch(&RELAYED)?;
     let mut run = Run {
         jobs,
         client,
+        lost: None,
         summary: Summary::new(),
         bar: ProgressBar::new_spinner(),
         warned: Vec::new(),
@@ -93,6 +97,17 @@ pub fn execute(args: &RunArgs) -> anyhow::Result<(Summary, Option<Signal>)> {
     run.bar.set_style(indicatif::ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")?);
     run.attend(&signals, &mut room)?;
     Ok(run.finish(private))
+}
+
+/// Gives the waiting jobs free names, and none that an earlier job of this run had.
+fn name_waiting_jobs(client: &mut Client, jobs: &mut [Job]) -> anyhow::Result<()> {
+    let mut names: Vec<String> = client.ask(Request::Reserve { count: jobs.len() })?;
+    let (waiting, started): (Vec<_>, Vec<_>) =
+        jobs.iter_mut().partition(|job| matches!(job.state, State::Waiting));
+    let used: BTreeSet<&String> = started.iter().map(|job| &job.registration.name).collect();
+    names.retain(|name| !used.contains(name));
+    waiting.into_iter().zip(names).for_each(|(job, name)| job.registration.name = name);
+    Ok(())
 }
 
 fn private_config(args: &RunArgs, jobs: &[Job], at_once: usize) -> anyhow::Result<Config> {
@@ -253,6 +268,11 @@ impl Run {
     }
 
     fn poll(&mut self) {
+        if let Some(mut client) = self.lost.as_ref().and_then(|dir| Client::connect(dir).ok())
+            && name_waiting_jobs(&mut client, &mut self.jobs).is_ok()
+        {
+            (self.client, self.lost) = (Some(client), None);
+        }
         let ended = self.jobs.iter().filter(|job| matches!(job.state, State::Ended(..))).count();
         let mut line = format!("{ended} of {} done", self.jobs.len());
         match self.client.as_mut().map(|client| client.ask::<Report>(Request::Status)) {
@@ -260,8 +280,13 @@ impl Run {
                 line = format!("{line}; {}", render::headline(&report));
                 self.summary.observe(report, &self.jobs);
             }
+            // It is there, but has had too many requests from this user.
+            Some(Err(error)) if error.is::<BadInput>() => {}
             Some(Err(error)) => {
-                self.warn_once(format!("{error:#}; the jobs go on under plain Linux"));
+                self.warn_once(format!(
+                    "{error:#}; the jobs go on under plain Linux until it is back"
+                ));
+                self.lost = self.client.as_ref().map(|client| client.dir.clone());
                 self.client.take().into_iter().for_each(Client::clear_up);
             }
             None => {}

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::jobs::{Job, State};
 use crate::input::bad;
-use crate::output::{table, tame};
+use crate::output::{table, tame_line};
 use crate::protocol::{GroupReport, Report, VERSION};
 use crate::{render, row};
 
@@ -97,7 +97,7 @@ impl Summary {
                 Some((code, wall)) => (code.to_string(), format!("{:.1} s", wall.as_secs_f64())),
                 None => ("-".into(), "not started".into()),
             };
-            let command = tame(&job.command).replace('\n', "\\n");
+            let command = tame_line(&job.command);
             row![job.name, code, time, console::truncate_str(&command, 60, "...")]
         };
         let rows = [row!["job", "exit", "time", "command"]]

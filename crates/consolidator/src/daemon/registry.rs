@@ -1,0 +1,193 @@
+//! Makes and ends groups, and knows whose each one is.
+
+use std::path::PathBuf;
+
+use engine::{Event, GroupId, GroupSpec, SearchMode};
+use host::{Root, Target};
+use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
+
+use super::progress::Progress;
+use super::report::Pauses;
+use super::state::Daemon;
+use crate::input::bad;
+use crate::protocol::Registration;
+
+const MOST_PIDS: usize = 1024;
+const MOST_GROUPS: usize = 1024;
+/// So that no ordinary user can take them all.
+const GROUPS_PER_USER: usize = 256;
+
+pub struct Registered {
+    pub spec: GroupSpec,
+    pub progress: Option<Progress>,
+    /// The ordinary user who registered it. `None` for an operator.
+    pub by: Option<u32>,
+    /// The name of the rule that made it.
+    pub rule: Option<String>,
+    /// It has processes that were named by PID, which no rule would find again.
+    pub by_pid: bool,
+    pub pauses: Pauses,
+}
+
+impl Registered {
+    /// Whether this ordinary user, or without one an operator, may change it.
+    pub fn obeys(&self, user: Option<u32>) -> bool {
+        user.is_none() || user == self.by
+    }
+}
+
+/// What a new group is made of, or what an old one gains.
+pub struct Enrolment {
+    pub spec: GroupSpec,
+    pub progress_file: Option<PathBuf>,
+    pub targets: Vec<Target>,
+    pub by: Option<u32>,
+    /// A new group belongs to the owner of its first target, and not to whoever registers it.
+    pub owned_by_target: bool,
+}
+
+impl Daemon {
+    pub fn find(&self, name: &str) -> Option<GroupId> {
+        self.groups.iter().find(|(_, group)| group.spec.name == name).map(|(id, _)| *id)
+    }
+
+    /// Refuses a name that is someone else's.
+    pub fn check_name(&self, name: &str, user: Option<u32>) -> anyhow::Result<()> {
+        let by_group = self.find(name).is_some_and(|id| self.groups[&id].by != user);
+        let by_rule = self.rules.iter().any(|other| other.by != user && other.rule.covers(name));
+        if by_group || by_rule || self.is_reserved(name, user) {
+            return Err(bad(format!(
+                "the name {name:?} is in use by someone else; choose another"
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, user: Option<u32>) -> anyhow::Result<()> {
+        let count = self.groups.len() + 1;
+        if self.config.scheduler.search == SearchMode::Exhaustive && count > EXHAUSTIVE_LIMIT {
+            return Err(bad(EnumerateError::Size(count)));
+        }
+        if user.is_some()
+            && self.groups.values().filter(|g| g.by == user).count() >= GROUPS_PER_USER
+        {
+            return Err(bad(format!("one user may have at most {GROUPS_PER_USER} groups")));
+        }
+        if count > MOST_GROUPS {
+            return Err(bad(format!("a daemon holds at most {MOST_GROUPS} groups")));
+        }
+        Ok(())
+    }
+
+    /// Returns the group, and warnings. The caller tells the engine, if the group is to be
+    /// measured anew, and then enforces.
+    pub fn enrol(&mut self, enrolment: Enrolment) -> anyhow::Result<(GroupId, Vec<String>)> {
+        let Enrolment { mut spec, progress_file, targets, by, owned_by_target } = enrolment;
+        self.check_name(&spec.name, by)?;
+        let existing = self.find(&spec.name);
+        if existing.is_none() {
+            self.check_room(by)?;
+        }
+        let id = existing.unwrap_or(self.next_id);
+        // Moving processes between cgroups can take longer than a pause has left.
+        self.relax();
+        let (owner, warnings) = self.host.register(id, &spec.name, &targets, by).map_err(bad)?;
+        spec.user = match existing {
+            Some(id) => self.groups[&id].spec.user,
+            None if owned_by_target => owner,
+            None => by.unwrap_or(rustix::process::geteuid().as_raw()),
+        };
+        if existing.is_none() {
+            tracing::info!("{} is registered, for user {}", spec.name, spec.user);
+            self.next_id = GroupId(id.0 + 1);
+        }
+        let (progress, rule, by_pid, pauses) = Default::default();
+        let fresh = Registered { spec: spec.clone(), progress, by, rule, by_pid, pauses };
+        let group = self.groups.entry(id).or_insert(fresh);
+        group.spec = spec;
+        let other = |file: &PathBuf| group.progress.as_ref().is_none_or(|now| now.path != *file);
+        if let Some(file) = progress_file.filter(other) {
+            group.progress = Some(Progress::new(file, by));
+        }
+        Ok((id, warnings))
+    }
+
+    pub fn announce(&mut self, id: GroupId) {
+        self.step(Event::Arrive(id, self.groups[&id].spec.clone()));
+    }
+
+    /// Enrols processes that were named by PID.
+    pub fn enrol_by_pid(&mut self, enrolment: Enrolment) -> anyhow::Result<Vec<String>> {
+        let (id, warnings) = self.enrol(enrolment)?;
+        self.groups.entry(id).and_modify(|group| group.by_pid = true);
+        self.announce(id);
+        Ok(warnings)
+    }
+
+    pub fn register(
+        &mut self,
+        registration: &Registration,
+        user: Option<u32>,
+    ) -> anyhow::Result<Vec<String>> {
+        let existing = self.find(&registration.name).map(|id| &self.groups[&id]);
+        // An operator may add to a user's group. It stays that user's, and takes only what is theirs.
+        let by = existing.filter(|group| group.obeys(user)).map_or(user, |group| group.by);
+        let spec =
+            registration.onto(existing.map(|group| group.spec.clone()).unwrap_or_default())?;
+        if !(1..=MOST_PIDS).contains(&registration.pids.len()) {
+            return Err(bad(format!(
+                "a registration needs at least one PID, and at most {MOST_PIDS}"
+            )));
+        }
+        let target = |&pid| {
+            let mut root = Root::new(pid);
+            root.keeper = registration.keepers;
+            Target::Process(root)
+        };
+        let mut seen = std::collections::BTreeSet::new();
+        let targets =
+            registration.pids.iter().filter(|pid| seen.insert(**pid)).map(target).collect();
+        let progress_file = registration.progress_file.clone();
+        let mut warnings = self.enrol_by_pid(Enrolment {
+            spec,
+            progress_file,
+            targets,
+            by,
+            owned_by_target: true,
+        })?;
+        warnings.extend(self.instruments.blind.clone());
+        warnings.extend(self.save_groups().err().map(|error| format!("{error:#}")));
+        Ok(warnings)
+    }
+
+    pub fn remove(&mut self, id: GroupId) {
+        if let Some(group) = self.groups.remove(&id) {
+            tracing::info!("{} has left", group.spec.name);
+            self.host.release(id);
+            self.step(Event::Leave(id));
+        }
+    }
+
+    /// Ends the group or the rules of this name.
+    pub fn unregister(&mut self, name: &str, user: Option<u32>) -> anyhow::Result<()> {
+        let had_rules = self.remove_rules(name, user)?;
+        let visible = |id: &GroupId| user.is_none_or(|uid| self.groups[id].spec.user == uid);
+        match self.find(name).filter(visible).map(|id| (id, &self.groups[&id])) {
+            None if had_rules => Ok(()),
+            None => Err(bad(format!("there is no group {name:?}; `status` lists them"))),
+            Some((_, group)) if !group.obeys(user) => {
+                Err(bad(format!("{name} was registered by an operator, so only one can let it go")))
+            }
+            Some((_, Registered { rule: Some(rule), .. })) if !had_rules => {
+                Err(bad(format!("the rule {rule} would match it again; unregister {rule} instead")))
+            }
+            Some((id, _)) => {
+                self.remove(id);
+                self.rescan = true;
+                // The next chores try again, and `status` reports a failure.
+                let _ = self.save_groups();
+                Ok(())
+            }
+        }
+    }
+}

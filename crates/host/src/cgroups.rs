@@ -1,0 +1,140 @@
+//! Reads and writes a cgroup's files, whoever made it, and says whose it is to change.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use crate::procs::{Procs, numbers, text};
+
+/// Begins the names of the cgroups and the scopes that we make.
+pub(crate) const PREFIX: &str = "consolidator-";
+const FREEZE_PATIENCE: Duration = Duration::from_secs(1);
+/// In a crowd a freeze gets this long for each runnable task on the machine.
+const TIME_SLICE: Duration = Duration::from_millis(5);
+/// A user can make a tree of any size, and must not hold up the daemon with it.
+const MOST_WALKED: usize = 4096;
+
+pub(crate) fn write(dir: &Path, file: &str, value: impl ToString) -> io::Result<()> {
+    let path = dir.join(file);
+    let written = fs::OpenOptions::new().write(true).open(&path);
+    let written =
+        written.and_then(|mut file| io::Write::write_all(&mut file, value.to_string().as_bytes()));
+    written.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
+/// That the cgroup has gone is no error.
+pub(crate) fn thaw(dir: &Path) -> io::Result<()> {
+    write(dir, "cgroup.freeze", 0).or_else(|error| if dir.exists() { Err(error) } else { Ok(()) })
+}
+
+pub(crate) fn name(dir: &Path) -> &str {
+    dir.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// Tells a cgroup from a later one of the same name.
+pub(crate) fn inode(dir: &Path) -> Option<u64> {
+    fs::metadata(dir).ok().map(|metadata| metadata.ino())
+}
+
+pub(crate) fn owner(path: &Path) -> Option<u32> {
+    fs::metadata(path).ok().map(|metadata| metadata.uid())
+}
+
+/// `top`, and the cgroups in each one that `enter` admits, parents first.
+pub(crate) fn walk(top: &Path, enter: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+    let (mut found, mut next) = (vec![top.to_owned()], 0);
+    while let Some(dir) = found.get(next).filter(|_| found.len() < MOST_WALKED) {
+        let has_children = fs::metadata(dir).is_ok_and(|metadata| metadata.nlink() > 2);
+        if has_children && (next == 0 || enter(dir)) {
+            let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+            let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            found.extend(dirs.map(|entry| entry.path()).take(MOST_WALKED));
+        }
+        next += 1;
+    }
+    found
+}
+
+/// The processes directly in it.
+pub(crate) fn listed(dir: &Path) -> Vec<i32> {
+    // A process of another PID namespace is listed as 0.
+    numbers(&text(dir.join("cgroup.procs")).unwrap_or_default()).filter(|&pid| pid > 0).collect()
+}
+
+/// The processes in it and below it.
+pub(crate) fn processes(dir: &Path) -> Vec<i32> {
+    walk(dir, |_| true).iter().flat_map(|dir| listed(dir)).collect()
+}
+
+/// A flag of `cgroup.events`.
+pub(crate) fn is(dir: &Path, flag: &str) -> bool {
+    let events = text(dir.join("cgroup.events")).unwrap_or_default();
+    events.lines().any(|line| line.strip_prefix(flag) == Some(" 1"))
+}
+
+/// Whether a freeze of this age has finished; `None` if it still may. Each task needs a CPU to
+/// freeze on, and one in an uninterruptible sleep holds it up. A freeze that takes too long is
+/// called off, lest it finish at a time when nobody expects it.
+pub(crate) fn confirm_freeze(procs: &Procs, dir: &Path, age: Duration) -> Option<bool> {
+    let frozen = is(dir, "frozen");
+    if !frozen && age < FREEZE_PATIENCE.max(TIME_SLICE * procs.runnable()) {
+        return None;
+    }
+    if !frozen && write(dir, "cgroup.freeze", 0).is_ok() {
+        tracing::warn!("{} did not freeze in time, so it was thawed", dir.display());
+    }
+    Some(frozen)
+}
+
+/// The CPU time that it has used since `counted`, which is brought up to date.
+pub(crate) fn take_cpu(dir: &Path, counted: &mut Duration) -> Duration {
+    let stat = text(dir.join("cpu.stat")).unwrap_or_default();
+    let usage = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());
+    let now = usage.map_or(*counted, Duration::from_micros);
+    now.saturating_sub(std::mem::replace(counted, now))
+}
+
+pub(crate) fn systemd_runs() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// The cgroup of the innermost unit that holds `dir`.
+pub(crate) fn unit_of(dir: &Path) -> Option<&Path> {
+    dir.ancestors().find(|up| [".service", ".scope"].iter().any(|end| name(up).ends_with(end)))
+}
+
+/// Whether cgroups may be made in `dir`. Where systemd runs, only a unit with `Delegate=` allows
+/// that. systemd has marked such units since version 251, and our own scopes are known by name.
+pub(crate) fn is_delegated(dir: &Path) -> bool {
+    let marked = |unit: &Path| {
+        let mut value = [0];
+        name(unit).starts_with(PREFIX) && name(unit).ends_with(".scope")
+            || rustix::fs::getxattr(unit, "user.delegate", &mut value).is_ok() && value == *b"1"
+    };
+    !systemd_runs() || unit_of(dir).is_some_and(marked)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// On plain files that stand in for a cgroup: no test can safely make a task unfreezable.
+    #[test]
+    fn a_freeze_that_does_not_finish_is_called_off_later_in_a_crowd() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = root.path();
+        for (events, runnable, age, held, left) in [
+            ("frozen 1", 2, FREEZE_PATIENCE, Some(true), "1"),
+            ("frozen 0", 2, FREEZE_PATIENCE / 2, None, "1"),
+            ("frozen 0", 2, FREEZE_PATIENCE, Some(false), "0"),
+            ("frozen 0", 2000, FREEZE_PATIENCE, None, "1"),
+        ] {
+            fs::write(dir.join("cgroup.freeze"), "1").unwrap();
+            fs::write(dir.join("cgroup.events"), format!("populated 1\n{events}\n")).unwrap();
+            fs::write(dir.join("loadavg"), format!("0.1 0.1 0.1 {runnable}/2100 77\n")).unwrap();
+            assert_eq!(confirm_freeze(&Procs::new(dir), dir, age), held);
+            assert_eq!(fs::read_to_string(dir.join("cgroup.freeze")).unwrap(), left);
+        }
+    }
+}

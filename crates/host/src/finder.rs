@@ -1,0 +1,247 @@
+//! Finds what an operator names by cgroup, unit, program or container. It only reads.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+use std::{fmt, fs};
+
+use glob::{MatchOptions, Pattern};
+
+use crate::containers::{self, DockerNames, Runtime};
+use crate::procs::Procs;
+use crate::{Root, Target, cgroups};
+
+const LONGEST_PATTERN: usize = 512;
+/// Matching takes time exponential in the number of stars.
+const MOST_STARS: usize = 4;
+/// As the runtimes print ids. Anything shorter could as well be a name.
+const SHORT_ID: usize = 12;
+const UNIT_TYPES: [&str; 4] = [".service", ".scope", ".slice", ".socket"];
+/// The kernel keeps this much of a process's name.
+const NAME_BYTES: usize = 15;
+
+/// What a [`Selector`]'s pattern is matched against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A cgroup v2 path.
+    Cgroup,
+    /// A systemd unit's name.
+    Unit,
+    /// A program's path, or its bare name.
+    Exe,
+    /// A Docker or Podman container's name or id.
+    Container,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A checked shell pattern, and what it is matched against.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Selector {
+    kind: Kind,
+    pattern: Pattern,
+}
+
+impl Selector {
+    /// The error says what is wrong with the pattern.
+    pub fn new(kind: Kind, text: &str) -> Result<Self, String> {
+        let climbs = Path::new(text).components().any(|part| part == Component::ParentDir);
+        let fault = match kind {
+            _ if !(1..=LONGEST_PATTERN).contains(&text.len()) => "must have 1 to 512 bytes",
+            _ if text.contains("**") || text.matches('*').count() > MOST_STARS => {
+                "may have at most four *, and no **"
+            }
+            _ if climbs => "may not have .. in it",
+            Kind::Exe if text.contains('/') && !text.starts_with('/') => {
+                "must be an absolute path or a bare name"
+            }
+            Kind::Unit | Kind::Container if text.contains('/') => "must be a name, not a path",
+            _ => {
+                let bare = kind == Kind::Unit && !UNIT_TYPES.iter().any(|end| text.ends_with(end));
+                let pattern =
+                    Pattern::new(&format!("{text}{}", if bare { ".service" } else { "" }));
+                let pattern = pattern.map_err(|e| format!("{kind} is no pattern: {}", e.msg))?;
+                return Ok(Self { kind, pattern });
+            }
+        };
+        Err(format!("{kind} {fault}"))
+    }
+
+    /// What it is matched against.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Whether it has no wildcard.
+    pub fn is_literal(&self) -> bool {
+        !self.pattern.as_str().contains(['*', '?', '['])
+    }
+
+    fn matches(&self, text: &str) -> bool {
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        self.pattern.matches_with(text, options)
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {}", self.kind, self.pattern)
+    }
+}
+
+/// One thing that a selector matches.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Match {
+    /// What tells it from the other matches: a name, or a PID.
+    pub label: String,
+    /// What to register.
+    pub target: Target,
+}
+
+/// Looks up selectors.
+#[derive(Debug)]
+pub struct Finder {
+    procs: Procs,
+    /// Where cgroup v2 is mounted.
+    mount: Option<PathBuf>,
+    docker: DockerNames,
+    podman: BTreeMap<PathBuf, String>,
+}
+
+impl Finder {
+    /// A finder that reads from this procfs.
+    pub fn new(proc_root: &Path) -> Self {
+        let procs = Procs::new(proc_root);
+        let (docker, podman) = Default::default();
+        Self { mount: procs.cgroup_dir("", "/"), procs, docker, podman }
+    }
+
+    /// What `selector` matches now, parents first. For an ordinary `user`, only what is theirs.
+    /// Programs are looked for among `candidates`, or without them, among all processes. Docker
+    /// is waited for no longer than `patience`.
+    pub fn find(
+        &mut self,
+        selector: &Selector,
+        user: Option<u32>,
+        candidates: Option<&[i32]>,
+        patience: Duration,
+    ) -> Vec<Match> {
+        if selector.kind == Kind::Exe {
+            let pids = candidates.map_or_else(|| self.procs.all(), <[i32]>::to_vec);
+            return self.programs(selector, user, pids);
+        }
+        let Some(mount) = self.mount.clone() else { return Vec::new() };
+        let top = match user {
+            Some(uid) => mount.join(format!("user.slice/user-{uid}.slice/user@{uid}.service")),
+            None => mount.clone(),
+        };
+        let named = |dir: PathBuf| Some((cgroups::name(&dir).to_owned(), dir));
+        let found: Vec<(String, PathBuf)> = match selector.kind {
+            Kind::Cgroup => paths(selector, &mount).into_iter().filter_map(named).collect(),
+            Kind::Unit => {
+                let units = cgroups::walk(&top, |dir| cgroups::name(dir).ends_with(".slice"));
+                // systemd puts _ before a name that could be taken for a controller's file.
+                let units = units.into_iter().skip(1).filter_map(named);
+                units
+                    .filter(|(name, _)| selector.matches(name.strip_prefix('_').unwrap_or(name)))
+                    .collect()
+            }
+            _ => self.containers(selector, &top, user.unwrap_or(0), patience),
+        };
+        let container = selector.kind == Kind::Container;
+        let found = found.into_iter().filter(|(_, dir)| cgroups::is(dir, "populated"));
+        found
+            .map(|(label, dir)| Match { label, target: Target::Cgroup { dir, container } })
+            .collect()
+    }
+
+    fn programs(&self, selector: &Selector, user: Option<u32>, pids: Vec<i32>) -> Vec<Match> {
+        let pattern = selector.pattern.as_str();
+        // The kernel knows a program by its real path, and /bin is often a link.
+        let real = pattern.starts_with('/').then(|| fs::canonicalize(pattern).ok()).flatten();
+        let runs_it = |pid: &i32| {
+            // Kernel threads have no program.
+            let Some(path) = self.procs.program(*pid) else { return false };
+            if pattern.starts_with('/') {
+                return real.as_ref() == Some(&path) || selector.matches(&path.to_string_lossy());
+            }
+            // A script, or a program started through a link, has its name only in `comm`.
+            let called = |name: String| {
+                selector.matches(&name) || name.len() == NAME_BYTES && pattern.starts_with(&name)
+            };
+            selector.matches(cgroups::name(&path)) || self.procs.name(*pid).is_some_and(called)
+        };
+        let theirs = |pid: &i32| {
+            user.is_none_or(|uid| self.procs.status(*pid).is_some_and(|s| s.real_uid == uid))
+        };
+        let found = pids.into_iter().filter(runs_it).filter(theirs);
+        let mut found: Vec<_> = found.filter_map(|pid| self.procs.stat(pid)).collect();
+        found.sort_by_key(|stat| (stat.starttime, stat.pid));
+        let describe = |stat: procfs::process::Stat| Match {
+            label: stat.pid.to_string(),
+            target: Target::Process(Root { start: Some(stat.starttime), ..Root::new(stat.pid) }),
+        };
+        found.into_iter().map(describe).collect()
+    }
+
+    /// Only in cgroups of `uid`'s: anyone can give a cgroup of their own a container's name.
+    fn containers(
+        &mut self,
+        selector: &Selector,
+        top: &Path,
+        uid: u32,
+        patience: Duration,
+    ) -> Vec<(String, PathBuf)> {
+        let enter =
+            |dir: &Path| containers::identify(dir).is_none() && cgroups::owner(dir) == Some(uid);
+        let pattern = selector.pattern.as_str();
+        self.podman.retain(|dir, _| dir.exists());
+        let mut found = Vec::new();
+        for dir in cgroups::walk(top, enter) {
+            let Some((runtime, id)) = containers::identify(&dir) else { continue };
+            let name = match runtime {
+                _ if pattern.len() >= SHORT_ID && id.starts_with(pattern) => {
+                    found.push((id[..SHORT_ID].to_owned(), dir));
+                    continue;
+                }
+                Runtime::Docker if uid == 0 => self.docker.get(id, patience),
+                Runtime::Docker => None,
+                Runtime::Podman => {
+                    let known = self.podman.get(&dir).cloned();
+                    let name = known.or_else(|| containers::podman_name(&self.procs, &dir, id));
+                    self.podman.extend(name.clone().map(|name| (dir.clone(), name)));
+                    name
+                }
+            };
+            let name = name.unwrap_or_else(|| id[..SHORT_ID].to_owned());
+            found.extend(selector.matches(&name).then_some((name, dir)));
+        }
+        found
+    }
+}
+
+/// A path may be given as `/proc/PID/cgroup` has it, or with the mount point before it.
+fn paths(selector: &Selector, mount: &Path) -> Vec<PathBuf> {
+    let given = Path::new(selector.pattern.as_str());
+    let below = given.strip_prefix(mount).or(given.strip_prefix("/")).unwrap_or(given);
+    if selector.is_literal() {
+        return vec![mount.components().chain(below.components()).collect()];
+    }
+    let parts = below.iter().filter_map(|part| Pattern::new(part.to_str()?).ok());
+    let parts: Vec<Pattern> = parts.collect();
+    let depth = |dir: &Path| dir.iter().count() - mount.iter().count();
+    let on_the_way = |dir: &Path| {
+        let part = depth(dir).checked_sub(1).and_then(|at| parts.get(at));
+        part.is_some_and(|part| part.matches(cgroups::name(dir)))
+    };
+    let mut dirs = cgroups::walk(mount, |dir| depth(dir) < parts.len() && on_the_way(dir));
+    dirs.retain(|dir| depth(dir) == parts.len() && on_the_way(dir));
+    dirs.sort();
+    dirs
+}
