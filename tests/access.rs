@@ -158,3 +158,21 @@ fn weights_and_many_groups_gain_no_cpu_from_another_user() {
     });
     assert!(status["shares"][3].as_f64().unwrap() > 0.4, "{status:#}");
 }
+
+#[test]
+fn an_operators_rule_puts_no_users_job_at_risk_of_a_hangup() {
+    let _machine = share_machine();
+    let Some(mut sandbox) = service("") else { return };
+    sandbox.copy("/bin/sleep", "solver");
+    sandbox.write("config.toml", "gate = 'signal'\nscheduler.max_pause = '1s'");
+    kill(sandbox.status()["daemon_pid"].as_u64().unwrap() as u32, Signal::SIGHUP);
+    sandbox.status_when("the reload", |status| status["max_pause_s"] == 1.0);
+    sandbox.ok("register a --exe ./solver");
+    // With job control, as in a terminal.
+    start(&mut sandbox, ONE, "bash -c 'set -m; ./solver 600 & nohup ./solver 600 & echo $!; wait'");
+    let immune = sandbox.pid_in("out");
+    let status = sandbox.status_when("both verdicts", |status| {
+        !pids(status, "a").is_empty() && status["notes"].to_string().contains("would be hung up")
+    });
+    assert_eq!(pids(&status, "a"), [immune]);
+}

@@ -110,3 +110,15 @@ fn there_is_no_port_unless_it_is_asked_for() {
     sandbox.write("on.toml", "metrics.enabled = true");
     assert_eq!(sandbox.json("check-config on.toml")["metrics"]["listen"], "127.0.0.1:9788");
 }
+
+#[test]
+fn a_reload_may_listen_on_the_port_that_is_in_use_for_the_metrics() {
+    let _machine = share_machine();
+    let mut sandbox = Sandbox::new();
+    let old = exporter(&mut sandbox, "");
+    // It was asked for port 0, so this is a change.
+    sandbox.write("config.toml", format!("[metrics]\nenabled = true\nlisten = '{old}'"));
+    kill(sandbox.status()["daemon_pid"].as_u64().unwrap() as u32, Signal::SIGHUP);
+    until("the reload", || sandbox.read("err").contains("the config is reloaded"));
+    assert_eq!(value(&scrape(&old), "config_refused"), Some(0.0));
+}

@@ -147,3 +147,38 @@ fn a_bad_rule_is_refused_and_leaves_none() {
     }
     assert_eq!(sandbox.status()["rules"], json!([]));
 }
+
+#[test]
+fn a_process_that_moves_into_another_groups_cgroup_is_paused_with_that_group_alone() {
+    let _machine = share_machine();
+    let Some(theirs) = Cgroup::make("moved") else { return };
+    for gate in ["auto", "signal"] {
+        let mut sandbox = Sandbox::new();
+        sandbox.daemon(gate, TURNS);
+        theirs.start(&mut sandbox, IDLE);
+        sandbox.ok(&format!("register a --cgroup {}", theirs.0.display()));
+        let parent = sandbox.job("b", "sleep 600 & echo $! >child; wait");
+        let child = sandbox.pid_in("child");
+        see_turns(child, 1);
+        fs::write(theirs.0.join("cgroup.procs"), child.to_string()).unwrap();
+        sandbox.status_when("one home", |status| {
+            pids(status, "b") == [parent] && pids(status, "a").contains(&child)
+        });
+        see_turns(child, 3);
+    }
+}
+
+#[test]
+fn another_rule_of_the_same_name_keeps_the_options_that_it_leaves_out() {
+    let _machine = share_machine();
+    let mut sandbox = Sandbox::new();
+    sandbox.daemon("signal", TURNS);
+    for (program, option) in [("one", "--never-pause"), ("two", "--weight 2")] {
+        sandbox.copy("/bin/sleep", program);
+        sandbox.ok(&format!("register a --exe ./{program} {option}"));
+    }
+    let job = sandbox.start("exec ./two 600");
+    let status = sandbox.status_when("the match", |status| pids(status, "a") == [job]);
+    assert_eq!(group(&status, "a")["weight"], 2.0);
+    assert_eq!(group(&status, "a")["exempt"], "registered as never to be paused");
+}

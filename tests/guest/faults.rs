@@ -34,12 +34,14 @@ fn a_full_or_read_only_runtime_directory_leaves_every_job_running() {
         jobs.into_iter().for_each(see_it_run);
         kill(daemon, Signal::SIGKILL);
         sandbox.wait(daemon);
-        // With no daemon to be had, a new job runs all the same.
-        assert_eq!(stdout(&sandbox.ok("run 'echo ran'")), "ran\n");
         sandbox.ok("restore");
         assert!(!jobs.into_iter().any(is_paused));
         jobs.into_iter().for_each(see_it_run);
         sh("systemctl stop job-b");
+        // Whether or not a daemon can start there, a new job runs.
+        sandbox.shell(fault).output().unwrap();
+        assert_eq!(stdout(&sandbox.ok("run 'echo ran'")), "ran\n");
+        sandbox.cli("unregister b");
         until("the disk to be free", || {
             sandbox.shell("umount runtime").output().unwrap().status.success()
         });

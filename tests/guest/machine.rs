@@ -111,7 +111,7 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("{:#}\n{}", status(), stdout(&try_sh("journalctl -n 30 --no-pager")));
+            println!("{}\n{}", status(), stdout(&try_sh("journalctl -n 30 --no-pager")));
         }
         try_sh(
             "set +e; systemctl stop consolidator 'job-*' 'consolidator-job-*'

@@ -53,6 +53,13 @@ fn a_launched_job_has_a_delegated_scope_unless_its_unit_has_limits() {
     until("the job to end with its service", || !is_alive(job) && !scope.exists());
 
     sh(
+        "systemd-run --quiet --collect --unit job-cron -p KillMode=process sh -c 'consolidator exec spared -- sleep 600 & wait'",
+    );
+    let spared = pid_of("spared");
+    sh("systemctl stop job-cron");
+    assert!(is_alive(spared));
+
+    sh(
         "systemd-run --quiet --collect --unit job-bound -p MemoryMax=500M consolidator exec bound -- sleep 600",
     );
     assert!(cgroup(pid_of("bound")).unwrap().ends_with("job-bound.service"));

@@ -31,11 +31,24 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn spec(&self) -> GroupSpec {
-        let mut spec = GroupSpec::named(&self.name);
+    /// Applies the options that it gives. The others stay as they are.
+    pub fn onto(&self, mut spec: GroupSpec) -> GroupSpec {
         spec.weight = self.weight.unwrap_or(spec.weight);
-        (spec.max_pause, spec.never_pause) = (self.max_pause, self.never_pause);
+        spec.max_pause = self.max_pause.or(spec.max_pause);
+        spec.never_pause |= self.never_pause;
         spec
+    }
+
+    pub fn spec(&self) -> GroupSpec {
+        self.onto(GroupSpec::named(&self.name))
+    }
+
+    /// Takes the options that `newer` gives.
+    pub fn update(&mut self, newer: &Self) {
+        self.weight = newer.weight.or(self.weight);
+        self.max_pause = newer.max_pause.or(self.max_pause);
+        self.never_pause |= newer.never_pause;
+        self.progress_file = newer.progress_file.clone().or(self.progress_file.take());
     }
 
     /// Checks the whole rule, and returns what it matches.

@@ -7,6 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use procfs::process::{Stat, StatFlags};
+use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 
 use crate::claim::{self, Subject};
@@ -39,12 +40,15 @@ pub struct Root {
     pub keeper: bool,
     /// The start time that it must have, in clock ticks since boot.
     pub(crate) start: Option<u64>,
+    /// An operator's rule found it, so its user will see no warning.
+    #[serde(skip)]
+    pub(crate) unasked: bool,
 }
 
 impl Root {
     /// Whichever process has this PID when it is registered.
     pub fn new(pid: i32) -> Self {
-        Self { pid, keeper: false, start: None }
+        Self { pid, keeper: false, start: None, unasked: false }
     }
 }
 
@@ -86,6 +90,12 @@ pub enum Refusal {
          the freezer is not in use ({1}); start it with `consolidator exec`"
     )]
     Foreground(i32, String),
+    #[error(
+        "process {0} is a job of another user's shell, and would be hung up if that exited during \
+         a pause, as the freezer is not in use ({1}); set gate to freezer, or have it started with \
+         `consolidator exec` or `nohup`"
+    )]
+    Unwarned(i32, String),
     #[error("cannot register cgroup {}: {}", .0.display(), .1)]
     Cgroup(PathBuf, String),
     #[error("cannot use the freezer for process {0}: {1}; run as root, or use --gate signal")]
@@ -121,7 +131,6 @@ pub fn is_orphaned(proc_root: &Path) -> bool {
 pub(crate) struct Admitted {
     pub process: Process,
     pub root: Root,
-    pub owner: u32,
     pub freezer: bool,
     /// What the user should know, should it be paused by signals.
     pub risk: Option<String>,
@@ -140,19 +149,22 @@ pub(crate) struct Door<'a> {
 }
 
 impl Door<'_> {
-    /// Refuses processes that another group or another daemon holds.
-    fn check_free(&self, pids: &[i32], owner: u32) -> Result<(), Refusal> {
+    /// Refuses processes that another group or another daemon holds. `dirs` are cgroups of theirs.
+    fn check_free(&self, pids: &[i32], dirs: &[PathBuf]) -> Result<(), Refusal> {
         let procs = self.procs;
         if let Some((pid, name)) = pids.iter().find_map(|pid| self.taken.get_key_value(pid)) {
             return Err(Refusal::Grouped(*pid, name.clone()));
         }
         let Some(&first) = pids.first() else { return Ok(()) };
         let stats = procs.ancestors(first).chain(pids.iter().filter_map(|&pid| procs.stat(pid)));
-        let processes =
-            stats.map(|s| Subject::Process(Identity { pid: s.pid, start: s.starttime }));
+        let processes = stats.filter_map(|Stat { pid, starttime: start, .. }| {
+            claim::holder(Subject::Process(Identity { pid, start }), procs.status(pid)?.real_uid)
+        });
         let home = procs.cgroup(first, "").unwrap_or_default();
-        let homes = home.ancestors().filter_map(cgroups::inode).map(Subject::Cgroup);
-        let claims = processes.chain(homes).filter_map(|subject| claim::holder(subject, owner));
+        let homes = home.ancestors().chain(dirs.iter().map(PathBuf::as_path)).filter_map(|dir| {
+            claim::holder(Subject::Cgroup(cgroups::inode(dir)?), cgroups::freezer_owner(dir)?)
+        });
+        let claims = processes.chain(homes);
         let makers = pids.iter().filter_map(|&pid| {
             let maker = freezer::maker(procs.file(pid, "cgroup")?.trim().as_ref())?;
             Process::find(procs, maker).ok()?.filter(|maker| !maker.has_ended()).map(|m| m.pid())
@@ -193,7 +205,7 @@ impl Door<'_> {
             }
             _ => {}
         }
-        self.check_free(&procs.tree(pid, self.protected), status.real_uid)?;
+        self.check_free(&procs.tree(pid, self.protected), &[])?;
 
         let shell = shell_of(procs, &stat).filter(|_| !root.keeper);
         let risk = shell.as_ref().map(|shell| {
@@ -214,23 +226,20 @@ impl Door<'_> {
         };
         let foreground =
             shell.is_some_and(|shell| shell.pid == stat.ppid) && stat.tpgid == stat.pgrp;
+        let unwarned = root.unasked && status.real_uid != rustix::process::geteuid().as_raw();
         match freezer {
             Err(reason) if foreground => Err(Refusal::Foreground(pid, reason)),
-            _ => Ok(Admitted {
-                process,
-                root,
-                owner: status.real_uid,
-                freezer: freezer.is_ok(),
-                risk,
-            }),
+            Err(reason) if risk.is_some() && unwarned && !status.ignores(Signal::HUP) => {
+                Err(Refusal::Unwarned(pid, reason))
+            }
+            _ => Ok(Admitted { process, root, freezer: freezer.is_ok(), risk }),
         }
     }
 
-    /// Returns the cgroup's owner, and whether it is paused by the freezer.
-    pub fn admit_cgroup(&self, dir: &Path, container: bool) -> Result<(u32, bool), Refusal> {
+    /// Returns whether it is paused by the freezer.
+    pub fn admit_cgroup(&self, dir: &Path, container: bool) -> Result<bool, Refusal> {
         let refuse = |cause: &str| Err(Refusal::Cgroup(dir.into(), cause.into()));
-        // Delegation hands over a directory, and keeps this file for the one who delegates.
-        let Some(owner) = cgroups::owner(&dir.join("cgroup.freeze")) else {
+        let Some(owner) = cgroups::freezer_owner(dir) else {
             return refuse("it is the root, or has gone");
         };
         if self.user.is_some_and(|uid| uid != owner) {
@@ -240,7 +249,7 @@ impl Door<'_> {
         if pids.iter().any(|pid| *pid == 1 || self.protected.contains(pid)) {
             return refuse("init or this daemon is in it; name a cgroup further down");
         }
-        self.check_free(&pids, owner)?;
-        Ok((owner, self.gate == Gate::Freezer || (self.gate == Gate::Auto && !container)))
+        self.check_free(&pids, &cgroups::walk(dir, |_| true))?;
+        Ok(self.gate == Gate::Freezer || (self.gate == Gate::Auto && !container))
     }
 }

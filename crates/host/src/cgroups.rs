@@ -41,6 +41,12 @@ pub(crate) fn owner(path: &Path) -> Option<u32> {
     fs::metadata(path).ok().map(|metadata| metadata.uid())
 }
 
+/// Who may freeze it. Delegation hands over a directory, and keeps this file for the one who
+/// delegates. The root has none.
+pub(crate) fn freezer_owner(dir: &Path) -> Option<u32> {
+    owner(&dir.join("cgroup.freeze"))
+}
+
 /// `top`, and the cgroups in each one that `enter` admits, parents first.
 pub(crate) fn walk(top: &Path, enter: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
     let (mut found, mut next) = (vec![top.to_owned()], 0);

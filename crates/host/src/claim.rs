@@ -11,6 +11,8 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::process::Identity;
 
+const QUEUE: i32 = 1024;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
     Process(Identity),
@@ -32,8 +34,13 @@ fn socket(subject: Subject) -> io::Result<(OwnedFd, SocketAddrUnix)> {
 pub(crate) fn take(subject: Subject) -> io::Result<OwnedFd> {
     let (socket, address) = socket(subject)?;
     net::bind(&socket, &address)?;
-    net::listen(&socket, 1024)?;
+    net::listen(&socket, QUEUE)?;
     Ok(socket)
+}
+
+/// Hangs up on those who have asked. Once its queue is full, a claim answers nobody.
+pub(crate) fn clear(claim: &OwnedFd) {
+    (0..QUEUE).map_while(|_| net::accept_with(claim, SocketFlags::CLOEXEC).ok()).for_each(drop);
 }
 
 /// The PID of the daemon that has claimed something of `owner`'s. Anyone can bind any name, so

@@ -1,6 +1,6 @@
 //! The processes of a group that no cgroup encloses: who they are, and the CPU time they use.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
@@ -33,6 +33,8 @@ pub(crate) struct Family {
     pub members: BTreeMap<i32, Member>,
     /// The ordinary user who registered it, for whom nobody else's process may be stopped.
     pub user: Option<u32>,
+    /// Descendants that have moved into another group's cgroup.
+    pub ceded: BTreeSet<i32>,
     /// Time that has been counted once, and will show again as a parent's reaped children's.
     owed: Duration,
 }
@@ -56,7 +58,7 @@ impl Member {
 impl Family {
     /// Adds a process, unless it is a member or has gone. Returns whether it did.
     pub fn adopt(&mut self, procs: &Procs, pid: i32, keeper: bool) -> io::Result<bool> {
-        if self.members.contains_key(&pid) {
+        if self.members.contains_key(&pid) || self.ceded.contains(&pid) {
             return Ok(false);
         }
         let process = match Process::open(pid) {

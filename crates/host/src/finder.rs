@@ -1,19 +1,18 @@
 //! Finds what an operator names by cgroup, unit, program or container. It only reads.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
-use std::time::Duration;
+use std::time::Instant;
 use std::{fmt, fs};
 
-use glob::{MatchOptions, Pattern};
+use glob::Pattern;
 
 use crate::containers::{self, DockerNames, Runtime};
 use crate::procs::Procs;
 use crate::{Root, Target, cgroups};
 
 const LONGEST_PATTERN: usize = 512;
-/// Matching takes time exponential in the number of stars.
-const MOST_STARS: usize = 4;
 /// As the runtimes print ids. Anything shorter could as well be a name.
 const SHORT_ID: usize = 12;
 const UNIT_TYPES: [&str; 4] = [".service", ".scope", ".slice", ".socket"];
@@ -53,9 +52,7 @@ impl Selector {
         let climbs = Path::new(text).components().any(|part| part == Component::ParentDir);
         let fault = match kind {
             _ if !(1..=LONGEST_PATTERN).contains(&text.len()) => "must have 1 to 512 bytes",
-            _ if text.contains("**") || text.matches('*').count() > MOST_STARS => {
-                "may have at most four *, and no **"
-            }
+            _ if text.contains("**") => "may have no **",
             _ if climbs => "may not have .. in it",
             Kind::Exe if text.contains('/') && !text.starts_with('/') => {
                 "must be an absolute path or a bare name"
@@ -82,9 +79,14 @@ impl Selector {
         !self.pattern.as_str().contains(['*', '?', '['])
     }
 
-    fn matches(&self, text: &str) -> bool {
-        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        self.pattern.matches_with(text, options)
+    fn matches(&self, name: &str) -> bool {
+        self.pattern.matches(name)
+    }
+
+    /// The pattern of each part of a path. Matched whole, a path could take exponential time.
+    fn parts(path: &Path) -> Vec<Pattern> {
+        let part = |part: &OsStr| Pattern::new(&part.to_string_lossy()).unwrap_or_default();
+        path.iter().map(part).collect()
     }
 }
 
@@ -124,13 +126,13 @@ impl Finder {
 
     /// What `selector` matches now, parents first. For an ordinary `user`, only what is theirs.
     /// Programs are looked for among `candidates`, or without them, among all processes. Docker
-    /// is waited for no longer than `patience`.
+    /// is waited for until `deadline` at most.
     pub fn find(
         &mut self,
         selector: &Selector,
         user: Option<u32>,
         candidates: Option<&[i32]>,
-        patience: Duration,
+        deadline: Instant,
     ) -> Vec<Match> {
         if selector.kind == Kind::Exe {
             let pids = candidates.map_or_else(|| self.procs.all(), <[i32]>::to_vec);
@@ -152,10 +154,12 @@ impl Finder {
                     .filter(|(name, _)| selector.matches(name.strip_prefix('_').unwrap_or(name)))
                     .collect()
             }
-            _ => self.containers(selector, &top, user.unwrap_or(0), patience),
+            _ => self.containers(selector, &top, user.unwrap_or(0), deadline),
         };
         let container = selector.kind == Kind::Container;
-        let found = found.into_iter().filter(|(_, dir)| cgroups::is(dir, "populated"));
+        let theirs = |dir: &Path| user.is_none() || cgroups::freezer_owner(dir) == user;
+        let found =
+            found.into_iter().filter(|(_, dir)| theirs(dir) && cgroups::is(dir, "populated"));
         found
             .map(|(label, dir)| Match { label, target: Target::Cgroup { dir, container } })
             .collect()
@@ -163,13 +167,20 @@ impl Finder {
 
     fn programs(&self, selector: &Selector, user: Option<u32>, pids: Vec<i32>) -> Vec<Match> {
         let pattern = selector.pattern.as_str();
-        // The kernel knows a program by its real path, and /bin is often a link.
-        let real = pattern.starts_with('/').then(|| fs::canonicalize(pattern).ok()).flatten();
+        // The kernel knows a program by its real path, and /bin is often a link. An ordinary user's
+        // path could lead into a hung mount, so their client resolves it.
+        let resolve = pattern.starts_with('/') && user.is_none() && !pids.is_empty();
+        let real = resolve.then(|| fs::canonicalize(pattern).ok()).flatten();
+        let parts = Selector::parts(pattern.as_ref());
         let runs_it = |pid: &i32| {
             // Kernel threads have no program.
             let Some(path) = self.procs.program(*pid) else { return false };
             if pattern.starts_with('/') {
-                return real.as_ref() == Some(&path) || selector.matches(&path.to_string_lossy());
+                let each = parts
+                    .iter()
+                    .zip(&path)
+                    .all(|(part, name)| part.matches(&name.to_string_lossy()));
+                return real.as_ref() == Some(&path) || each && path.iter().count() == parts.len();
             }
             // A script, or a program started through a link, has its name only in `comm`.
             let called = |name: String| {
@@ -185,7 +196,11 @@ impl Finder {
         found.sort_by_key(|stat| (stat.starttime, stat.pid));
         let describe = |stat: procfs::process::Stat| Match {
             label: stat.pid.to_string(),
-            target: Target::Process(Root { start: Some(stat.starttime), ..Root::new(stat.pid) }),
+            target: Target::Process(Root {
+                start: Some(stat.starttime),
+                unasked: user.is_none(),
+                ..Root::new(stat.pid)
+            }),
         };
         found.into_iter().map(describe).collect()
     }
@@ -196,7 +211,7 @@ impl Finder {
         selector: &Selector,
         top: &Path,
         uid: u32,
-        patience: Duration,
+        deadline: Instant,
     ) -> Vec<(String, PathBuf)> {
         let enter =
             |dir: &Path| containers::identify(dir).is_none() && cgroups::owner(dir) == Some(uid);
@@ -210,7 +225,9 @@ impl Finder {
                     found.push((id[..SHORT_ID].to_owned(), dir));
                     continue;
                 }
-                Runtime::Docker if uid == 0 => self.docker.get(id, patience),
+                Runtime::Docker if uid == 0 => {
+                    self.docker.get(id, deadline.saturating_duration_since(Instant::now()))
+                }
                 Runtime::Docker => None,
                 Runtime::Podman => {
                     let known = self.podman.get(&dir).cloned();
@@ -233,8 +250,7 @@ fn paths(selector: &Selector, mount: &Path) -> Vec<PathBuf> {
     if selector.is_literal() {
         return vec![mount.components().chain(below.components()).collect()];
     }
-    let parts = below.iter().filter_map(|part| Pattern::new(part.to_str()?).ok());
-    let parts: Vec<Pattern> = parts.collect();
+    let parts = Selector::parts(below);
     let depth = |dir: &Path| dir.iter().count() - mount.iter().count();
     let on_the_way = |dir: &Path| {
         let part = depth(dir).checked_sub(1).and_then(|at| parts.get(at));

@@ -52,7 +52,7 @@ pub(crate) struct Foreign {
     /// The present freeze is ours to lift.
     frozen: bool,
     cpu: Duration,
-    _claim: Option<OwnedFd>,
+    pub claim: Option<OwnedFd>,
 }
 
 /// Lifts a freeze of ours, unless that cgroup has given way to another of the same name.
@@ -76,7 +76,7 @@ impl Foreign {
             watch: writes.map(watch).transpose()?,
             frozen: false,
             cpu: Duration::ZERO,
-            _claim: claim::take(claim::Subject::Cgroup(inode)).ok(),
+            claim: claim::take(claim::Subject::Cgroup(inode)).ok(),
         })
     }
 

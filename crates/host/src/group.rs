@@ -74,7 +74,7 @@ impl Group {
 
     /// The processes to register for the same group again, its registered cgroups apart.
     pub fn roots(&self, procs: &Procs) -> Vec<Root> {
-        let root = |pid, keeper, start| Root { pid, keeper, start: Some(start) };
+        let root = |pid, keeper, start| Root { keeper, start: Some(start), ..Root::new(pid) };
         let tops = self.family.tops();
         let mut roots: Vec<Root> =
             tops.map(|top| root(top.identity.pid, top.keeper, top.identity.start)).collect();
@@ -92,10 +92,11 @@ impl Group {
     /// Takes in the newcomers to those of its cgroups that are paused by signals.
     pub fn gather(&mut self, procs: &Procs) -> io::Result<()> {
         let pids = self.foreigns.iter().filter(|f| !f.freezes()).flat_map(Foreign::pids);
-        pids.into_iter().try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))
+        let mut others = pids.filter(|&pid| pid != std::process::id() as i32);
+        others.try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))
     }
 
-    pub fn is_frozen_to_pause(&self) -> bool {
+    pub fn has_freezer(&self) -> bool {
         !self.freezers.is_empty() || self.foreigns.iter().any(Foreign::freezes)
     }
 

@@ -1,4 +1,4 @@
-//! All the registered groups: admits them, follows their forks, reads them, and applies a plan.
+//! All the registered groups: follows their forks, reads them, and applies a plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,33 +10,32 @@ use std::rc::Rc;
 use engine::{GroupId, Plan, Reading};
 use rustix::event::{Timespec, epoll};
 
-use crate::admission::{Admitted, Door, descriptor_hint};
-use crate::foreign::{Foreign, Writes};
+use crate::admission::descriptor_hint;
+use crate::foreign::Writes;
 use crate::forks::Forks;
-use crate::freezer::{self, Freezer};
 use crate::group::Group;
 use crate::process::Process;
 use crate::procs::Procs;
 use crate::undo::UndoLog;
-use crate::{Gate, Lock, Match, Refusal, Root, Target, UndoError, cgroups, claim};
+use crate::{Gate, Lock, Root, UndoError, claim, freezer};
 
 /// The registered groups, and every change that has been made to them.
 #[derive(Debug)]
 pub struct Host {
-    procs: Procs,
-    gate: Gate,
-    log: UndoLog,
-    groups: BTreeMap<GroupId, Group>,
+    pub(crate) procs: Procs,
+    pub(crate) gate: Gate,
+    pub(crate) log: UndoLog,
+    pub(crate) groups: BTreeMap<GroupId, Group>,
     /// Opened with the first group that needs it.
-    forks: Option<io::Result<Forks>>,
+    pub(crate) forks: Option<io::Result<Forks>>,
     /// Opened with the first cgroup that needs it.
-    writes: Option<Rc<Writes>>,
+    pub(crate) writes: Option<Rc<Writes>>,
     /// An epoll set of the pidfds whose exit may end a group.
-    exits: OwnedFd,
+    pub(crate) exits: OwnedFd,
     /// This process, and its guardian.
-    protected: Vec<i32>,
+    pub(crate) protected: Vec<i32>,
     /// Groups that we have lost our grip on, and why.
-    faults: Vec<(GroupId, String)>,
+    pub(crate) faults: Vec<(GroupId, String)>,
 }
 
 /// Whether the freezer and fork events can be used by this process, and if not, why.
@@ -45,7 +44,7 @@ pub fn controls(proc_root: &Path) -> (io::Result<()>, io::Result<()>) {
     (freezer.map(drop), Forks::open().map(drop))
 }
 
-fn watch(exits: &OwnedFd, process: &Process, id: GroupId) {
+pub(crate) fn watch(exits: &OwnedFd, process: &Process, id: GroupId) {
     let flags = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
     // Without the watch, the exit is noticed when the window ends.
     let _ = epoll::add(exits, process, epoll::EventData::new_u64(id.0), flags);
@@ -79,111 +78,6 @@ impl Host {
         self.gate = gate;
     }
 
-    /// Makes a group or adds to it: all of `targets`, or on a refusal none. `user` is the ordinary
-    /// user who asks. Returns the uid that owns the first target, and warnings for the user.
-    pub fn register(
-        &mut self,
-        id: GroupId,
-        name: &str,
-        targets: &[Target],
-        user: Option<u32>,
-    ) -> Result<(u32, Vec<String>), Refusal> {
-        self.follow_forks();
-        let ids: Vec<GroupId> = self.groups.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.update(id));
-        let mut taken = BTreeMap::new();
-        for (_, group) in self.groups.iter().filter(|(other, _)| **other != id) {
-            taken.extend(group.all_pids().into_iter().map(|pid| (pid, group.name.clone())));
-        }
-        let us = rustix::process::geteuid();
-        let user = user.or((!us.is_root()).then_some(us.as_raw()));
-        let (procs, protected) = (&self.procs, &self.protected);
-        let door = Door { procs, gate: self.gate, user, protected, taken: &taken };
-        let (mut new, mut admitted, mut owners) = (Group::new(name), Vec::new(), Vec::new());
-        let mut held = self.groups.get(&id).map(Group::all_pids).unwrap_or_default();
-        for target in targets {
-            match target {
-                Target::Process(root) => {
-                    let one = door.admit(*root)?;
-                    owners.push(one.owner);
-                    admitted.push(one);
-                    new.family.user = user;
-                }
-                Target::Cgroup { dir, container } => {
-                    let (owner, freezes) = door.admit_cgroup(dir, *container)?;
-                    let failed = |error: io::Error| Refusal::Cgroup(dir.clone(), error.to_string());
-                    if freezes && cgroups::processes(dir).iter().any(|pid| held.contains(pid)) {
-                        return Err(failed(io::Error::other(
-                            "part of it is in this group already",
-                        )));
-                    }
-                    if freezes && self.writes.is_none() {
-                        self.writes = Some(Rc::new(Writes::open().map_err(failed)?));
-                    }
-                    let writes = self.writes.clone().filter(|_| freezes);
-                    new.foreigns.push(Foreign::new(dir, writes).map_err(failed)?);
-                    new.gather(procs).map_err(failed)?;
-                    owners.push(owner);
-                }
-            }
-        }
-
-        // Listen before looking, so that no fork falls between the two.
-        if admitted.iter().any(|admitted| !admitted.freezer) || !new.family.members.is_empty() {
-            self.forks.get_or_insert_with(Forks::open);
-        }
-        let mut warnings = Vec::new();
-        for admitted in admitted {
-            held.extend(new.all_pids());
-            if held.contains(&admitted.root.pid) {
-                continue;
-            }
-            held.extend(&self.protected);
-            match self.take_hold(&mut new, admitted, &held) {
-                Ok(warning) => warnings.extend(warning),
-                Err(refusal) => {
-                    new.release(&self.procs, &mut self.log);
-                    return Err(refusal);
-                }
-            }
-        }
-        new.begin(&self.procs);
-        new.freezers.iter().for_each(|freezer| watch(&self.exits, &freezer.root, id));
-        match self.groups.get_mut(&id) {
-            Some(group) => {
-                group.family.user = group.family.user.or(new.family.user);
-                group.family.members.append(&mut new.family.members);
-                group.freezers.append(&mut new.freezers);
-                group.foreigns.append(&mut new.foreigns);
-            }
-            None => drop(self.groups.insert(id, new)),
-        }
-        self.search(id);
-        Ok((owners.first().copied().unwrap_or(0), warnings))
-    }
-
-    /// Drops the matches that some group holds already.
-    pub fn keep_new(&self, matches: &mut Vec<Match>) {
-        let held = std::cell::LazyCell::new(|| {
-            self.groups.values().flat_map(Group::all_pids).collect::<BTreeSet<i32>>()
-        });
-        let foreigns = || self.groups.values().flat_map(|group| &group.foreigns);
-        matches.retain(|found| match &found.target {
-            Target::Process(root) => !held.contains(&root.pid),
-            Target::Cgroup { dir, .. } => {
-                !foreigns().any(|f| dir.starts_with(&f.dir) && f.exists())
-            }
-        });
-    }
-
-    /// Whether a process or a cgroup has gone since it was found.
-    pub fn has_ended(&self, target: &Target) -> bool {
-        match target {
-            Target::Process(root) => self.procs.stat(root.pid).is_none_or(|stat| stat.state == 'Z'),
-            Target::Cgroup { dir, .. } => !cgroups::is(dir, "populated"),
-        }
-    }
-
     /// The processes that have begun a new program since the last call. `None` if that is not
     /// known: on the first call, and where the kernel does not tell us. Unless they are `wanted`,
     /// they are no longer followed.
@@ -195,35 +89,6 @@ impl Host {
         let forks = self.forks.as_mut()?.as_mut().ok()?;
         let execs = std::mem::replace(&mut forks.execs, wanted.then(BTreeSet::new));
         Some(execs?.into_iter().collect())
-    }
-
-    fn take_hold(
-        &mut self,
-        group: &mut Group,
-        admitted: Admitted,
-        except: &[i32],
-    ) -> Result<Option<String>, Refusal> {
-        let Admitted { process, root: Root { pid, keeper, .. }, freezer, mut risk, .. } = admitted;
-        let mut loose = vec![pid];
-        if freezer {
-            match Freezer::enclose(&self.procs, &mut self.log, process, keeper, except) {
-                Ok((freezer, elsewhere)) => {
-                    group.freezers.push(freezer);
-                    (loose, risk) = (elsewhere, None);
-                }
-                Err(error) if self.gate == Gate::Freezer || !keeper => {
-                    return Err(Refusal::NoFreezer(pid, error));
-                }
-                Err(error) => tracing::info!("process {pid} is paused by signals: {error}"),
-            }
-        }
-        let mut adopt = || {
-            for &member in &loose {
-                group.family.adopt(&self.procs, member, keeper && member == pid)?;
-            }
-            group.family.search(&self.procs, except)
-        };
-        adopt().map(|()| risk).map_err(|error| Refusal::Io(pid, error))
     }
 
     /// Resumes a group, undoes every change to it, and forgets it.
@@ -262,7 +127,7 @@ impl Host {
     }
 
     /// Finds a group's descendants in procfs.
-    fn search(&mut self, id: GroupId) {
+    pub(crate) fn search(&mut self, id: GroupId) {
         let Some(group) = self.groups.get_mut(&id) else { return };
         if let Err(error) = group.family.search(&self.procs, &self.protected) {
             self.faults
@@ -286,7 +151,7 @@ impl Host {
         }
     }
 
-    fn update(&mut self, id: GroupId) {
+    pub(crate) fn update(&mut self, id: GroupId) {
         // Should this fail, so will the next pause, which reports it.
         let _ = self.groups.get_mut(&id).map(|group| group.gather(&self.procs));
         match self.forks {
@@ -339,9 +204,9 @@ impl Host {
 
     /// `freezer`, `signal`, or `mixed`.
     pub fn gate(&self, id: GroupId) -> &'static str {
-        match self.groups.get(&id).map(|g| (!g.is_frozen_to_pause(), g.family.members.is_empty())) {
-            Some((false, true)) => "freezer",
-            Some((false, false)) => "mixed",
+        match self.groups.get(&id).map(|g| (g.has_freezer(), g.family.members.is_empty())) {
+            Some((true, true)) => "freezer",
+            Some((true, false)) => "mixed",
             _ => "signal",
         }
     }

@@ -6,6 +6,7 @@ mod affinity;
 mod cgroups;
 mod claim;
 mod containers;
+mod enrolment;
 mod family;
 mod finder;
 mod foreign;

@@ -113,6 +113,13 @@ impl Procs {
         numbered(&self.0.join(format!("{pid}/task")))
     }
 
+    /// Whether it is in a user namespace that was made for this user, as a rootless container is.
+    /// They may then signal it, whatever its own uid.
+    pub fn is_in_namespace_of(&self, pid: i32, uid: u32) -> bool {
+        let (map, uid) = (self.file(pid, "uid_map").unwrap_or_default(), uid.to_string());
+        map.lines().any(|line| line.split_whitespace().skip(1).eq([&*uid, "1"]))
+    }
+
     /// What it calls itself, which may be any text.
     pub fn name(&self, pid: i32) -> Option<String> {
         self.file(pid, "comm")?.strip_suffix('\n').map(str::to_owned)

@@ -20,6 +20,13 @@ fn has_limits(dir: &Path) -> bool {
     values.any(|value| value.split_whitespace().next().is_some_and(|first| first != "max"))
 }
 
+/// Whether stopping this service ends all its processes. cron's and sshd's are spared.
+fn kills_all(manager: &str, service: &str) -> bool {
+    let arguments = [manager, "show", "--value", "--property=KillMode", "--", service];
+    let output = Command::new("systemctl").args(arguments).stdin(Stdio::null()).output();
+    output.is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"control-group" | b"mixed"))
+}
+
 /// Moves a child of this process into a new scope of this user's service manager, in the slice
 /// that it is in. It stays where it is without systemd, in a delegated cgroup, and in a unit that
 /// has limits of its own.
@@ -40,6 +47,7 @@ pub fn enter_scope(proc_root: &Path, pid: i32) -> io::Result<()> {
         (false, None) if name(unit).starts_with("session-") => &[],
         (false, None) => return Ok(()),
     };
+    let manager = if root { "--system" } else { "--user" };
     let scope = format!("{PREFIX}job-{pid}-{}.scope", stat.starttime);
     let (pid_text, unlimited) = (pid.to_string(), u64::MAX.to_string());
     let mut properties = vec![
@@ -52,11 +60,11 @@ pub fn enter_scope(proc_root: &Path, pid: i32) -> io::Result<()> {
     ];
     let slice = own.iter().rfind(|part| part.ends_with(".slice"));
     properties.extend(slice.map(|slice| vec!["Slice", "s", slice]));
-    // Stopping the service that launched the job still stops the job.
-    let service = own.last().filter(|part| part.ends_with(".service"));
+    // Stopping the service that launched the job stops the job, if it would have done so before.
+    let service = own.last().filter(|part| part.ends_with(".service") && kills_all(manager, part));
     properties.extend(service.map(|service| vec!["PartOf", "as", "1", service]));
     let output = Command::new("busctl")
-        .args([if root { "--system" } else { "--user" }, "--timeout=5", "--", "call"])
+        .args([manager, "--timeout=5", "--", "call"])
         .args(MANAGER)
         .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail"])
         .arg(properties.len().to_string())

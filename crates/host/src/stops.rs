@@ -86,8 +86,12 @@ impl Stops {
         if let Some((pid, _)) = targets.iter().find(|(_, status)| status.traced) {
             return Err(io::Error::other(format!("a debugger is attached to process {pid}")));
         }
-        let anothers = |status: &Status| family.user.is_some_and(|uid| uid != status.real_uid);
-        if let Some((pid, _)) = targets.iter().find(|(_, status)| anothers(status)) {
+        let anothers = |(pid, status): &(&i32, &Status)| {
+            family
+                .user
+                .is_some_and(|uid| uid != status.real_uid && !procs.is_in_namespace_of(**pid, uid))
+        };
+        if let Some((pid, _)) = targets.iter().find(anothers) {
             return Err(io::Error::other(format!("process {pid} now belongs to another user")));
         }
         let parents: BTreeSet<i32> = targets.values().map(|status| status.parent).collect();

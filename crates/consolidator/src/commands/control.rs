@@ -39,6 +39,15 @@ pub fn submit(request: Request) -> anyhow::Result<Client> {
     Ok(client)
 }
 
+/// The daemon has another working directory, and follows links only in an operator's paths.
+fn program(exe: String) -> std::io::Result<String> {
+    if !exe.contains('/') || exe.starts_with('/') && rustix::process::geteuid().is_root() {
+        return Ok(exe);
+    }
+    let path = std::fs::canonicalize(&exe).or_else(|_| std::path::absolute(&exe))?;
+    Ok(path.display().to_string())
+}
+
 pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
     let options = registration(&args.group)?;
     if !args.pid.is_empty() {
@@ -46,20 +55,11 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
             .map(drop);
     }
     let Registration { name, weight, max_pause, never_pause, progress_file, .. } = options;
-    // The daemon has another working directory.
-    let absolute = |exe: &String| match exe.contains('/') {
-        true => std::fs::canonicalize(exe)
-            .or_else(|_| std::path::absolute(exe))
-            .map(|path| path.display().to_string()),
-        false => Ok(exe.clone()),
-    };
-    let relative = |exe: &&String| !exe.starts_with('/');
-    let exe = args.exe.as_ref().filter(relative).map(absolute).transpose().map_err(bad)?;
     let rule = Rule {
         name,
         cgroup: args.cgroup.clone(),
         unit: args.unit.clone(),
-        exe: exe.or_else(|| args.exe.clone()),
+        exe: args.exe.clone().map(program).transpose().map_err(bad)?,
         container: args.container.clone(),
         each: args.each,
         weight,

@@ -17,6 +17,11 @@ const BURST: f64 = 2000.0;
 /// Supplementary groups past this many are not looked at, and then none is.
 const MOST_GROUPS: usize = 1024;
 
+/// Whether it is root, or the daemon's own user.
+pub fn is_owner(uid: u32) -> bool {
+    [0, rustix::process::geteuid().as_raw()].contains(&uid)
+}
+
 /// The process that connected, as it was then.
 #[derive(Clone, Debug)]
 pub struct Peer {
@@ -40,14 +45,9 @@ impl Peer {
         Ok(Self { uid: credentials.uid(), gids })
     }
 
-    /// Whether it is root, or the daemon's own user.
-    pub fn is_owner(&self) -> bool {
-        [0, rustix::process::geteuid().as_raw()].contains(&self.uid)
-    }
-
     /// Its uid if it is an ordinary user. `None` for an operator, who may do everything.
     pub fn user(&self, admin_gid: Option<u32>) -> Option<u32> {
-        let admin = self.is_owner() || admin_gid.is_some_and(|gid| self.gids.contains(&gid));
+        let admin = is_owner(self.uid) || admin_gid.is_some_and(|gid| self.gids.contains(&gid));
         (!admin).then_some(self.uid)
     }
 }
@@ -73,7 +73,7 @@ pub struct Quotas {
 
 impl Quotas {
     pub fn request(&mut self, peer: &Peer) -> Result<(), String> {
-        if peer.is_owner() {
+        if is_owner(peer.uid) {
             return Ok(());
         }
         let fresh = Account { connections: 0, credit: BURST, at: Instant::now() };

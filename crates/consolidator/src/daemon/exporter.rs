@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const PACE: Duration = Duration::from_millis(10);
 
 /// It stops listening when it is dropped.
-pub struct Exporter(JoinHandle<()>);
+pub struct Exporter(JoinHandle<()>, std::net::TcpListener);
 
 impl Exporter {
     pub fn start(
@@ -39,13 +39,17 @@ impl Exporter {
         })?;
         listener.set_nonblocking(true)?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        Ok(Some(Self(spawn_local(serve(TcpListener::from_std(listener)?, daemon.clone())))))
+        let task =
+            spawn_local(serve(TcpListener::from_std(listener.try_clone()?)?, daemon.clone()));
+        Ok(Some(Self(task, listener)))
     }
 }
 
 impl Drop for Exporter {
     fn drop(&mut self) {
         self.0.abort();
+        // The task ends later, and the port may be wanted now.
+        let _ = rustix::net::shutdown(&self.1, rustix::net::Shutdown::Read);
     }
 }
 

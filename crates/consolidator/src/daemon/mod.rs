@@ -84,7 +84,7 @@ pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
                 return announce(Err(error));
             }
         };
-        let served = match daemon.begin() {
+        let served = match daemon.begin(service.managed) {
             Ok(()) => {
                 tracing::info!("listening in {}", dir.display());
                 service.tell(NotifyState::Ready);
@@ -203,8 +203,8 @@ async fn serve(
     }
     // The last reply is still to be written.
     yield_now().await;
-    daemon.save_groups().or_else(|error| {
+    if let Err(error) = daemon.save_groups() {
         tracing::warn!("{error:#}");
-        Ok(())
-    })
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ use engine::{Event, GroupId, GroupSpec, SearchMode};
 use host::{Root, Target};
 use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 
+use super::access::is_owner;
 use super::progress::Progress;
 use super::report::Pauses;
 use super::state::Daemon;
@@ -14,8 +15,9 @@ use crate::protocol::Registration;
 
 const MOST_PIDS: usize = 1024;
 const MOST_GROUPS: usize = 1024;
-/// So that no ordinary user can take them all.
+/// So that neither one user nor all of them can leave root without room.
 const GROUPS_PER_USER: usize = 256;
+const USERS_GROUPS: usize = 768;
 
 pub struct Registered {
     pub spec: GroupSpec,
@@ -26,6 +28,8 @@ pub struct Registered {
     pub rule: Option<String>,
     /// It has processes that were named by PID, which no rule would find again.
     pub by_pid: bool,
+    /// What the last match that came with a warning had to be warned of. Nobody was there to read it.
+    pub warning: Option<String>,
     pub pauses: Pauses,
 }
 
@@ -33,6 +37,14 @@ impl Registered {
     /// Whether this ordinary user, or without one an operator, may change it.
     pub fn obeys(&self, user: Option<u32>) -> bool {
         user.is_none() || user == self.by
+    }
+
+    /// Reads its progress from this file, if one is given.
+    pub fn watch(&mut self, file: Option<PathBuf>) {
+        let other = |file: &PathBuf| self.progress.as_ref().is_none_or(|now| now.path != *file);
+        if let Some(file) = file.filter(other) {
+            self.progress = Some(Progress::new(file, self.by));
+        }
     }
 }
 
@@ -63,15 +75,17 @@ impl Daemon {
         Ok(())
     }
 
-    fn check_room(&self, user: Option<u32>) -> anyhow::Result<()> {
+    fn check_room(&self, owner: u32) -> anyhow::Result<()> {
         let count = self.groups.len() + 1;
         if self.config.scheduler.search == SearchMode::Exhaustive && count > EXHAUSTIVE_LIMIT {
             return Err(bad(EnumerateError::Size(count)));
         }
-        if user.is_some()
-            && self.groups.values().filter(|g| g.by == user).count() >= GROUPS_PER_USER
-        {
+        let owners = || self.groups.values().map(|group| group.spec.user);
+        if !is_owner(owner) && owners().filter(|uid| *uid == owner).count() >= GROUPS_PER_USER {
             return Err(bad(format!("one user may have at most {GROUPS_PER_USER} groups")));
+        }
+        if !is_owner(owner) && owners().filter(|uid| !is_owner(*uid)).count() >= USERS_GROUPS {
+            return Err(bad(format!("all users together may have at most {USERS_GROUPS} groups")));
         }
         if count > MOST_GROUPS {
             return Err(bad(format!("a daemon holds at most {MOST_GROUPS} groups")));
@@ -85,30 +99,27 @@ impl Daemon {
         let Enrolment { mut spec, progress_file, targets, by, owned_by_target } = enrolment;
         self.check_name(&spec.name, by)?;
         let existing = self.find(&spec.name);
+        let owner = targets.first().filter(|_| owned_by_target).and_then(|t| self.host.owner(t));
+        spec.user = match existing {
+            Some(id) => self.groups[&id].spec.user,
+            None => by.or(owner).unwrap_or(rustix::process::geteuid().as_raw()),
+        };
         if existing.is_none() {
-            self.check_room(by)?;
+            self.check_room(spec.user)?;
         }
         let id = existing.unwrap_or(self.next_id);
         // Moving processes between cgroups can take longer than a pause has left.
         self.relax();
-        let (owner, warnings) = self.host.register(id, &spec.name, &targets, by).map_err(bad)?;
-        spec.user = match existing {
-            Some(id) => self.groups[&id].spec.user,
-            None if owned_by_target => owner,
-            None => by.unwrap_or(rustix::process::geteuid().as_raw()),
-        };
+        let warnings = self.host.register(id, &spec.name, &targets, by).map_err(bad)?;
         if existing.is_none() {
             tracing::info!("{} is registered, for user {}", spec.name, spec.user);
             self.next_id = GroupId(id.0 + 1);
         }
-        let (progress, rule, by_pid, pauses) = Default::default();
-        let fresh = Registered { spec: spec.clone(), progress, by, rule, by_pid, pauses };
+        let (progress, rule, by_pid, warning, pauses) = Default::default();
+        let fresh = Registered { spec: spec.clone(), progress, by, rule, by_pid, warning, pauses };
         let group = self.groups.entry(id).or_insert(fresh);
         group.spec = spec;
-        let other = |file: &PathBuf| group.progress.as_ref().is_none_or(|now| now.path != *file);
-        if let Some(file) = progress_file.filter(other) {
-            group.progress = Some(Progress::new(file, by));
-        }
+        group.watch(progress_file);
         Ok((id, warnings))
     }
 
@@ -182,6 +193,8 @@ impl Daemon {
                 Err(bad(format!("the rule {rule} would match it again; unregister {rule} instead")))
             }
             Some((id, _)) => {
+                // Emptying a cgroup can take longer than a pause has left.
+                self.relax();
                 self.remove(id);
                 self.rescan = true;
                 // The next chores try again, and `status` reports a failure.

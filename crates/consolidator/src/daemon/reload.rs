@@ -19,8 +19,7 @@ impl Daemon {
             Some(cause) => tracing::error!("the old config stays in force: {cause}"),
             None => tracing::info!("the config is reloaded"),
         }
-        self.apply_rules();
-        self.enforce();
+        self.do_chores();
     }
 
     fn take_config(&mut self, options: &DaemonOptions) -> anyhow::Result<()> {
@@ -37,6 +36,8 @@ impl Daemon {
         let instruments =
             (sampling(&new) != sampling(old)).then(|| Instruments::open(&new)).transpose()?;
         if new.metrics.address() != old.metrics.address() {
+            // Should this fail, the next chores listen on the old address again.
+            self.exporter = None;
             self.exporter = Exporter::start(new.metrics.address(), &self.inbox)?;
         }
 

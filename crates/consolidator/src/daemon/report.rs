@@ -48,7 +48,8 @@ impl Daemon {
 
     fn notes(&self, user: Option<u32>) -> Vec<String> {
         let mut notes: Vec<String> = self.instruments.blind.iter().cloned().collect();
-        for Registered { spec, progress, .. } in self.groups_seen_by(user) {
+        for Registered { spec, progress, warning, .. } in self.groups_seen_by(user) {
+            notes.extend(warning.clone());
             if let Some(silent) = progress.as_ref().filter(|progress| !progress.seen) {
                 let (name, file) = (&spec.name, silent.path.display());
                 notes.push(format!("{name} has written no number to {file} yet"));
@@ -59,6 +60,8 @@ impl Daemon {
             notes.extend(causes.map(|(_, cause)| format!("rule {}: {cause}", standing.rule.name)));
         }
         if user.is_none() {
+            let unserved = self.config.metrics.address().filter(|_| self.exporter.is_none());
+            notes.extend(unserved.map(|address| format!("cannot serve metrics on {address} yet")));
             let refused = self.refused_config.iter();
             notes.extend(refused.map(|cause| format!("the old config stays in force: {cause}")));
             notes.extend(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use engine::GroupId;
+use engine::{GroupId, GroupSpec};
 use host::{Kind, Match, Selector, Target};
 
 use super::registry::Enrolment;
@@ -17,6 +17,8 @@ const RULES_PER_USER: usize = 16;
 const DOCKER_PATIENCE: Duration = Duration::from_secs(4);
 /// Matches that are not registered in this time wait for the next pass.
 const LONGEST_PASS: Duration = Duration::from_millis(500);
+/// A pass that takes longer than this resumes every group before it goes on.
+const LONGEST_IN_A_PAUSE: Duration = Duration::from_millis(20);
 /// A match that was refused is tried again after this long.
 const RETRY: Duration = Duration::from_secs(30);
 /// The bytes of a match's name that are kept in its group's.
@@ -54,21 +56,24 @@ impl Daemon {
 
     fn take_match(&mut self, at: usize, found: &Match) -> anyhow::Result<Vec<String>> {
         let Standing { rule, by, .. } = &self.rules[at];
-        let (mut spec, name) = (rule.spec(), rule.name.clone());
-        if rule.each {
-            spec.name = self.name_for(rule, &found.label);
-        }
-        let before = self.find(&spec.name).map(|id| self.groups[&id].spec.clone());
+        let name = if rule.each { self.name_for(rule, &found.label) } else { rule.name.clone() };
+        let group = self.find(&name).map(|id| &self.groups[&id]);
+        let spec = group.map_or_else(|| GroupSpec::named(name), |group| group.spec.clone());
+        // To a group of this rule's, one more process of a kind is no more news than a fork is.
+        let news = group.is_none_or(|group| group.rule.is_none());
+        let rule_name = rule.name.clone();
         let (id, warnings) = self.enrol(Enrolment {
-            spec,
-            progress_file: rule.progress_file.clone(),
+            spec: if news { rule.onto(spec) } else { spec },
+            progress_file: rule.progress_file.clone().filter(|_| news),
             targets: vec![found.target.clone()],
             by: *by,
             owned_by_target: rule.each,
         })?;
-        self.groups.entry(id).and_modify(|group| group.rule = Some(name));
-        // One more process of a kind is no more news than a fork is.
-        if before.as_ref() != Some(&self.groups[&id].spec) {
+        self.groups.entry(id).and_modify(|group| {
+            group.rule = Some(rule_name);
+            group.warning = warnings.last().cloned().or(group.warning.take());
+        });
+        if news {
             self.announce(id);
         }
         Ok(warnings)
@@ -96,7 +101,7 @@ impl Daemon {
             match &outcome {
                 // It may have brought other matches along, as its descendants.
                 Ok(_) => self.host.keep_new(&mut matches),
-                Err(_) if self.host.has_ended(&found.target) => continue,
+                Err(_) if self.host.owner(&found.target).is_none() => continue,
                 Err(error) => {
                     let refusal = (Instant::now(), format!("{error:#}"));
                     self.rules[at].refused.insert(found.target, refusal);
@@ -112,17 +117,29 @@ impl Daemon {
         let programs = self.rules.iter().any(|standing| standing.selector.kind() == Kind::Exe);
         let rescan = std::mem::take(&mut self.rescan);
         let execs = self.host.take_execs(programs).filter(|_| !rescan);
+        let began = Instant::now();
         for at in 0..self.rules.len() {
+            if began.elapsed() > LONGEST_IN_A_PAUSE {
+                self.relax();
+            }
+            if began.elapsed() > LONGEST_PASS {
+                self.rescan = true;
+                break;
+            }
             let Standing { selector, by, refused, .. } = &self.rules[at];
             let retry = refused.values().any(|(when, _)| when.elapsed() >= RETRY);
             let candidates = execs.as_deref().filter(|_| !retry);
-            let matches = self.finder.find(selector, *by, candidates, Duration::ZERO);
+            let matches = self.finder.find(selector, *by, candidates, began);
             self.take_matches(at, matches);
         }
     }
 
     pub fn add_rule(&mut self, rule: Rule, user: Option<u32>) -> anyhow::Result<Vec<String>> {
-        let new = Standing::new(rule, user, false)?;
+        let (given, mut new) = (rule.clone(), Standing::new(rule, user, false)?);
+        if let Some(older) = self.rules.iter().find(|other| other.rule.name == given.name) {
+            new.rule.update(&older.rule);
+            new.rule.update(&given);
+        }
         let (rule, selector) = (&new.rule, new.selector.clone());
         self.check_name(&rule.name, user)?;
         let namesakes = || self.rules.iter().filter(|other| other.rule.name == rule.name);
@@ -147,7 +164,7 @@ impl Daemon {
             self.host.take_execs(true);
             self.rescan = true;
         }
-        let matches = self.finder.find(&selector, user, None, DOCKER_PATIENCE);
+        let matches = self.finder.find(&selector, user, None, Instant::now() + DOCKER_PATIENCE);
         let exact = selector.is_literal() && selector.kind() != Kind::Exe;
         let mut warnings = Vec::new();
         if matches.is_empty() && exact {
@@ -158,7 +175,6 @@ impl Daemon {
         } else if matches.is_empty() {
             warnings.push(format!("nothing matches {selector} yet"));
         }
-        let name = rule.name.clone();
         self.rules.push(new);
         let at = self.rules.len() - 1;
         let outcomes = self.take_matches(at, matches);
@@ -172,27 +188,20 @@ impl Daemon {
             outcomes.into_iter().flat_map(|o| o.unwrap_or_else(|e| vec![format!("{e:#}")])),
         );
         again.into_iter().for_each(|old| drop(self.rules.remove(old)));
-        self.share_options(&name);
+        self.share_options(&given);
         warnings.extend(self.instruments.blind.clone());
         warnings.extend(self.save_rules().err().map(|error| format!("{error:#}")));
         Ok(warnings)
     }
 
-    /// Gives the newest rule's options to the older rules of its name, and to their groups.
-    fn share_options(&mut self, name: &str) {
-        let Some(newest) = self.rules.last().map(|standing| standing.rule.clone()) else { return };
-        for Standing { rule, .. } in self.rules.iter_mut().filter(|other| other.rule.name == name) {
-            (rule.weight, rule.max_pause, rule.never_pause) =
-                (newest.weight, newest.max_pause, newest.never_pause);
-            rule.progress_file.clone_from(&newest.progress_file);
-        }
-        for id in self.groups_of(name) {
+    /// Gives the options that a new rule names to all the rules of its name, and to their groups.
+    fn share_options(&mut self, given: &Rule) {
+        let namesakes = self.rules.iter_mut().filter(|other| other.rule.name == given.name);
+        namesakes.for_each(|standing| standing.rule.update(given));
+        for id in self.groups_of(&given.name) {
             let Some(group) = self.groups.get_mut(&id) else { continue };
-            let mut spec = newest.spec();
-            (spec.name, spec.user) = (group.spec.name.clone(), group.spec.user);
-            if let Some(file) = newest.progress_file.clone() {
-                group.progress = Some(super::progress::Progress::new(file, group.by));
-            }
+            group.watch(given.progress_file.clone());
+            let spec = given.onto(group.spec.clone());
             if std::mem::replace(&mut group.spec, spec) != group.spec {
                 self.announce(id);
             }
@@ -205,6 +214,8 @@ impl Daemon {
     }
 
     fn end_rules(&mut self, name: &str) {
+        // Emptying cgroups can take longer than a pause has left.
+        self.relax();
         self.rules.retain(|standing| standing.rule.name != name);
         self.groups_of(name).into_iter().for_each(|id| self.remove(id));
         self.rescan = true;
@@ -228,7 +239,7 @@ impl Daemon {
     }
 
     /// Puts the config's rules in force. The groups of a rule that has not changed stay as they
-    /// are. A registered rule gives way to a configured one of its name.
+    /// are. A registered rule or a user's group gives way to a configured rule of its name.
     pub fn configure_rules(&mut self) -> anyhow::Result<()> {
         let wanted = self.config.rules.clone();
         let mut names: Vec<String> = wanted.iter().map(|rule| rule.name.clone()).collect();
@@ -243,9 +254,19 @@ impl Daemon {
                 }
             }
         }
+        let covered = |name: &str| wanted.iter().any(|rule| rule.covers(name));
+        let users = self.groups.iter().filter(|(_, g)| g.by.is_some() && covered(&g.spec.name));
+        for id in users.map(|(id, _)| *id).collect::<Vec<_>>() {
+            tracing::warn!("{} gives way to the config's rule", self.groups[&id].spec.name);
+            self.remove(id);
+        }
+        self.rules.retain(|standing| standing.by.is_none() || !covered(&standing.rule.name));
         // The first rule that matches a process gets it.
         let rank = |standing: &Standing| wanted.iter().position(|rule| *rule == standing.rule);
         self.rules.sort_by_key(|standing| rank(standing).unwrap_or(usize::MAX));
+        if let Err(error) = self.save_rules() {
+            tracing::warn!("{error:#}");
+        }
         Ok(())
     }
 }

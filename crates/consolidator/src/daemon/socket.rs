@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::timeout;
 
-use super::access::{Peer, Quotas};
+use super::access::{Peer, Quotas, is_owner};
 use crate::input::bad;
 use crate::protocol::{Envelope, LONGEST_REQUEST, Reply, Report, Request, VERSION};
 use crate::runtime;
@@ -65,7 +65,7 @@ impl Listener {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let peer = Peer::of(&stream).ok().filter(|peer| self.public || peer.is_owner());
+            let peer = Peer::of(&stream).ok().filter(|peer| self.public || is_owner(peer.uid));
             let Some(peer) = peer.map(Rc::new) else { continue };
             if let Err(cause) = quotas.borrow_mut().connect(&peer) {
                 // It does not block, and a new socket has room for a line.

@@ -87,7 +87,6 @@ impl Daemon {
     ) -> anyhow::Result<Self> {
         check_gate(config.gate)?;
         let (store, admin_gid) = (Store::open(dir, on_demand)?, config.admin_gid().map_err(bad)?);
-        let exporter = Exporter::start(config.metrics.address(), &inbox)?;
         let instruments = Instruments::open(&config)?;
         let (settings, machine) = (&config.scheduler, &instruments.machine);
         let record = |path: &PathBuf| Recorder::create(path, settings.clone(), machine.clone());
@@ -108,7 +107,7 @@ impl Daemon {
             rescan: false,
             store,
             unsaved: None,
-            exporter,
+            exporter: None,
             inbox,
             on_demand,
             has_had_work: false,
@@ -127,8 +126,13 @@ impl Daemon {
         })
     }
 
-    /// Takes up the last daemon's groups, and the config's rules.
-    pub fn begin(&mut self) -> anyhow::Result<()> {
+    /// Takes up the last daemon's groups, and the config's rules. A `managed` daemon does without
+    /// metrics for the time being, since any user could keep it from starting by taking the port.
+    pub fn begin(&mut self, managed: bool) -> anyhow::Result<()> {
+        match Exporter::start(self.config.metrics.address(), &self.inbox) {
+            Err(error) if managed => tracing::warn!("{error}"),
+            started => self.exporter = started?,
+        }
         self.take_up()?;
         self.configure_rules()?;
         self.do_chores();
@@ -227,8 +231,13 @@ impl Daemon {
 
     /// What need not be done in every window.
     pub fn do_chores(&mut self) {
-        // `status` reports a failure.
+        // `status` reports a failure of either.
         let _ = self.save_groups();
+        if self.exporter.is_none() {
+            self.exporter =
+                Exporter::start(self.config.metrics.address(), &self.inbox).ok().flatten();
+        }
+        self.host.untangle();
         self.apply_rules();
         self.enforce();
     }

@@ -66,11 +66,13 @@ struct Kept<T> {
 impl<T: Default + PartialEq + Serialize + DeserializeOwned> Kept<T> {
     fn open(path: PathBuf) -> anyhow::Result<Self> {
         let text = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Ok(Self { path, content: T::default() });
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
+        // A power cut can leave a file empty that was not synced.
+        if text.is_empty() {
+            return Ok(Self { path, content: T::default() });
+        }
         let unreadable =
             |cause| bad(format!("cannot read {}: {cause}; mend it or remove it", path.display()));
         let header: Versioned<()> =
@@ -98,7 +100,11 @@ impl<T: Default + PartialEq + Serialize + DeserializeOwned> Kept<T> {
                 serde_json::to_string_pretty(&Versioned { version: VERSION, content: &content })?;
             let (draft, mut options) = (self.path.with_extension("new"), File::options());
             options.write(true).create(true).truncate(true).mode(0o600);
-            options.open(&draft)?.write_all(text.as_bytes())?;
+            let mut file = options.open(&draft)?;
+            file.write_all(text.as_bytes())?;
+            if self.path.ends_with(RULES) {
+                file.sync_all()?;
+            }
             fs::rename(draft, &self.path)
         };
         write().with_context(|| format!("cannot save {}", self.path.display()))?;

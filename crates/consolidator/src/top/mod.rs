@@ -32,14 +32,10 @@ pub fn main() -> anyhow::Result<()> {
 
 fn look(client: &mut Option<Client>) -> anyhow::Result<(Report, Timeline)> {
     let mut joined = client.take().map_or_else(Client::existing, Ok)?;
-    let seen = (joined.ask(Request::Status)?, joined.ask(Request::Timeline)?);
+    let seen = (joined.ask::<Report>(Request::Status)?, joined.ask(Request::Timeline)?);
     // A daemon that was started on demand stays for as long as it has a client.
-    *client = Some(joined).filter(|_| !is_empty(&seen.0));
+    *client = Some(joined).filter(|_| !seen.0.status.groups.is_empty());
     Ok(seen)
-}
-
-fn is_empty(report: &Report) -> bool {
-    report.status.groups.is_empty()
 }
 
 /// Returns the signal that ended it, if one did.
