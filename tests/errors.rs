@@ -74,7 +74,6 @@ fn a_bad_config_is_refused_with_its_cause_and_starts_nothing() {
         sandbox.refuses("run --config config.toml 'touch ran'", cause);
     }
     sandbox.refuses("daemon --config missing.toml", "missing.toml");
-    sandbox.refuses("daemon --meter retiring", "hardware counters");
     sandbox.refuses("daemon --schedule a,b/a", "twice");
     sandbox.refuses("daemon --schedule a//b", "empty slot");
     sandbox.refuses("run --schedule job1/job3 'touch ran' true", "job1 to job2");
@@ -82,6 +81,12 @@ fn a_bad_config_is_refused_with_its_cause_and_starts_nothing() {
     sandbox.refuses("run --weight 1,2 'touch ran'", "2 values, for 1 jobs");
     assert!(!sandbox.path("ran").exists() && !sandbox.path("runtime").exists());
     sandbox.refuses("run --record missing/file 'touch ran'", "missing/file");
+    if !stdout(&sandbox.ok("doctor")).contains("paced by") {
+        let refusal = sandbox.cli("run --meter retiring 'touch ran'");
+        let named =
+            ["hardware counters", "perf_event_open"].map(|cause| stderr(&refusal).contains(cause));
+        assert!(refusal.status.code() == Some(2) && named.contains(&true), "{refusal:?}");
+    }
     assert!(!sandbox.path("ran").exists());
 
     sandbox

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod counters;
 mod crashes;
 mod errors;
 mod groups;

@@ -13,7 +13,12 @@ fn cpus() -> usize {
 /// Whether the machine has the CPUs, and if asked the perf, to show contention.
 fn can_run(perf: bool) -> bool {
     let sampler = || {
-        pmu::Sampler::open("/proc".as_ref(), &(0..1).collect(), std::time::Duration::from_millis(1))
+        pmu::Sampler::open(
+            "/proc".as_ref(),
+            &(0..1).collect(),
+            std::time::Duration::from_millis(1),
+            &[],
+        )
     };
     let lack = match perf.then(sampler) {
         _ if cpus() < 2 => Some("it needs two CPUs".to_owned()),

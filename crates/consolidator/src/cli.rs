@@ -49,6 +49,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Show the top-down tree, IPC and energy of a command, a process or a group
+    Stat(StatArgs),
     /// Release everything, and keep the groups
     Off,
     /// Start scheduling again
@@ -56,7 +58,16 @@ pub enum Command {
     /// Compare built-in jobs under plain Linux and consolidated
     Demo(Format),
     /// List what this machine can measure and control
-    Doctor(Format),
+    Doctor {
+        /// Run small kernels, and check that counters and energy respond as they must
+        #[arg(long)]
+        self_test: bool,
+        /// Save the description of the CPU, its PMUs and its energy zones, for a bug report
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "consolidator-bundle.json", conflicts_with = "self_test")]
+        bundle: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Undo what a dead daemon left
     Restore(Format),
     /// Check a config file, and change nothing
@@ -244,6 +255,55 @@ pub struct ExecArgs {
     /// The command and its arguments
     #[arg(required = true, last = true, value_name = "CMD")]
     pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("what").required(true).args(["command", "pid", "group", "from"]))]
+pub struct StatArgs {
+    /// The command to run, and its arguments
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+    /// Running processes, with their descendants
+    #[arg(long, num_args = 1.., value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
+    pub pid: Vec<i32>,
+    /// A registered group
+    #[arg(long, value_name = "NAME")]
+    pub group: Option<String>,
+    /// The output of `perf stat -x,`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["perfmon", "interval", "duration", "sample"])]
+    pub from: Option<PathBuf>,
+    /// With --from: the microarchitecture that the file is from, such as zen-4
+    #[arg(long, value_name = "TABLE", requires = "from")]
+    pub cpu: Option<String>,
+    /// With --from: an Arm core's slots in each cycle
+    #[arg(long, value_name = "N", requires = "from", value_parser = value_parser!(u8).range(1..))]
+    pub slots: Option<u8>,
+    /// The deepest level of the tree
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u8).range(1..=4))]
+    pub depth: u8,
+    /// Only this node, the way to it and what is below it, such as memory_bound
+    #[arg(long, value_name = "NODE")]
+    pub branch: Option<String>,
+    /// A checkout of Intel's perfmon repository, for levels 3 and 4
+    #[arg(long, value_name = "DIR")]
+    pub perfmon: Option<PathBuf>,
+    /// Report this often, such as 1s
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub interval: Option<Duration>,
+    /// Stop watching after this long
+    #[arg(long, value_name = "TIME", conflicts_with = "command", value_parser = humantime::parse_duration)]
+    pub duration: Option<Duration>,
+    /// Also sample at this period, as the daemon does, and report what is lost
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub sample: Option<Duration>,
+    /// Write the report to this file
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]

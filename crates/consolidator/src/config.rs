@@ -1,10 +1,11 @@
 //! The daemon's config: defaults, then the TOML file, then flags.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use engine::{Meter, Settings};
+use engine::Settings;
 use host::Gate;
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
@@ -17,6 +18,8 @@ const VERSION: u32 = 1;
 /// Where the package puts the service's config.
 pub const SYSTEM_FILE: &str = "/etc/consolidator/consolidator.toml";
 pub const MOST_RULES: usize = 256;
+pub const SAMPLE_PERIODS: RangeInclusive<Duration> =
+    Duration::from_micros(100)..=Duration::from_millis(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -111,14 +114,9 @@ impl Config {
             let cause = format!("version is {}, and this release reads {VERSION}", self.version);
             return Err(BadKey::new("version", cause));
         }
-        if !(Duration::from_micros(100)..=Duration::from_millis(10)).contains(&self.sample_period) {
+        if !SAMPLE_PERIODS.contains(&self.sample_period) {
             let cause = format!("sample_period is {:?}; give 100us to 10ms", self.sample_period);
             return Err(BadKey::new("sample_period", cause));
-        }
-        if self.scheduler.meter == Meter::Retiring {
-            let cause = "the retiring meter needs top-down hardware counters, which this release \
-                         does not read; use the auto, profile or cpu meter";
-            return Err(BadKey::new("meter", cause).within("scheduler"));
         }
         self.admin_gid()?;
         self.scheduler.check().map_err(|error| BadKey::from(error).within("scheduler"))?;

@@ -23,6 +23,7 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{WaitOptions, getpid, set_child_subreaper};
 
 use crate::cli::KeeperArgs;
+use crate::output::warn;
 use crate::signals::{RELAYED, Signals};
 use crate::{ourselves, proc_root};
 
@@ -58,16 +59,29 @@ impl Keeper {
             .process_group(own_group)
             .spawn()
             .context("cannot start a process for the job")?;
-        // Without a scope the job is paused by signals. A manager that fails is not asked again.
-        static SCOPES: AtomicBool = AtomicBool::new(true);
-        if SCOPES.load(Relaxed) {
-            SCOPES.store(host::enter_scope(proc_root(), child.id() as i32).is_ok(), Relaxed);
-        }
         Ok(Self { child, channel, job: None, in_foreground })
     }
 
     pub fn pid(&self) -> i32 {
         self.child.id() as i32
+    }
+
+    /// Gives it a systemd scope of its own, where there is systemd.
+    pub fn in_scope(self) -> Self {
+        // Without a scope the job is paused by signals. A manager that fails is not asked again.
+        static SCOPES: AtomicBool = AtomicBool::new(true);
+        if SCOPES.load(Relaxed) {
+            SCOPES.store(host::enter_scope(proc_root(), self.pid()).is_ok(), Relaxed);
+        }
+        self
+    }
+
+    /// Starts the job, which runs `program`. If that fails, says why and returns a shell's status.
+    pub fn launch(&mut self, program: &OsStr) -> Option<u8> {
+        self.go();
+        let error = self.started().err()?;
+        warn(format!("cannot run {}: {error}", program.display()));
+        Some(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
     }
 
     fn receive(&mut self) -> io::Result<i32> {

@@ -15,6 +15,7 @@ mod rule;
 mod run;
 mod runtime;
 mod signals;
+mod stat;
 mod top;
 mod trace;
 mod witness;
@@ -47,6 +48,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
     match command {
         Command::Run(args) => return run::main(&args),
         Command::Exec(args) => return exec::main(&args),
+        Command::Stat(args) => return stat::main(&args),
         Command::Demo(format) => demo::main(format)?,
         Command::Register(args) => control::register(&args)?,
         Command::Unregister { name } => control::unregister(name)?,
@@ -57,7 +59,9 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Off => control::enable(false)?,
         Command::On => control::enable(true)?,
         Command::Restore(format) => control::restore(format)?,
-        Command::Doctor(format) => doctor::main(format)?,
+        Command::Doctor { bundle: Some(file), .. } => doctor::bundle(&file)?,
+        Command::Doctor { self_test: true, format, .. } => doctor::self_test(format)?,
+        Command::Doctor { format, .. } => doctor::main(format)?,
         Command::CheckConfig { file, config, format } => {
             control::check_config(file.or(config), format)?
         }

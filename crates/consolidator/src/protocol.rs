@@ -122,6 +122,7 @@ pub struct Report {
     pub energy_source: Option<String>,
     /// The machine's power over the last few seconds. Only operators are told.
     pub watts: Option<Watts>,
+    pub sampling: Option<Sampling>,
     pub daemon_pid: u32,
     pub guardian_pid: Option<u32>,
     /// How long after it was due a slot switch was complete, over the last thousand.
@@ -133,6 +134,16 @@ pub struct Report {
     /// The last reload was refused.
     #[serde(default)]
     pub config_refused: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sampling {
+    /// The one that paces the samples.
+    pub event: String,
+    /// Whether they carry retired slots.
+    pub counters: bool,
+    #[serde(flatten)]
+    pub health: pmu::Health,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

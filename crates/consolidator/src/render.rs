@@ -9,6 +9,7 @@ use crate::row;
 
 /// Unregistered load below this is our own, and the rounding of the kernel's counters.
 const NOTABLE_CPUS: f64 = 0.1;
+const NOTABLE_MULTIPLEXING: f64 = 0.9;
 
 pub fn figure(value: Option<f64>) -> String {
     value.map_or("-".into(), |value| format!("{value:.2}"))
@@ -56,6 +57,18 @@ pub fn verdict(report: &Report) -> String {
         rows.push(row!["contending", status.contending.join(", ")]);
     }
     rows.push(row!["score", format!("useful work per {per}, by the {} meter", status.meter)]);
+    if let Some(health) = report.sampling.as_ref().map(|sampling| sampling.health) {
+        let (pmu::Health { samples, lost, throttled, .. }, counted) =
+            (health, health.running_s / health.enabled_s);
+        let text = format!(
+            "{samples} samples, {lost} lost, throttled {throttled} times, counted {:.0}% of the time",
+            100.0 * counted
+        );
+        rows.extend(
+            (lost + throttled > 0 || counted < NOTABLE_MULTIPLEXING)
+                .then(|| row!["sampling", text]),
+        );
+    }
     let outside = status.unregistered_cpus.filter(|cpus| cpus.0 >= NOTABLE_CPUS);
     let of = status.machine_cpus.0;
     rows.extend(

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::input::bad;
 use crate::output::warn;
 
-/// Version 2 added the `settings` event.
+/// Version 2 added the `settings` event, and counters.
 const VERSION: u32 = 2;
 const LONGEST_LINE: u64 = 16 << 20;
 

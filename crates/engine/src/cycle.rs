@@ -97,7 +97,8 @@ pub(crate) fn evaluate(
         let group = &known.groups[id];
         alone
             || group.solo.unpackable
-            || (study.rota.len() <= EVALUATED_ALONE && (group.counts() || group.cpus() > WIDE))
+            || (study.rota.len() <= EVALUATED_ALONE
+                && (known.sees_caches(id) || group.cpus() > WIDE))
     };
     let fits = |slot: &[GroupId], id: &GroupId| {
         let all = || slot.iter().chain([id]).map(|id| &known.groups[id]);
@@ -131,7 +132,7 @@ pub(crate) fn evaluate(
     }
     // Groups that are known already fill the room that is left, so that it is not wasted.
     let firm = |id: &&GroupId| {
-        known.groups[id].solo.trust == Trust::Firm && !known.groups[id].counts() && !alone(id)
+        known.groups[id].solo.trust == Trust::Firm && !known.sees_caches(id) && !alone(id)
     };
     let mut spare = study.rota.iter().filter(firm).peekable();
     for slot in &mut slots {

@@ -20,6 +20,9 @@ pub struct Machine {
     pub capacity: Cpus,
     /// Whether readings can carry profiles.
     pub profiles: bool,
+    /// Whether they can carry retired slots too.
+    #[serde(default)]
+    pub counters: bool,
 }
 
 /// What a registration says about a group.
@@ -80,6 +83,12 @@ pub struct Reading {
     pub wait: Option<Duration>,
     /// Where it spent its CPU time. `None` if it was not sampled.
     pub profile: Option<Profile>,
+    /// The slots that it retired, at the places of `profile`. `None` without counters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retired: Option<Profile>,
+    /// The part of its pipeline slots that were retired. `None` without counters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retiring: Option<f64>,
     /// The growth of its own count of work. `None` if it keeps none, or that was unreadable.
     pub progress: Option<f64>,
     /// Where its busy threads may run. `None` if not looked up in this window.

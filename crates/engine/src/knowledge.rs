@@ -284,8 +284,12 @@ impl Knowledge {
             };
             let suspect = meter == Meter::Proc && !alone && group.fills_its_cpus(&self.machine);
             assumed |= suspect;
-            let output =
-                group.solo.output_of(meter, &sample.groups[id], sample.length.as_secs_f64())?;
+            let output = group.solo.output_of(
+                meter,
+                self.settings.meter == Meter::Auto,
+                &sample.groups[id],
+                sample.length.as_secs_f64(),
+            )?;
             // Without perf, a job that loses part of its CPU time is assumed to waste the same part
             // of the rest. One that perf finds merely unsteady is more likely a compile than a
             // barrier job, and takes turns only where that costs next to nothing.
@@ -368,7 +372,29 @@ impl Knowledge {
     }
 
     fn terms(&self, slot: &[GroupId], speeds: &[Speed]) -> SlotTerms {
-        SlotTerms::of(slot.iter().zip(speeds).map(|(id, &speed)| self.member(id, speed)))
+        let mut terms =
+            SlotTerms::of(slot.iter().zip(speeds).map(|(id, &speed)| self.member(id, speed)));
+        // The thesis values CPU time by the slots that it retires, and not against running alone.
+        if self.settings.meter == Meter::Retiring {
+            // A group that stalls when alone has never been counted.
+            let usual = || {
+                let all: Vec<f64> =
+                    self.groups.values().filter_map(|g| g.solo.retiring()).collect();
+                if all.is_empty() { 1.0 } else { all.iter().sum::<f64>() / all.len() as f64 }
+            };
+            let retired = |(id, speed): (&GroupId, &Speed)| {
+                let group = &self.groups[id];
+                group.cpus().0 * speed.0 * group.solo.retiring().unwrap_or_else(usual)
+            };
+            terms.useful = Cpus(slot.iter().zip(speeds).map(retired).sum::<f64>().max(1e-3));
+        }
+        terms
+    }
+
+    /// Whether the meter sees what neighbours do to a group's caches.
+    pub fn sees_caches(&self, id: &GroupId) -> bool {
+        self.groups[id].counts()
+            || self.machine.counters && matches!(self.settings.meter, Meter::Auto | Meter::Retiring)
     }
 
     /// Whether groups' speeds in new company still surprise the model by more than noise would.
@@ -382,11 +408,14 @@ impl Knowledge {
     }
 
     /// The merit that no partition can pass, where there is one: every CPU at solo efficiency.
-    /// A job that counts its own work may have been evaluated in bad company, and do better.
+    /// A job that counts its own work, or its retired slots, may have been evaluated in bad company
+    /// and do better.
     pub fn ceiling(&self, rota: &[GroupId]) -> Option<f64> {
         let by_time = !self.has_energy() || self.settings.objective == Objective::Throughput;
-        (by_time && !rota.iter().any(|id| self.groups[id].counts()))
-            .then_some(REACHABLE * self.machine.capacity.0)
+        (by_time
+            && self.settings.meter != Meter::Retiring
+            && !rota.iter().any(|id| self.groups[id].counts()))
+        .then_some(REACHABLE * self.machine.capacity.0)
     }
 
     /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing

@@ -23,6 +23,8 @@ const LEAST_WORK: f64 = 0.25;
 const NOVEL: Test = Test { growth: 4.0, deviations: 3.0, against_rest: false };
 /// Fewer samples than this never make a case against a place.
 const LEAST_EVIDENCE: f64 = 4.0;
+/// Fewer samples of working code than this say too little about how fast it retires.
+const LEAST_WEIGHED: f64 = 10.0;
 /// Old samples fade to keep the total near this, so that a slow drift is followed.
 const MOST_SAMPLES: f32 = 6000.0;
 
@@ -102,12 +104,12 @@ impl Profile {
         self.0.values().copied().map(f64::from).sum()
     }
 
-    /// Work per CPU-second in this profile, as a fraction of the same in `solo`.
-    pub fn work_per_cpu(&self, solo: &Self) -> f64 {
+    /// The places that work, and the work per CPU-second that their samples show.
+    fn working(&self, solo: &Self) -> (Vec<Pair>, f64) {
         let mut work = self.beside(solo);
         let (all_now, all_then) = totals(&work);
         if all_now == 0.0 || all_then == 0.0 {
-            return 1.0;
+            return (Vec::new(), 1.0);
         }
         // Each place set aside lowers the bar for the rest, so go on until none falls.
         while let Some(rest) = LEVELS
@@ -118,9 +120,33 @@ impl Profile {
             work = rest;
         }
         let rest = DOMINANT.survivors(&work, 0);
-        let (now, then) =
-            totals(if totals(&rest).1 >= LEAST_WORK * all_then { &rest } else { &work });
-        ((now / all_now) / (then / all_then)).min(1.0)
+        let work = if totals(&rest).1 >= LEAST_WORK * all_then { rest } else { work };
+        let (now, then) = totals(&work);
+        (work, (now / all_now) / (then / all_then))
+    }
+
+    /// Work per CPU-second in this profile, as a fraction of the same in `solo`.
+    pub fn work_per_cpu(&self, solo: &Self) -> f64 {
+        self.working(solo).1.min(1.0)
+    }
+
+    /// As [`Self::work_per_cpu`], with each sample of working code weighted by the slots that it
+    /// retired. Time alone cannot see that a fight over caches makes such code slower.
+    pub(crate) fn retired_per_cpu(&self, retired: &Self, solo: &Self, solo_retired: &Self) -> f64 {
+        let (work, by_time) = self.working(solo);
+        // Slots become the samples that they took alone, place by place: code retires at many rates.
+        let (mut taken, mut worth) = (0.0, 0.0);
+        // The kernel is one place, and has no one rate.
+        for pair in work.iter().filter(|pair| pair.key != Place::KERNEL.0) {
+            let slots =
+                |of: &Self| of.0.get(&pair.key).copied().map(f64::from).filter(|n| *n > 0.0);
+            if let Some((now, then)) =
+                slots(retired).zip(slots(solo_retired)).filter(|_| pair.then > 0.0)
+            {
+                (taken, worth) = (taken + pair.now, worth + pair.then * now / then);
+            }
+        }
+        (by_time * if taken >= LEAST_WEIGHED { worth / taken } else { 1.0 }).min(1.0)
     }
 
     /// The part of either profile that is code which the other hardly ran.
@@ -133,13 +159,17 @@ impl Profile {
         one_way(self.beside(other)).max(one_way(other.beside(self)))
     }
 
-    pub(crate) fn merge(&mut self, newer: &Self) {
-        let fade = (MOST_SAMPLES / self.samples() as f32).min(1.0);
+    /// What is kept of these samples when more are merged in.
+    pub(crate) fn fade(&self) -> f32 {
+        (MOST_SAMPLES / self.samples() as f32).min(1.0)
+    }
+
+    pub(crate) fn merge(&mut self, fade: f32, newer: Option<&Self>) {
         self.0.retain(|_, samples| {
             *samples *= fade;
             *samples > 0.1
         });
-        for (&key, samples) in &newer.0 {
+        for (&key, samples) in newer.iter().flat_map(|newer| &newer.0) {
             *self.0.entry(key).or_default() += samples;
         }
     }
@@ -203,6 +233,19 @@ mod tests {
         let solo = profile(&[("app", 400, 2)]);
         let sparse = profile(&[("app", 40, 1)]);
         assert_eq!((sparse.work_per_cpu(&solo), sparse.novelty(&solo)), (1.0, 0.0));
+    }
+
+    #[test]
+    fn retired_slots_show_cache_harm_and_give_spinning_no_credit() {
+        let solo = profile(&[("app", 20, 45), ("wait", 1, 100)]);
+        let solo_retired = profile(&[("app", 20, 45_000), ("wait", 1, 400_000)]);
+        let slowed = profile(&[("app", 20, 27_000), ("wait", 1, 400_000)]);
+        // Nine tenths of it run at 0.6 of their pace, which time alone cannot see.
+        assert_eq!(solo.work_per_cpu(&solo), 1.0);
+        assert!((solo.retired_per_cpu(&slowed, &solo, &solo_retired) - 0.64).abs() < 1e-6);
+        let crowded = profile(&[("app", 20, 3), ("wait", 1, 240)]);
+        let retired = profile(&[("app", 20, 1500), ("wait", 1, 960_000)]);
+        assert!((crowded.retired_per_cpu(&retired, &solo, &solo_retired) - 0.1 / 0.9).abs() < 1e-6);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Meter {
-    /// The best that the machine offers.
+    /// The best that the machine offers: with counters, the profile weighted by retired slots.
     Auto,
     /// The thesis's top-down retiring fraction.
     Retiring,

@@ -42,6 +42,10 @@ pub(crate) struct Solo {
     /// `None` once a window has come without a count.
     progress: Option<f64>,
     profile: Profile,
+    retired: Profile,
+    /// The CPU time in which its slots were counted, and that times the part that were retired.
+    counted: f64,
+    retiring: f64,
     /// Windows in a row that agreed, and that did not.
     hits: u32,
     misses: u32,
@@ -104,16 +108,21 @@ impl Solo {
         self.was_firm = self.trust == Trust::Firm;
         let unsteady = self.trust == Trust::Unsteady;
         if !agrees {
-            self.profile = Profile::default();
+            (self.profile, self.retired) = Default::default();
         }
         let fade = if agrees || unsteady { (MEMORY / self.seconds).min(1.0) } else { 0.0 };
         self.seconds = self.seconds * fade + seconds;
         self.cpu = self.cpu * fade + reading.cpu.as_secs_f64();
+        let counted = reading.retiring.map_or(0.0, |_| reading.cpu.as_secs_f64());
+        self.counted = self.counted * fade + counted;
+        self.retiring = self.retiring * fade + counted * reading.retiring.unwrap_or(0.0);
         self.progress = match (self.progress, reading.progress) {
             (Some(then), Some(now)) if agrees => Some(then * fade + now),
             (_, now) => now.map(|now| now / seconds * self.seconds),
         };
-        self.profile.merge(reading.profile.as_ref().unwrap_or(&Profile::default()));
+        let fade = self.profile.fade();
+        self.profile.merge(fade, reading.profile.as_ref());
+        self.retired.merge(fade, reading.retired.as_ref());
         if was_unsteady { unsteady } else { agrees }
     }
 
@@ -131,7 +140,8 @@ impl Solo {
         match self.trust {
             Trust::Tied => Meter::Cpu,
             Trust::Firm | Trust::Pending if self.counts() => Meter::Progress,
-            _ if chosen == Meter::Cpu => Meter::Cpu,
+            _ if chosen == Meter::Retiring && self.retiring > 0.0 => Meter::Retiring,
+            _ if matches!(chosen, Meter::Cpu | Meter::Retiring) => Meter::Cpu,
             Trust::Firm | Trust::Pending if self.profile.samples() >= LEAST_SAMPLES => {
                 Meter::Profile
             }
@@ -141,17 +151,40 @@ impl Solo {
 
     /// Work per second when alone, in the meter's own unit.
     pub fn output(&self, meter: Meter) -> f64 {
-        let amount = if meter == Meter::Progress { self.progress.unwrap_or(0.0) } else { self.cpu };
+        let amount = match meter {
+            Meter::Progress => self.progress.unwrap_or(0.0),
+            Meter::Retiring => self.cpu * self.retiring().unwrap_or(0.0),
+            _ => self.cpu,
+        };
         (amount / self.seconds).max(1e-9)
+    }
+
+    /// The part of its slots that it retires alone. `None` if that has not been counted.
+    pub fn retiring(&self) -> Option<f64> {
+        (self.retiring > 0.0).then(|| self.retiring / self.counted)
     }
 
     /// Work per second in company, in the same unit. A group that there was no room to sample
     /// gets the benefit of the doubt.
-    pub fn output_of(&self, meter: Meter, reading: &Reading, seconds: f64) -> Option<f64> {
+    pub fn output_of(
+        &self,
+        meter: Meter,
+        weighted: bool,
+        reading: &Reading,
+        seconds: f64,
+    ) -> Option<f64> {
         let cpus = reading.cpu.as_secs_f64() / seconds;
         match (meter, &reading.profile) {
             (Meter::Progress, _) => Some(reading.progress? / seconds),
-            (Meter::Profile, Some(profile)) => Some(cpus * profile.work_per_cpu(&self.profile)),
+            (Meter::Retiring, _) => Some(cpus * reading.retiring.or(self.retiring())?),
+            (Meter::Profile, Some(profile)) => Some(
+                cpus * match &reading.retired {
+                    Some(retired) if weighted => {
+                        profile.retired_per_cpu(retired, &self.profile, &self.retired)
+                    }
+                    _ => profile.work_per_cpu(&self.profile),
+                },
+            ),
             _ => Some(cpus),
         }
     }

@@ -15,7 +15,7 @@ const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Debug)]
 pub(crate) struct Freezer {
-    dir: PathBuf,
+    pub dir: PathBuf,
     pub root: Process,
     pub root_is_keeper: bool,
     cpu: Duration,

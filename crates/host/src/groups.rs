@@ -197,6 +197,18 @@ impl Host {
         self.log.failures
     }
 
+    /// The cgroup that holds all of a group, if there is one.
+    pub fn cgroup(&self, id: GroupId) -> Option<&Path> {
+        let group = self.groups.get(&id)?;
+        match (&group.freezers[..], &group.foreigns[..]) {
+            ([ours], []) if group.family.members.is_empty() => Some(&ours.dir),
+            ([], [theirs]) if group.family.members.is_empty() || !theirs.freezes() => {
+                Some(&theirs.dir)
+            }
+            _ => None,
+        }
+    }
+
     /// A group's threads, busiest first, as of the last close reading.
     pub fn threads(&self, id: GroupId) -> &[i32] {
         self.groups.get(&id).map_or(&[], |group| &group.threads)

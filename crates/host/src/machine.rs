@@ -92,11 +92,16 @@ pub fn memory(proc_root: &Path) -> Option<Memory> {
     Some(memory)
 }
 
+/// Takes all the descriptors that this process may have.
+pub fn raise_descriptor_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+}
+
 /// Fits this process to be the daemon or its guardian: all the descriptors that it may have, and
 /// a prompt wake-up on a crowded machine. Whatever is not permitted is done without.
 pub fn prepare_daemon() {
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    raise_descriptor_limit();
     let _ = rustix::process::setpriority_process(None, -15);
     // From Linux 6.12, any task that asks for a short slice may preempt others when it wakes.
     let attributes = libc::sched_attr {

@@ -59,6 +59,17 @@ pub(crate) fn numbers(text: &str) -> impl Iterator<Item = i32> + '_ {
     text.split_ascii_whitespace().filter_map(|word| word.parse().ok())
 }
 
+/// These processes and their descendants, each once.
+pub fn descendants(proc_root: &Path, roots: &[i32]) -> Vec<u32> {
+    let all = roots.iter().flat_map(|&root| Procs::new(proc_root).tree(root, roots));
+    all.map(|pid| pid as u32).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}
+
+/// A process's threads.
+pub fn threads(proc_root: &Path, pid: u32) -> Vec<u32> {
+    Procs::new(proc_root).threads(pid as i32).into_iter().map(|tid| tid as u32).collect()
+}
+
 fn numbered(dir: &Path) -> Vec<i32> {
     let entries = fs::read_dir(dir).into_iter().flatten();
     entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()

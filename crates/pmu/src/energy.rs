@@ -29,7 +29,30 @@ pub enum EnergyError {
     Constant,
 }
 
+/// The energy that one RAPL domain has used.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Domain {
+    /// Such as `package-0`, `package-0/dram` or `psys`.
+    pub name: String,
+    /// Since the last reading.
+    pub joules: Joules,
+    /// It is a package or DRAM. Cores and uncore are inside their package, and psys overlaps all.
+    pub in_total: bool,
+}
+
+/// perf's events, what powercap calls each, and whether it is in the total.
+const PERF_DOMAINS: [(&str, &str, bool); 5] = [
+    ("energy-pkg", "", true),
+    ("energy-ram", "/dram", true),
+    ("energy-cores", "/core", false),
+    ("energy-gpu", "/uncore", false),
+    ("energy-psys", "psys", false),
+];
+
 struct PerfEvent {
+    name: String,
+    in_total: bool,
     counter: Counter,
     joules_per_count: f64,
     last: u64,
@@ -46,13 +69,22 @@ pub struct Energy(Source);
 impl Energy {
     /// Opens the first source that works, and checks that it counts.
     pub fn open(sys_root: &Path) -> Result<Self, EnergyError> {
+        Self::with(sys_root, false)
+    }
+
+    /// As [`Self::open`], but it also reads the domains that are not in the total.
+    pub fn with_every_domain(sys_root: &Path) -> Result<Self, EnergyError> {
+        Self::with(sys_root, true)
+    }
+
+    fn with(sys_root: &Path, all: bool) -> Result<Self, EnergyError> {
         let counting = |source| {
             let mut energy = Self(source);
             std::thread::sleep(SETTLE);
             energy.take().map(|_| energy)
         };
-        open_perf(sys_root).and_then(counting).or_else(|first| {
-            match Powercap::open(sys_root).map(Source::Powercap).and_then(counting) {
+        open_perf(sys_root, all).and_then(counting).or_else(|first| {
+            match Powercap::open(sys_root, all).map(Source::Powercap).and_then(counting) {
                 Err(EnergyError::Absent) => Err(first),
                 second => second,
             }
@@ -69,33 +101,40 @@ impl Energy {
 
     /// The energy used since the last call. Call it every few seconds, as powercap wraps.
     pub fn take(&mut self) -> Result<Joules, EnergyError> {
-        let used = match &mut self.0 {
-            Source::Powercap(zones) => zones.take()?,
-            Source::Perf(pmu, events) => {
-                let mut joules = 0.0;
-                for event in events {
-                    let stat = event.counter.stat();
-                    let now =
-                        stat.map_err(|error| EnergyError::Unreadable(pmu.clone(), error))?.count;
-                    joules += now.wrapping_sub(event.last) as f64 * event.joules_per_count;
-                    event.last = now;
-                }
-                Joules(joules)
-            }
-        };
+        let domains = self.take_domains()?.into_iter().filter(|domain| domain.in_total);
+        let used = Joules(domains.map(|domain| domain.joules.0).sum());
         if used.0 > 0.0 { Ok(used) } else { Err(EnergyError::Constant) }
+    }
+
+    /// As [`Self::take`], for each domain.
+    pub fn take_domains(&mut self) -> Result<Vec<Domain>, EnergyError> {
+        let (pmu, events) = match &mut self.0 {
+            Source::Powercap(zones) => return zones.take(),
+            Source::Perf(pmu, events) => (pmu, events),
+        };
+        let take = |event: &mut PerfEvent| {
+            let now =
+                event.counter.stat().map_err(|e| EnergyError::Unreadable(pmu.clone(), e))?.count;
+            let counted = now.wrapping_sub(std::mem::replace(&mut event.last, now));
+            let joules = Joules(counted as f64 * event.joules_per_count);
+            Ok(Domain { name: event.name.clone(), joules, in_total: event.in_total })
+        };
+        events.iter_mut().map(take).collect()
     }
 }
 
-fn open_perf(sys_root: &Path) -> Result<Source, EnergyError> {
+fn open_perf(sys_root: &Path, all: bool) -> Result<Source, EnergyError> {
     let pmu = sys_root.join("bus/event_source/devices/power");
     let unreadable = |error| EnergyError::Unreadable(pmu.clone(), error);
-    let names = ["events/energy-pkg", "events/energy-ram"].map(|name| pmu.join(name));
-    if !names[0].exists() {
+    if !pmu.join("events/energy-pkg").exists() {
         return Err(EnergyError::Absent);
     }
     let mut events = Vec::new();
-    for name in names.iter().filter(|name| name.exists()) {
+    for (event, domain, in_total) in PERF_DOMAINS {
+        let name = &pmu.join("events").join(event);
+        if !(name.exists() && (all || in_total)) {
+            continue;
+        }
         let encoding: String = read(name)?;
         let code =
             encoding.strip_prefix("event=0x").and_then(|hex| u64::from_str_radix(hex, 16).ok());
@@ -103,9 +142,19 @@ fn open_perf(sys_root: &Path) -> Result<Source, EnergyError> {
         let event =
             DynamicPmu { ty: read(&pmu.join("type"))?, config, config1: 0, config2: 0, config3: 0 };
         // The mask names one CPU in each package.
-        for cpu in read::<CpuSet>(&pmu.join("cpumask"))?.iter() {
+        let cpus = read::<CpuSet>(&pmu.join("cpumask"))?;
+        // There is one psys, whichever package it is read on.
+        for (package, cpu) in
+            cpus.iter().enumerate().take(if domain == "psys" { 1 } else { usize::MAX })
+        {
             let options = Opts { enable: true, ..Opts::default() };
             events.push(PerfEvent {
+                name: if domain == "psys" {
+                    domain.into()
+                } else {
+                    format!("package-{package}{domain}")
+                },
+                in_total,
                 counter: Counter::new(&event, (Proc::ALL, Cpu(cpu)), options)
                     .map_err(unreadable)?,
                 joules_per_count: read(&name.with_extension("scale"))?,
@@ -146,11 +195,11 @@ mod tests {
     /// Microjoules counted when the zones go from their first readings to `later`.
     fn counted(zones: &[(&str, &str, u64)], later: &[u64]) -> u64 {
         let root = tree(zones);
-        let mut powercap = Powercap::open(root.path()).unwrap();
-        for ((id, ..), energy) in zones.iter().zip(later) {
-            write(&root, &format!("class/powercap/{id}/energy_uj"), energy);
+        let mut energy = Energy(Source::Powercap(Powercap::open(root.path(), true).unwrap()));
+        for ((id, ..), reading) in zones.iter().zip(later) {
+            write(&root, &format!("class/powercap/{id}/energy_uj"), reading);
         }
-        (powercap.take().unwrap().0 * 1e6).round() as u64
+        (energy.take().unwrap().0 * 1e6).round() as u64
     }
 
     #[test]
@@ -171,6 +220,11 @@ mod tests {
             ("intel-rapl:2:0", "dram", 0),
         ];
         assert_eq!(counted(&zones, &[1, 2, 4, 8, 16, 32, 64, 128]), 1 + 8 + 64 + 128);
+        let root = tree(&zones);
+        let domains = Powercap::open(root.path(), true).unwrap().take().unwrap();
+        let names: Vec<String> = domains.into_iter().map(|domain| domain.name).collect();
+        let first = "package-0 package-0/core package-0/uncore package-0/dram";
+        assert_eq!(names.join(" "), format!("{first} psys package-1 package-1/dram"));
     }
 
     #[test]

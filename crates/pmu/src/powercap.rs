@@ -1,18 +1,19 @@
-//! RAPL through the kernel's powercap files: packages plus DRAM, each counted once.
+//! RAPL through the kernel's powercap files: each zone once.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use engine::Joules;
 
-use crate::EnergyError;
+use crate::{Domain, EnergyError};
 
 #[derive(Debug)]
 struct Zone {
     counter: PathBuf,
-    /// `package-0` for `package-0-die-1`: the zones that may mirror each other share it.
+    name: String,
+    /// Its name without the die's number: the zones that may mirror each other share it.
     socket: String,
-    dram: bool,
+    in_total: bool,
     range: u64,
     last: u64,
 }
@@ -27,7 +28,8 @@ pub(crate) fn read<T: std::str::FromStr>(path: &Path) -> Result<T, EnergyError> 
 }
 
 impl Powercap {
-    pub fn open(sys_root: &Path) -> Result<Self, EnergyError> {
+    /// With `all`, the zones that are not in the total too.
+    pub fn open(sys_root: &Path, all: bool) -> Result<Self, EnergyError> {
         let class = sys_root.join("class/powercap");
         let entries = fs::read_dir(&class).map_err(|_| EnergyError::Absent)?.flatten();
         // `intel-rapl-mmio:` zones measure the same packages again.
@@ -38,15 +40,18 @@ impl Powercap {
         for id in ids {
             let top = id.split(':').take(2).collect::<Vec<_>>().join(":");
             let package: String = read(&class.join(&top).join("name"))?;
-            let dram = read::<String>(&class.join(&id).join("name"))? == "dram";
-            // Cores and uncore are inside their package; psys overlaps everything.
-            if !(dram || (id == top && package.starts_with("package-"))) {
+            let own: String = read(&class.join(&id).join("name"))?;
+            let (in_total, part) =
+                (own == "dram" || own.starts_with("package-"), format!("/{own}"));
+            let part = if id == top { "" } else { &part };
+            if !(all || in_total) {
                 continue;
             }
             let counter = class.join(&id).join("energy_uj");
             let zone = Zone {
-                socket: package.split("-die-").next().unwrap_or_default().to_owned(),
-                dram,
+                name: format!("{package}{part}"),
+                socket: format!("{}{part}", package.split("-die-").next().unwrap_or_default()),
+                in_total,
                 range: read(&class.join(&id).join("max_energy_range_uj"))?,
                 last: read(&counter)?,
                 counter,
@@ -58,15 +63,16 @@ impl Powercap {
         if zones.is_empty() { Err(EnergyError::Absent) } else { Ok(Self(zones)) }
     }
 
-    pub fn take(&mut self) -> Result<Joules, EnergyError> {
-        let mut microjoules = 0;
+    pub fn take(&mut self) -> Result<Vec<Domain>, EnergyError> {
+        let mut domains = Vec::new();
         for zone in &mut self.0 {
             let now: u64 = read(&zone.counter)?;
             let wrapped = || (now + zone.range).saturating_sub(zone.last);
-            microjoules += now.checked_sub(zone.last).unwrap_or_else(wrapped);
+            let joules = Joules(now.checked_sub(zone.last).unwrap_or_else(wrapped) as f64 / 1e6);
+            domains.push(Domain { name: zone.name.clone(), joules, in_total: zone.in_total });
             zone.last = now;
         }
-        Ok(Joules(microjoules as f64 / 1e6))
+        Ok(domains)
     }
 }
 
@@ -74,7 +80,7 @@ impl Zone {
     /// Multi-die AMD parts show one socket's counter as each die's. The counter may tick between
     /// two reads, so this one must lie between two readings of the other.
     fn mirrors(&self, other: &Self) -> bool {
-        (&self.socket, self.dram) == (&other.socket, other.dram)
+        self.socket == other.socket
             && read(&other.counter).is_ok_and(|after| (other.last..=after).contains(&self.last))
     }
 }

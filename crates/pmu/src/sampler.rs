@@ -1,53 +1,56 @@
-//! Samples instruction pointers on the CPU clock, and counts them by group and place.
+//! Samples the groups, one window at a time, and decides what the streams are attached to.
 //!
-//! With privilege there is one event for each CPU, which sees every process, however short.
-//! Without, there is one for each of a bounded number of threads.
+//! Hardware counters are opened only on registered groups: by cgroup where a group has one, else on
+//! a bounded number of its threads. Without counters there is only the clock, and with privilege
+//! that is sampled on each CPU, which sees every process however short.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use engine::{CpuSet, GroupId, Place, Profile};
-use perf_event_open::config::{Cpu, Opts, Proc, SampleOn, Target as PerfTarget, WakeUpOn};
-use perf_event_open::count::Counter;
-use perf_event_open::event::sw::Software;
-use perf_event_open::sample::Sampler as Ring;
-use perf_event_open::sample::record::{Priv, Record};
+use engine::{CpuSet, GroupId, Place};
+use perf_event_open::config::{Cgroup, Cpu, Proc};
 
-use crate::maps::Maps;
+use crate::places::{Entry, Places};
+use crate::stream::{Item, Reach, Recipe, Stream, time_event};
+use crate::{Core, Health, Taken, group};
 
-/// Ring sizes, as powers of two pages: 256 KiB for a CPU and 64 KiB for a thread. A sample takes
-/// 32 bytes.
-const CPU_RING: u8 = 6;
-const THREAD_RING: u8 = 4;
+/// Ring sizes. A sample takes 72 bytes, and 8 more for each counter, so at the default period a
+/// small ring holds over 300 ms of one CPU. A longer window is judged by its first part.
+const CPU_RING: u64 = 512 << 10;
+const SMALL_RING: u64 = 64 << 10;
 /// The threads sampled at once. Their rings stay within the default locked-memory limit of 8 MiB.
 const MOST_THREADS: usize = 96;
-/// How often the mappings of ended processes are dropped.
-const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// The cgroups sampled at once. Their rings stay within the 516 KiB that perf allows for each CPU.
+const MOST_CGROUPS: usize = 7;
 
 /// What a sampler's events are attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scope {
     /// Every CPU.
     Cpus,
-    /// Some of the groups' threads.
+    /// The groups' cgroups, and some threads of the groups that have none.
+    Groups,
+    /// Some of the groups' threads, while they are in user code.
     Threads,
 }
 
-/// Sampling cannot start.
+/// Sampling or counting cannot start.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot sample with perf_event_open: {0}; {remedy}", remedy = remedy(.0))]
+#[error("cannot use perf_event_open: {0}; {remedy}", remedy = remedy(.0))]
 pub struct SamplerError(#[from] io::Error);
 
 fn remedy(error: &io::Error) -> &'static str {
-    const EMFILE: i32 = 24;
     match error.kind() {
         io::ErrorKind::PermissionDenied => {
             "run `sudo sysctl kernel.perf_event_paranoid=2`, or grant CAP_PERFMON \
              (in Docker, --cap-add PERFMON)"
         }
-        _ if error.raw_os_error() == Some(EMFILE) => {
+        io::ErrorKind::OutOfMemory => "raise the limit on locked memory (ulimit -l)",
+        _ if error.raw_os_error() == Some(libc::EMFILE) => {
             "raise the hard limit on open files (ulimit -Hn)"
         }
         _ => "the kernel needs CONFIG_PERF_EVENTS, and any sandbox must allow the call",
@@ -61,53 +64,97 @@ pub struct Target {
     pub id: GroupId,
     /// Its processes.
     pub pids: Vec<u32>,
-    /// Its threads, busiest first. Only [`Scope::Threads`] needs them.
+    /// Its threads, busiest first. [`Scope::Cpus`] does not need them.
     pub threads: Vec<u32>,
+    /// The cgroup that holds all of it and nothing else, if there is one.
+    pub cgroup: Option<PathBuf>,
 }
 
-struct Event {
-    ring: Ring,
-    counter: Counter,
-    /// For a thread: its group, and its CPU time when the window began.
-    thread: Option<(GroupId, u64)>,
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Cpu(u32),
+    /// With its inode, since a restarted unit has a new cgroup of the same name.
+    Cgroup(PathBuf, u64, u32),
+    Thread(u32),
 }
+
+/// A subject, and the number of a recipe.
+type Key = (Subject, usize);
 
 /// Takes profiles, one window at a time. It costs nothing between windows.
 pub struct Sampler {
-    proc_root: PathBuf,
     scope: Scope,
+    cpus: CpuSet,
     period: Duration,
-    /// By CPU or by thread id.
-    events: BTreeMap<u32, Event>,
-    owners: HashMap<u32, GroupId>,
-    maps: HashMap<u32, Maps>,
-    swept: Instant,
+    recipes: Vec<Recipe>,
+    /// The kernel has refused a cgroup, as it does where perf_event is a v1 controller.
+    no_cgroups: bool,
+    streams: BTreeMap<Key, Stream>,
+    /// The streams of this window, and the group that each is for, if it is for one.
+    active: Vec<(Key, Option<GroupId>)>,
+    places: Places,
+    health: Health,
 }
 
 impl Sampler {
-    /// Opens the widest scope that is permitted, with `period` of CPU time between samples.
-    pub fn open(proc_root: &Path, cpus: &CpuSet, period: Duration) -> Result<Self, SamplerError> {
-        Self::with_scope(proc_root, cpus, period, Scope::Cpus)
-            .or_else(|_| Self::with_scope(proc_root, cpus, period, Scope::Threads))
+    /// Opens the best that is permitted, with `period` of CPU time between samples. It reads the
+    /// counters of these `cores` if it can.
+    pub fn open(
+        proc_root: &Path,
+        cpus: &CpuSet,
+        period: Duration,
+        cores: &[Core],
+    ) -> Result<Self, SamplerError> {
+        // All kinds of core share one TSC, and we may be running on any of them.
+        let pace = cores.iter().find_map(|core| time_event(core.code("reference_cycles")?));
+        let recipes: Option<Vec<Recipe>> =
+            cores.iter().map(|core| Recipe::of(core, |_| pace)).collect();
+        let counting = recipes.into_iter().filter(|recipes| !recipes.is_empty());
+        let counting = counting
+            .flat_map(|recipes| [(Scope::Groups, recipes.clone()), (Scope::Threads, recipes)]);
+        let open = |(scope, recipes)| Self::with(proc_root, cpus, period, scope, recipes);
+        let found = counting.chain([(Scope::Cpus, vec![Recipe::clock()])]).flat_map(open).next();
+        found.map_or_else(|| Self::with_scope(proc_root, cpus, period, Scope::Threads), Ok)
     }
 
-    /// Opens this scope, or fails.
+    /// Opens this scope on the clock alone, or fails.
     pub fn with_scope(
         proc_root: &Path,
         cpus: &CpuSet,
         period: Duration,
         scope: Scope,
     ) -> Result<Self, SamplerError> {
-        let (events, owners, maps) = Default::default();
-        let (proc_root, swept) = (proc_root.into(), Instant::now());
-        let mut sampler = Self { proc_root, scope, period, events, owners, maps, swept };
-        if scope == Scope::Threads {
-            sampler.event((Proc::CURRENT, Cpu::ALL).into())?;
-            return Ok(sampler);
-        }
-        for cpu in cpus.iter() {
-            let event = sampler.event((Proc::ALL, Cpu(cpu)).into())?;
-            sampler.events.insert(cpu, event);
+        Self::with(proc_root, cpus, period, scope, vec![Recipe::clock()])
+    }
+
+    fn with(
+        proc_root: &Path,
+        cpus: &CpuSet,
+        period: Duration,
+        scope: Scope,
+        recipes: Vec<Recipe>,
+    ) -> Result<Self, SamplerError> {
+        let (streams, active, health) = Default::default();
+        let (cpus, places) = (cpus.clone(), Places::new(proc_root));
+        let mut sampler = Self {
+            scope,
+            cpus,
+            period,
+            recipes,
+            no_cgroups: false,
+            streams,
+            active,
+            places,
+            health,
+        };
+        if scope == Scope::Cpus {
+            for key in sampler.cpus.iter().map(|cpu| (Subject::Cpu(cpu), 0)).collect::<Vec<Key>>() {
+                sampler.streams.insert(key.clone(), sampler.stream(&key)?);
+            }
+        } else {
+            // To perf, thread 0 is the caller.
+            (0..sampler.recipes.len())
+                .try_for_each(|at| sampler.stream(&(Subject::Thread(0), at)).map(drop))?;
         }
         Ok(sampler)
     }
@@ -117,145 +164,237 @@ impl Sampler {
         self.scope
     }
 
-    fn event(&self, target: PerfTarget) -> io::Result<Event> {
-        let per_cpu = self.scope == Scope::Cpus;
-        let sample_on = SampleOn::Count(self.period.as_nanos() as u64);
-        let mut options = Opts { sample_on, ..Opts::default() };
-        options.sample_format.code_addr = true;
-        options.record_id_all = true;
-        options.record_id_format.task = true;
-        options.record_id_format.time = true;
-        options.exclude.idle = true;
-        options.exclude.hv = true;
-        options.exclude.kernel = !per_cpu;
-        options.extra_record.task = per_cpu;
-        options.extra_record.mmap.code = true;
-        // Rings are read when the window ends, so nothing is gained by waking us.
-        options.wake_up.on = WakeUpOn::Bytes(u32::MAX);
-        let counter = Counter::new(Software::CpuClock, target, options)?;
-        let ring = counter.sampler(if per_cpu { CPU_RING } else { THREAD_RING })?;
-        Ok(Event { ring, counter, thread: None })
+    /// Whether its samples carry retired slots.
+    pub fn has_counters(&self) -> bool {
+        self.recipes[0].slots.is_some()
+    }
+
+    /// The event that samples: `reference_cycles` or `cpu_clock`.
+    pub fn paced_by(&self) -> &str {
+        &self.recipes[0].layout[0].0
+    }
+
+    /// What it has had and missed since it was opened.
+    pub fn health(&self) -> Health {
+        self.health
+    }
+
+    /// Changes the CPU time between samples, even within a window.
+    pub fn set_period(&mut self, period: Duration) {
+        self.period = period;
+        // One that refuses has lost its thread or its CPU.
+        self.streams
+            .iter()
+            .for_each(|((_, at), stream)| _ = stream.set_period(&self.recipes[*at], period));
+    }
+
+    fn stream(&self, (subject, recipe): &Key) -> io::Result<Stream> {
+        let kernel = self.scope != Scope::Threads;
+        let open = |target, bytes, forks| {
+            Stream::open(
+                &self.recipes[*recipe],
+                target,
+                self.period,
+                Reach { bytes, kernel, forks },
+            )
+        };
+        match subject {
+            Subject::Cpu(cpu) => open((Proc::ALL, Cpu(*cpu)).into(), CPU_RING, true),
+            Subject::Thread(tid) => open((Proc(*tid), Cpu::ALL).into(), SMALL_RING, false),
+            Subject::Cgroup(dir, _, cpu) => {
+                // It must stay open until the whole group has been.
+                let dir = File::open(dir)?;
+                open((Cgroup(&dir), Cpu(*cpu)).into(), SMALL_RING, true)
+            }
+        }
+    }
+
+    /// The streams that these targets need, within the limits.
+    fn wanted(&self, targets: &[Target]) -> Vec<(Key, Option<GroupId>)> {
+        if self.scope == Scope::Cpus {
+            return self.streams.keys().map(|key| (key.clone(), None)).collect();
+        }
+        let (mut wanted, mut loose) = (Vec::new(), Vec::new());
+        for target in targets {
+            let room = self.scope == Scope::Groups
+                && !self.no_cgroups
+                && wanted.len() < MOST_CGROUPS * self.cpus.len();
+            let inode = |dir: &PathBuf| {
+                std::fs::metadata(dir).ok().map(|dir| std::os::unix::fs::MetadataExt::ino(&dir))
+            };
+            let Some((dir, inode)) =
+                target.cgroup.as_ref().filter(|_| room).and_then(|dir| Some((dir, inode(dir)?)))
+            else {
+                loose.push(target);
+                continue;
+            };
+            let serves = |cpu| {
+                self.recipes
+                    .iter()
+                    .position(|recipe| recipe.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu)))
+            };
+            let keys = self
+                .cpus
+                .iter()
+                .filter_map(|cpu| Some((Subject::Cgroup(dir.clone(), inode, cpu), serves(cpu)?)));
+            wanted.extend(keys.map(|key| (key, Some(target.id))));
+        }
+        let most = MOST_THREADS / self.recipes.len();
+        let each = (most / loose.len().max(1)).max(1);
+        let threads = loose
+            .iter()
+            .flat_map(|target| target.threads.iter().take(each).map(|&tid| (tid, target.id)));
+        let kinds = |(tid, id)| {
+            (0..self.recipes.len()).map(move |at| ((Subject::Thread(tid), at), Some(id)))
+        };
+        wanted.extend(threads.take(most).flat_map(kinds));
+        wanted
     }
 
     /// Begins a window. A thread that has gone, or that we may not observe, is passed over; any
     /// other failure is returned once the rest have been started.
     pub fn start(&mut self, targets: &[Target]) -> Result<(), SamplerError> {
         let owned = targets.iter().flat_map(|t| t.pids.iter().map(|&pid| (pid, t.id)));
-        self.owners = owned.collect();
+        self.places.owners = owned.collect();
+        let wanted = self.wanted(targets);
+        // Closing the last event makes the kernel patch its own code, so streams are kept.
+        let mut spare = std::mem::take(&mut self.streams);
+        self.streams.extend(wanted.iter().filter_map(|(key, _)| spare.remove_entry(key)));
+        let cgroups = if self.scope == Scope::Groups { MOST_CGROUPS * self.cpus.len() } else { 0 };
+        self.streams
+            .extend(spare.into_iter().take((MOST_THREADS + cgroups).saturating_sub(wanted.len())));
         let mut outcome = Ok(());
-        if self.scope == Scope::Threads {
-            let each = (MOST_THREADS / targets.len().max(1)).max(1);
-            let chosen =
-                targets.iter().flat_map(|t| t.threads.iter().take(each).map(|&tid| (tid, t.id)));
-            let chosen: Vec<(u32, GroupId)> = chosen.take(MOST_THREADS).collect();
-            // Closing the last event makes the kernel patch its own code, so events are kept.
-            let mut kept = std::mem::take(&mut self.events);
-            let reused: Vec<_> = chosen.iter().map(|(tid, _)| kept.remove(tid)).collect();
-            kept.values_mut().for_each(|event| event.thread = None);
-            self.events.extend(kept.into_iter().take(MOST_THREADS - chosen.len()));
-            for ((tid, id), event) in chosen.into_iter().zip(reused) {
-                let event = event.map_or_else(|| self.event((Proc(tid), Cpu::ALL).into()), Ok);
-                match event.and_then(|event| Ok((event.counter.stat()?.count, event))) {
-                    Ok((ran, event)) => {
-                        self.events.insert(tid, Event { thread: Some((id, ran)), ..event });
-                    }
-                    Err(error) if is_about_the_thread(&error) => {}
-                    Err(error) => outcome = Err(error.into()),
+        self.active.clear();
+        for (key, id) in wanted {
+            let stream = self.streams.remove(&key).map_or_else(|| self.stream(&key), Ok);
+            match stream.and_then(|stream| stream.switch(true).map(|()| stream)) {
+                Ok(stream) => {
+                    self.streams.insert(key.clone(), stream);
+                    self.active.push((key, id));
                 }
-            }
-        }
-        for event in self.events.values() {
-            if self.scope == Scope::Cpus || event.thread.is_some() {
-                event.counter.enable()?;
+                Err(error) if refuses_cgroups(&key.0, &error) => {
+                    self.no_cgroups = true;
+                    self.active.iter().for_each(|(key, _)| _ = self.streams[key].switch(false));
+                    return self.start(targets);
+                }
+                Err(error) if is_about_the_subject(&error) => {}
+                Err(error) => outcome = Err(error.into()),
             }
         }
         outcome
     }
 
     /// Ends the window. Every group that could be sampled has a profile, if only an empty one.
-    pub fn finish(&mut self) -> BTreeMap<GroupId, Profile> {
-        let mut profiles: BTreeMap<GroupId, Profile> = BTreeMap::new();
+    pub fn finish(&mut self) -> BTreeMap<GroupId, Taken> {
+        let mut taken: BTreeMap<GroupId, Taken> = BTreeMap::new();
         if self.scope == Scope::Cpus {
-            profiles.extend(self.owners.values().map(|&id| (id, Profile::default())));
+            taken.extend(self.places.owners.values().map(|&id| (id, Taken::default())));
         }
-        let mut records = Vec::new();
-        for event in self.events.values() {
-            // An event that cannot be disabled has lost its CPU or its thread, and is silent.
-            let _ = event.counter.disable();
-            let before = records.len();
-            records.extend(event.ring.iter().into_iter().flatten());
-            if let (Some((id, ran)), Ok(now)) = (event.thread, event.counter.stat()) {
+        let mut slots: BTreeMap<GroupId, [f64; 2]> = BTreeMap::new();
+        for (key, id) in std::mem::take(&mut self.active) {
+            let Some(stream) = self.streams.get_mut(&key) else { continue };
+            // One that cannot be switched off has lost its CPU or its thread, and is silent.
+            let _ = stream.switch(false);
+            let (recipe, places, before) =
+                (&self.recipes[key.1], &mut self.places, self.health.samples);
+            let totals = stream.drain(&mut self.health, |item| match item {
+                Item::Other(record) => places.note_record(id, record),
+                Item::Tick(tick) if tick.after_gap => {}
+                Item::Tick(tick) => {
+                    let retired = recipe.slots(tick.counts).map(|[retired, _]| retired);
+                    let (pid, address, mode) = (tick.pid, tick.address, tick.mode);
+                    places.note(tick.time, id, Entry::Sample { pid, address, mode, retired });
+                }
+            });
+            let Some(id) = id else { continue };
+            let profile = &mut taken.entry(id).or_default().profile;
+            if self.scope == Scope::Threads && !stream.is_crowded(self.health.samples - before) {
                 // Without privilege, time in the kernel shows only as samples that never came.
-                let due = (now.count - ran) / self.period.as_nanos() as u64;
-                let came = records[before..].iter().filter(|(_, r)| matches!(r, Record::Sample(_)));
-                let missing = due.saturating_sub(came.count() as u64);
-                profiles.entry(id).or_default().add(Place::KERNEL, missing as u32);
+                let due = totals.running.div_duration_f64(self.period) as u64;
+                profile.add(Place::KERNEL, due.saturating_sub(self.health.samples - before) as u32);
+            }
+            if let Some([retired, offered]) = recipe.slots(&totals.counts) {
+                let sums = slots.entry(id).or_default();
+                *sums = [sums[0] + retired, sums[1] + offered];
             }
         }
-        // A fork or a mapping may be on another CPU's ring than the samples that follow it.
-        records.sort_by_key(|(_, record)| match record {
-            Record::Sample(sample) => sample.record_id.time,
-            Record::Mmap(map) => map.record_id.as_ref().and_then(|id| id.time),
-            Record::Fork(fork) => Some(fork.time),
-            _ => None,
-        });
-        for (privilege, record) in records {
-            if let Some((id, place)) = self.take(privilege, record) {
-                profiles.entry(id).or_default().add(place, 1);
-            }
+        self.places.settle(&mut taken);
+        for (id, [retired, offered]) in slots.into_iter().filter(|(_, [_, offered])| *offered > 0.0)
+        {
+            taken.entry(id).or_default().retiring = Some(retired / offered);
         }
-        if self.swept.elapsed() >= SWEEP_EVERY {
-            self.maps.retain(|pid, _| self.proc_root.join(pid.to_string()).exists());
-            self.swept = Instant::now();
-        }
-        profiles
-    }
-
-    fn take(&mut self, privilege: Priv, record: Record) -> Option<(GroupId, Place)> {
-        match record {
-            Record::Fork(fork) if fork.task.pid != fork.parent_task.pid => {
-                let id = *self.owners.get(&fork.parent_task.pid)?;
-                self.owners.insert(fork.task.pid, id);
-                let inherited = self.maps.get(&fork.parent_task.pid).cloned().unwrap_or_default();
-                self.maps.insert(fork.task.pid, inherited);
-                None
-            }
-            Record::Mmap(map) if self.owners.contains_key(&map.task.pid) => {
-                let maps = self.maps.entry(map.task.pid).or_default();
-                maps.insert(map.addr, map.addr + map.len, map.page_offset, map.file.to_bytes());
-                None
-            }
-            Record::Sample(sample) => {
-                let pid = sample.record_id.task?.pid;
-                let (id, address) = (*self.owners.get(&pid)?, sample.code_addr?.0);
-                let place = match privilege {
-                    Priv::User => self.place(pid, address),
-                    Priv::GuestUser | Priv::GuestKernel => Place::new(b"[guest]", address),
-                    _ => Place::KERNEL,
-                };
-                Some((id, place))
-            }
-            _ => None,
-        }
-    }
-
-    fn place(&mut self, pid: u32, address: u64) -> Place {
-        let maps = self.maps.entry(pid).or_default();
-        maps.place(address).unwrap_or_else(|| {
-            // It was mapped between windows. If the process has gone, note the page as unknown,
-            // so that /proc is not asked again for every sample.
-            let fresh = Maps::read(&self.proc_root, pid);
-            if fresh.place(address).is_some() {
-                *maps = fresh;
-            } else {
-                maps.insert(address & !0xfff, (address | 0xfff).saturating_add(1), 0, b"[unknown]");
-            }
-            maps.place(address).unwrap_or(Place::KERNEL)
-        })
+        taken
     }
 }
 
-fn is_about_the_thread(error: &io::Error) -> bool {
-    const ESRCH: i32 = 3;
-    error.kind() == io::ErrorKind::PermissionDenied || error.raw_os_error() == Some(ESRCH)
+fn refuses_cgroups(subject: &Subject, error: &io::Error) -> bool {
+    matches!(subject, Subject::Cgroup(dir, ..) if dir.exists())
+        && matches!(
+            error.raw_os_error(),
+            Some(libc::ENOENT | libc::EBADF | libc::EINVAL | libc::EACCES)
+        )
+}
+
+fn is_about_the_subject(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound)
+        || group::is_gone(error)
+}
+
+#[cfg(test)]
+mod tests {
+    //! On software events, with page faults standing in for retired slots.
+
+    use super::*;
+    use crate::stream::tests::{Toucher, recipe};
+
+    struct Made(PathBuf);
+
+    impl Drop for Made {
+        fn drop(&mut self) {
+            std::fs::remove_dir(&self.0).unwrap();
+        }
+    }
+
+    /// A cgroup inside our own.
+    fn cgroup() -> Option<Made> {
+        let own = std::fs::read_to_string("/proc/self/cgroup").ok()?;
+        let own = own.lines().find_map(|line| line.strip_prefix("0::/"))?;
+        let mount =
+            procfs::mounts().ok()?.into_iter().find(|mount| mount.fs_vfstype == "cgroup2")?;
+        let dir =
+            Path::new(&mount.fs_file).join(own).join(format!("test-pmu-{}", std::process::id()));
+        std::fs::create_dir(&dir).ok().map(|()| Made(dir))
+    }
+
+    #[test]
+    fn only_the_registered_group_is_counted_by_cgroup_or_by_thread() {
+        let cpus =
+            std::fs::read_to_string("/sys/devices/system/cpu/online").unwrap().parse().unwrap();
+        let sampler = Sampler::with(
+            "/proc".as_ref(),
+            &cpus,
+            Duration::from_millis(2),
+            Scope::Groups,
+            vec![recipe()],
+        );
+        let (Ok(mut sampler), Some(home)) = (sampler, cgroup()) else {
+            return eprintln!("skipped: it needs perf with privilege, and a cgroup");
+        };
+        let (mut job, mut stranger) = (Toucher::start(), Toucher::start());
+        let pid = job.0.id();
+        std::fs::write(home.0.join("cgroup.procs"), pid.to_string()).unwrap();
+        for (threads, cgroup) in [(vec![], Some(home.0.clone())), (vec![pid], None)] {
+            let before = job.faults();
+            sampler.start(&[Target { id: GroupId(1), pids: vec![pid], threads, cgroup }]).unwrap();
+            [&mut job, &mut stranger].into_iter().for_each(Toucher::go);
+            [&mut job, &mut stranger].into_iter().for_each(Toucher::wait);
+            let taken = sampler.finish().remove(&GroupId(1)).unwrap();
+            let (counted, truth) =
+                (taken.retired.unwrap().samples(), (job.faults() - before) as f64);
+            assert!(
+                (0.95..=1.0).contains(&(counted / truth)) && taken.retiring > Some(0.0),
+                "{counted} of {truth}"
+            );
+        }
+    }
 }

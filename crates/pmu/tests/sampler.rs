@@ -31,13 +31,15 @@ fn profiles(scope: Scope, scripts: &[&str]) -> Option<Vec<Profile>> {
         id: GroupId(id),
         pids: vec![job.0.id()],
         threads: vec![job.0.id()],
+        cgroup: None,
     };
     let targets: Vec<Target> = (0..).zip(&jobs).map(target).collect();
     let (began, mut window) = (Instant::now(), Duration::from_millis(300));
     loop {
         sampler.start(&targets).unwrap();
         std::thread::sleep(window);
-        let taken: Vec<Profile> = sampler.finish().into_values().collect();
+        let taken: Vec<Profile> =
+            sampler.finish().into_values().map(|taken| taken.profile).collect();
         assert_eq!(taken.len(), jobs.len());
         if taken.iter().all(|profile| profile.samples() >= 300.0) {
             return Some(taken);

@@ -49,6 +49,7 @@ impl Simulation {
             cpus: (0..world.cpus).collect(),
             capacity: Cpus(world.cpus.into()),
             profiles,
+            counters: false,
         };
         Self {
             engine: Engine::new(settings, machine),

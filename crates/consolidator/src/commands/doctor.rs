@@ -1,20 +1,22 @@
 //! `doctor`: tries each source and control, and says what to do about those that fail.
 
 use std::fmt::Display;
+use std::path::Path;
 
-use pmu::{Energy, Sampler, Scope};
+use pmu::{Core, Description, Energy, Sampler, Scope};
 use serde::Serialize;
 
 use crate::cli::Format;
 use crate::client::Client;
 use crate::config::Config;
-use crate::output::{report, table, tame};
+use crate::input::bad;
+use crate::output::{report, table, tame, warn};
 use crate::{proc_root, row, runtime, sys_root};
 
 #[derive(Serialize)]
 struct Check {
     name: &'static str,
-    /// `active` or `unavailable`.
+    /// `active` or `unavailable`; in the self-test, `passed`, `failed` or `skipped`.
     state: &'static str,
     /// What it gives; or the reason and the remedy.
     detail: String,
@@ -34,12 +36,22 @@ fn check(name: &'static str, outcome: Result<impl Display, impl Display>, withou
 
 pub fn main(format: Format) -> anyhow::Result<()> {
     let (cpus, capacity) = host::cpus(proc_root())?;
-    let sampler = Sampler::open(proc_root(), &cpus, Config::default().sample_period);
+    let cores = Core::all(&Description::read(proc_root(), sys_root()));
+    let sampler = Sampler::open(proc_root(), &cpus, Config::default().sample_period, &cores);
+    let tables = cores.iter().map(Core::summary).collect::<Vec<_>>().join("; ");
+    let counters = match &sampler {
+        Ok(sampler) if sampler.has_counters() => {
+            Ok(format!("{tables}; paced by {}", sampler.paced_by()))
+        }
+        _ if cores.is_empty() => {
+            Err("there is no core PMU; most virtual machines have none".into())
+        }
+        _ => Err(format!("the events of {tables} cannot be opened; grant CAP_PERFMON")),
+    };
     let sampler = sampler.map(|sampler| match sampler.scope() {
         Scope::Cpus => "samples every CPU",
-        Scope::Threads => {
-            "samples each group's busiest threads; CAP_PERFMON would add short processes"
-        }
+        Scope::Groups => "samples each group's cgroup, or its busiest threads",
+        _ => "samples each group's busiest threads; CAP_PERFMON would add short processes",
     });
     let (freezer, forks) = host::controls(proc_root());
     let pidfd = host::Process::open(std::process::id() as i32);
@@ -65,6 +77,11 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "profile meter",
             sampler,
             "Jobs that fill their CPUs take turns, and the gain is unmeasured",
+        ),
+        check(
+            "counters",
+            counters,
+            "Fights over caches are seen only in jobs that have a progress file",
         ),
         check(
             "energy",
@@ -102,7 +119,37 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "That is normal when no job is running",
         ),
     ];
+    show(format, checks)
+}
+
+fn show(format: Format, checks: Vec<Check>) -> anyhow::Result<()> {
     report(format, &Checks { checks }, |all| {
         table(all.checks.iter().map(|check| row![check.name, check.state, tame(&check.detail)]))
     })
+}
+
+pub fn self_test(format: Format) -> anyhow::Result<()> {
+    let cpus = host::cpus(proc_root())?.0;
+    let verdicts = pmu::self_test(proc_root(), sys_root(), &cpus, std::process::id());
+    let failed = verdicts.iter().filter(|verdict| verdict.state == "failed").count();
+    show(
+        format,
+        verdicts
+            .into_iter()
+            .map(|v| Check { name: v.name, state: v.state, detail: v.detail })
+            .collect(),
+    )?;
+    anyhow::ensure!(
+        failed == 0,
+        "{failed} checks failed; if the machine was idle, report that with `doctor --bundle`"
+    );
+    Ok(())
+}
+
+pub fn bundle(file: &Path) -> anyhow::Result<()> {
+    let text = serde_json::to_string_pretty(&Description::read(proc_root(), sys_root()))?;
+    std::fs::write(file, text + "\n")
+        .map_err(|error| bad(format!("cannot write {}: {error}", file.display())))?;
+    warn(format!("saved {}", file.display()));
+    Ok(())
 }

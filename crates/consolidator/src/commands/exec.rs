@@ -3,7 +3,6 @@
 //! The command shares our process group, so the terminal's input and signals reach it directly.
 //! The shell waits for us, and we are never paused, so it never sees a slot switch.
 
-use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 
@@ -21,7 +20,7 @@ use crate::witness::Witness;
 
 pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registration = control::registration(&args.group)?;
-    let mut keeper = Keeper::spawn(&args.command, true)?;
+    let mut keeper = Keeper::spawn(&args.command, true)?.in_scope();
     let mut client = control::submit(Request::Register(Registration {
         pids: vec![keeper.pid()],
         keepers: true,
@@ -32,10 +31,8 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let dir = client.as_ref().map(|client| client.dir.clone());
     let signals = Signals::catch(&RELAYED)?;
     let mut witness = Witness::spawn().ok();
-    keeper.go();
-    if let Err(error) = keeper.started() {
-        warn(format!("cannot run {}: {error}", args.command[0].display()));
-        return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
+    if let Some(failure) = keeper.launch(&args.command[0]) {
+        return Ok(failure);
     }
     let status = loop {
         let watched: Vec<_> =

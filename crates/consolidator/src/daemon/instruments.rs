@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use engine::{GroupId, Machine, Meter, Sample, Watts};
 use host::{Host, IdleClock};
-use pmu::{Energy, Sampler, Scope, Target};
+use pmu::{Core, Description, Energy, Sampler, Scope, Target};
 
 use crate::config::Config;
 use crate::input::bad;
+use crate::protocol::Sampling;
 use crate::{proc_root, sys_root};
 
 /// How often the machine is checked for hotplug, or a new quota.
@@ -24,6 +25,8 @@ pub struct Instruments {
     sampler: Option<Sampler>,
     sampling: bool,
     period: Duration,
+    /// Those whose counters the meter wants.
+    cores: Vec<Core>,
     energy: Option<Energy>,
     idle_clock: IdleClock,
     idle_at_start: Option<Duration>,
@@ -35,11 +38,13 @@ impl Instruments {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
         let (cpus, capacity) = host::cpus(proc_root())?;
         let meter = config.scheduler.meter;
-        let opened =
-            (meter != Meter::Cpu).then(|| Sampler::open(proc_root(), &cpus, config.sample_period));
+        let mut cores = Core::all(&Description::read(proc_root(), sys_root()));
+        cores.retain(|_| matches!(meter, Meter::Auto | Meter::Retiring));
+        let opened = (meter != Meter::Cpu)
+            .then(|| Sampler::open(proc_root(), &cpus, config.sample_period, &cores));
         let (sampler, blind) = match opened.transpose() {
             Ok(sampler) => (sampler, None),
-            Err(error) if meter == Meter::Profile => return Err(bad(error)),
+            Err(error) if meter != Meter::Auto => return Err(bad(error)),
             Err(error) => {
                 let message = format!(
                     "{error}. Until then speeds are not measured, and jobs that fill their CPUs take turns"
@@ -48,9 +53,16 @@ impl Instruments {
                 (None, Some(message))
             }
         };
+        let counters = sampler.as_ref().is_some_and(Sampler::has_counters);
+        if meter == Meter::Retiring && !counters {
+            return Err(bad(
+                "the retiring meter needs hardware counters, and none can be read here; use the auto, profile or cpu meter",
+            ));
+        }
         let energy = Energy::open(sys_root());
         Ok(Self {
-            machine: Machine { cpus, capacity, profiles: sampler.is_some() },
+            machine: Machine { cpus, capacity, profiles: sampler.is_some(), counters },
+            cores,
             blind,
             power: None,
             sampler,
@@ -70,9 +82,23 @@ impl Instruments {
         self.energy.as_ref().map(Energy::source)
     }
 
+    pub fn sampling(&self) -> Option<Sampling> {
+        let sampler = self.sampler.as_ref()?;
+        Some(Sampling {
+            event: sampler.paced_by().into(),
+            counters: sampler.has_counters(),
+            health: sampler.health(),
+        })
+    }
+
+    pub fn set_period(&mut self, period: Duration) {
+        self.period = period;
+        self.sampler.iter_mut().for_each(|sampler| sampler.set_period(period));
+    }
+
     /// Whether the sampler needs fresh lists of threads.
     pub fn follows_threads(&self) -> bool {
-        self.sampler.as_ref().is_some_and(|sampler| sampler.scope() == Scope::Threads)
+        self.sampler.as_ref().is_some_and(|sampler| sampler.scope() != Scope::Cpus)
     }
 
     /// The machine, if it has changed. Call between windows.
@@ -86,9 +112,10 @@ impl Instruments {
             return None;
         }
         if self.sampler.take().is_some() {
-            self.sampler = Sampler::open(proc_root(), &cpus, self.period).ok();
+            self.sampler = Sampler::open(proc_root(), &cpus, self.period, &self.cores).ok();
         }
-        self.machine = Machine { cpus, capacity, profiles: self.sampler.is_some() };
+        let counters = self.sampler.as_ref().is_some_and(Sampler::has_counters);
+        self.machine = Machine { cpus, capacity, profiles: self.sampler.is_some(), counters };
         Some(self.machine.clone())
     }
 
@@ -101,6 +128,7 @@ impl Instruments {
             id,
             pids: unsigned(&host.pids(id)),
             threads: unsigned(host.threads(id)),
+            cgroup: host.cgroup(id).map(Into::into),
         };
         let failure = sampler.start(&sampled.iter().map(target).collect::<Vec<_>>()).err();
         (self.blind, self.sampling) = (failure.map(|error| error.to_string()), true);
@@ -123,8 +151,10 @@ impl Instruments {
         });
         if let Some(sampler) = self.sampler.as_mut().filter(|_| std::mem::take(&mut self.sampling))
         {
-            for (id, profile) in sampler.finish() {
-                sample.groups.entry(id).and_modify(|reading| reading.profile = Some(profile));
+            for (id, taken) in sampler.finish() {
+                let Some(reading) = sample.groups.get_mut(&id) else { continue };
+                (reading.profile, reading.retired, reading.retiring) =
+                    (Some(taken.profile), taken.retired, taken.retiring);
             }
         }
     }

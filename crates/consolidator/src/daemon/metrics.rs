@@ -122,6 +122,15 @@ fn overhead(page: &Page, report: &Report) -> prometheus::Result<()> {
         "Time spent on evaluation and trials.",
         report.status.exploring_s,
     )?;
+    if let Some(health) = report.sampling.as_ref().map(|sampling| sampling.health) {
+        page.one("samples_total", "Samples read.", health.samples as f64)?;
+        page.one("samples_lost_total", "Records dropped for a full ring.", health.lost as f64)?;
+        page.one(
+            "sampling_throttles_total",
+            "Times that the kernel held sampling back.",
+            health.throttled as f64,
+        )?;
+    }
     let late = report.switch_late_p99_ms.map(|late| late / 1e3);
     page.one(
         "switch_lateness_seconds",

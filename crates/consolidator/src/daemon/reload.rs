@@ -32,9 +32,9 @@ impl Daemon {
         }
         check_gate(new.gate)?;
         let admin_gid = new.admin_gid().map_err(bad)?;
-        let sampling = |config: &Config| (config.sample_period, config.scheduler.meter);
-        let instruments =
-            (sampling(&new) != sampling(old)).then(|| Instruments::open(&new)).transpose()?;
+        let instruments = (new.scheduler.meter != old.scheduler.meter)
+            .then(|| Instruments::open(&new))
+            .transpose()?;
         if new.metrics.address() != old.metrics.address() {
             // Should this fail, the next chores listen on the old address again.
             self.exporter = None;
@@ -44,8 +44,10 @@ impl Daemon {
         let old = std::mem::replace(&mut self.config, new);
         self.admin_gid = admin_gid;
         self.host.set_gate(self.config.gate);
-        if let Some(instruments) = instruments {
-            self.instruments = instruments;
+        // Slots for each sample are another figure at another period, so all is measured anew.
+        if instruments.is_some() || self.config.sample_period != old.sample_period {
+            instruments.into_iter().for_each(|instruments| self.instruments = instruments);
+            self.instruments.set_period(self.config.sample_period);
             self.step(Event::Machine(self.instruments.machine.clone()));
         }
         if self.config.scheduler != old.scheduler {

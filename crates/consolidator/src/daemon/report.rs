@@ -100,6 +100,7 @@ impl Daemon {
             rules: rules.collect(),
             energy_source: self.instruments.energy_source().map(str::to_owned),
             watts: self.instruments.power.filter(|_| user.is_none()),
+            sampling: self.instruments.sampling(),
             daemon_pid: std::process::id(),
             guardian_pid: self.guardian.as_ref().map(|guardian| guardian.pid()),
             switch_late_p99_ms: lateness

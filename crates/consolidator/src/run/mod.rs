@@ -209,7 +209,7 @@ impl Run {
 
     fn prepare(&mut self, index: usize) -> anyhow::Result<Keeper> {
         let job = &self.jobs[index];
-        let keeper = Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], false)?;
+        let keeper = Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], false)?.in_scope();
         let request = Request::Register(Registration {
             pids: vec![keeper.pid()],
             ..job.registration.clone()
