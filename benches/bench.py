@@ -6,11 +6,17 @@ import argparse
 import finish
 import meter
 import overhead
+import sampling
 from batch import install
 from mixes import MIXES
 from strategies import STRATEGIES
 
-PARTS = {"finish": finish.main, "meter": meter.main, "overhead": overhead.main}
+PARTS = {
+    "finish": finish.main,
+    "meter": meter.main,
+    "overhead": overhead.main,
+    "sampling": sampling.main,
+}
 
 
 def main() -> None:
