@@ -31,15 +31,16 @@ def samplers(scratch: Path) -> dict[str, list[str]]:
 def speed(name: str, prefix: list[str], stressor: str, seconds: float, scratch: Path) -> float:
     """Operations a second, of two copies that each fill the machine."""
     command = ["stress-ng", f"--{stressor}", str(len(CPUS)), *STRESSORS[stressor]]
-    command += ["--timeout", str(round(seconds)), "--metrics-brief", "--quiet", "--yaml"]
-    copies = [" ".join([*command, f"{scratch}/{copy}.yaml"]) for copy in (1, 2)]
-    argv = [*prefix, "sh", "-c", " & ".join([*copies, "wait"])]
+    command += ["--timeout", str(round(seconds)), "--metrics-brief", "--yaml"]
+    # The stamps leave the sampler's own start and end out of the time.
+    copies = [f"date >stamp{n}a; {' '.join(command)} {n}.yaml; date >stamp{n}b" for n in (1, 2)]
+    argv = [*prefix, "sh", "-c", f"({copies[0]}) & ({copies[1]}) & wait"]
     if name.startswith("the daemon"):
         argv = [str(BINARY), "run", "--gate=auto", *copies]
     subprocess.run(argv, check=True, capture_output=True, cwd=scratch)
-    reports = [(scratch / f"{copy}.yaml").read_text() for copy in (1, 2)]
-    pattern = r"bogo-ops-per-second-real-time: (\S+)"
-    return sum(float(re.findall(pattern, report)[0]) for report in reports)
+    stamps = [path.stat().st_mtime for path in scratch.glob("stamp*")]
+    reports = "".join((scratch / f"{n}.yaml").read_text() for n in (1, 2))
+    return sum(map(int, re.findall(r"bogo-ops: (\d+)", reports))) / (max(stamps) - min(stamps))
 
 
 def main(options: argparse.Namespace, _rates: dict[str, float]) -> None:

@@ -17,13 +17,15 @@ fn can_count(sandbox: &Sandbox) -> bool {
 }
 
 /// Makes `$C` run under a sysfs whose `cpu` PMU is the software one. Both its cycles and its
-/// instructions are the CPU clock, so IPC is 1, and its cache misses are page faults.
+/// instructions are the CPU clock, so IPC is 1, and its cache misses are page faults. Its
+/// powercap zones are those in the sandbox.
 fn with_a_composed_pmu() -> Option<Sandbox> {
     let mut sandbox = Sandbox::new();
     let script = format!(
         "#!/bin/sh\nexec unshare -m sh -ec 'd=/sys/bus/event_source/devices; mount -t tmpfs none $d
          mkdir -p $d/cpu/events $d/cpu/format; echo 1 >$d/cpu/type; echo config:0-7 >$d/cpu/format/event
          for e in cpu-cycles=0 instructions=1 cache-misses=2; do echo event=${{e#*=}} >$d/cpu/events/${{e%=*}}; done
+         mount -t tmpfs none /sys/class; ln -s $HOME/powercap /sys/class/powercap
          exec {BINARY} \"$@\"' sh \"$@\"\n"
     );
     sandbox.write("text", script);
@@ -45,13 +47,16 @@ fn a_commands_counts_agree_with_perf_stat_and_its_status_is_kept() {
         return;
     }
     assert_eq!(
-        sandbox.cli(&format!("stat --json --sample 1ms --output ours -- {TOUCH}")).status.code(),
+        sandbox.cli(&format!("stat --json --output ours -- {TOUCH}")).status.code(),
         Some(3)
     );
     let ours: Value = serde_json::from_str(&sandbox.read("ours")).unwrap();
+    assert!(ours["cpu_s"].as_f64() > Some(0.0), "{ours}");
+    let sampled = sandbox.cli(&format!("stat --json --sample 1ms -- {TOUCH}"));
+    let sampled: Value = serde_json::from_slice(&sampled.stdout).unwrap();
     assert!(
-        ours["sampling"]["samples"].as_u64() > Some(0) && ours["cpu_s"].as_f64() > Some(0.0),
-        "{ours}"
+        sampled["sampling"]["lost"] == 0 && sampled["sampling"]["enabled_s"].as_f64() > Some(0.0),
+        "{sampled}"
     );
     let forks =
         sandbox.ok("stat --json --interval 200ms -- sh -c 'seq 1500 | xargs -P 8 -n 1 true'");
@@ -146,6 +151,42 @@ fn a_pmu_is_found_in_sysfs_and_counted_and_a_proxy_is_labelled() {
     // These counters do not respond as real ones must.
     let test = sandbox.cli("doctor --self-test");
     assert!(test.status.code() == Some(1) && stdout(&test).contains("failed"), "{test:?}");
+}
+
+#[test]
+fn energy_is_given_by_domain_and_its_split_is_called_an_estimate() {
+    let _machine = share_machine();
+    let Some(mut sandbox) = with_a_composed_pmu() else { return };
+    // Composed zones that draw 40 W, 30 W of it in the cores, and 10 W of DRAM.
+    sandbox.write("zones.pl", r#"use Time::HiRes qw(time sleep); mkdir "powercap"; chdir "powercap"; $began = time;
+        sub put { open my $file, ">", "new"; print $file $_[1]; close $file; rename "new", $_[0] }
+        %zones = ("0" => ["package-0", 40], "0:0" => ["core", 30], "0:1" => ["dram", 10]);
+        for (keys %zones) { $dir = "intel-rapl:$_"; mkdir $dir; put("$dir/name", $zones{$_}[0]); put("$dir/max_energy_range_uj", 1e12) }
+        while (1) { put("intel-rapl:$_/energy_uj", int(1e6 * $zones{$_}[1] * (time - $began))) for keys %zones; put("ready", 1); sleep 0.001 }"#);
+    sandbox.start("exec perl zones.pl");
+    until("the zones", || sandbox.path("powercap/ready").exists());
+    let job = sandbox.start(BUSY);
+    // On a crowded machine the zones may stand still while they are tried.
+    let stat = find("energy", || {
+        Some(sandbox.json(&format!("stat --pid {job} --duration 1s")))
+            .filter(|stat| stat["energy"] != json!([]))
+    });
+    let figure = |at: usize, key: &str| stat["energy"][at][key].as_f64().unwrap();
+    assert_eq!(
+        [0, 1, 2].map(|at| stat["energy"][at]["domain"].clone()),
+        ["package-0", "package-0/core", "package-0/dram"]
+    );
+    assert!(
+        (30.0..50.0).contains(&figure(0, "watts"))
+            && (figure(0, "joules") / figure(2, "joules") - 4.0).abs() < 0.5,
+        "{stat}"
+    );
+    let estimate = stat["estimated_joules"].as_f64().unwrap();
+    assert!(estimate > 0.0 && estimate <= figure(0, "joules") + figure(2, "joules"), "{stat}");
+    until("the label", || {
+        stdout(&sandbox.ok(&format!("stat --pid {job} --duration 300ms")))
+            .contains("an estimate, not a measurement")
+    });
 }
 
 #[test]

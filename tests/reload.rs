@@ -50,6 +50,15 @@ fn a_config_as_people_save_it_reads_like_a_clean_one() {
 }
 
 #[test]
+fn run_passes_over_a_configs_rules_so_that_its_daemon_ends() {
+    let _machine = share_machine();
+    let sandbox = Sandbox::new();
+    sandbox.write("config.toml", "[[rule]]\nname = 'a'\nexe = '/no/such/program'");
+    sandbox.ok("run --config config.toml true");
+    until("its daemon to end", || sandbox.processes().is_empty());
+}
+
+#[test]
 fn a_reload_changes_settings_and_rules_and_a_bad_one_changes_nothing() {
     let _machine = share_machine();
     let mut sandbox = Sandbox::new();

@@ -3,6 +3,11 @@
 use crate::machine::*;
 use crate::sandbox::*;
 
+/// A file system with files open for writing cannot be remounted, but an error turns it read-only.
+/// A file that is open can still be written then, so the log is taken away first.
+const READ_ONLY: &str =
+    "$C off; rm runtime/undo.jsonl; echo test >/sys/fs/ext4/nvme0n3/trigger_fs_error; $C on";
+
 /// A daemon of its own, whose runtime directory is a small file system, and a job for each gate.
 fn on_a_small_disk(sandbox: &mut Sandbox) -> (u32, [u32; 2]) {
     sandbox.binary = INSTALLED.into();
@@ -20,11 +25,9 @@ fn on_a_small_disk(sandbox: &mut Sandbox) -> (u32, [u32; 2]) {
 #[test]
 fn a_full_or_read_only_runtime_directory_leaves_every_job_running() {
     let _machine = Machine::with("");
-    // A file system with files open for writing cannot be remounted, but an error turns it read-only.
-    for (fault, cause) in [
-        ("! cat /dev/zero >runtime/filler", "No space left"),
-        ("echo test >/sys/fs/ext4/nvme0n3/trigger_fs_error", "Read-only file system"),
-    ] {
+    for (fault, cause) in
+        [("! cat /dev/zero >runtime/filler", "No space left"), (READ_ONLY, "Read-only file system")]
+    {
         let mut sandbox = Sandbox::new();
         let (daemon, jobs) = on_a_small_disk(&mut sandbox);
         sandbox.shell(fault).output().unwrap();

@@ -293,7 +293,7 @@ pub struct StatArgs {
     /// Stop watching after this long
     #[arg(long, value_name = "TIME", conflicts_with = "command", value_parser = humantime::parse_duration)]
     pub duration: Option<Duration>,
-    /// Also sample at this period, as the daemon does, and report what is lost
+    /// Sample at this period as the daemon does, instead of counting, and report what is lost
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub sample: Option<Duration>,
     /// Write the report to this file

@@ -27,7 +27,7 @@ struct Open {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Counts {
-    /// `None`, like the next two, for counts that were read from a file.
+    /// `None`, like the next two, if nothing was counted here.
     pub cpu_s: Option<f64>,
     /// Minor and major.
     pub page_faults: Option<u64>,

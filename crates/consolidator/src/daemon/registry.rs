@@ -1,5 +1,6 @@
 //! Makes and ends groups, and knows whose each one is.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use engine::{Event, GroupId, GroupSpec, SearchMode};
@@ -28,7 +29,7 @@ pub struct Registered {
     pub rule: Option<String>,
     /// It has processes that were named by PID, which no rule would find again.
     pub by_pid: bool,
-    /// What the last match that came with a warning had to be warned of. Nobody was there to read it.
+    /// The latest warning about a rule's match, kept for `status`.
     pub warning: Option<String>,
     pub pauses: Pauses,
 }
@@ -155,7 +156,7 @@ impl Daemon {
             root.keeper = registration.keepers;
             Target::Process(root)
         };
-        let mut seen = std::collections::BTreeSet::new();
+        let mut seen = BTreeSet::new();
         let targets =
             registration.pids.iter().filter(|pid| seen.insert(**pid)).map(target).collect();
         let progress_file = registration.progress_file.clone();

@@ -44,7 +44,7 @@ impl Daemon {
         let old = std::mem::replace(&mut self.config, new);
         self.admin_gid = admin_gid;
         self.host.set_gate(self.config.gate);
-        // Slots for each sample are another figure at another period, so all is measured anew.
+        // Profiles taken at different periods cannot be compared, so all is measured anew.
         if instruments.is_some() || self.config.sample_period != old.sample_period {
             instruments.into_iter().for_each(|instruments| self.instruments = instruments);
             self.instruments.set_period(self.config.sample_period);

@@ -111,7 +111,9 @@ fn name_waiting_jobs(client: &mut Client, jobs: &mut [Job]) -> anyhow::Result<()
 }
 
 fn private_config(args: &RunArgs, jobs: &[Job], at_once: usize) -> anyhow::Result<Config> {
-    let config = Config::from_options(&args.daemon)?;
+    let mut config = Config::from_options(&args.daemon)?;
+    // It serves this run's jobs alone, and must end with them.
+    config.rules.clear();
     if config.scheduler.search == SearchMode::Exhaustive && at_once > EXHAUSTIVE_LIMIT {
         return Err(bad(EnumerateError::Size(at_once)));
     }

@@ -159,7 +159,8 @@ fn measure(args: &StatArgs, cores: Vec<Core>, focus: Focus, mut stat: Stat) -> a
     let mut sampler =
         args.sample.map(|period| Sampler::open(proc_root(), &cpus, period, &cores)).transpose()?;
     let mut machine = Machine::new(&mut stat.notes)?;
-    let mut counters = Counters::open(cores, focus, &subject.threads(), !args.command.is_empty())?;
+    let count = || Counters::open(cores, focus, &subject.threads(), !args.command.is_empty());
+    let mut counters = sampler.is_none().then(count).transpose()?;
     if let Some(failure) = subject.start() {
         return Ok(failure);
     }
@@ -184,12 +185,14 @@ fn measure(args: &StatArgs, cores: Vec<Core>, focus: Focus, mut stat: Stat) -> a
         sampler.iter_mut().for_each(|sampler| drop(sampler.finish()));
         machine.tick(&mut stat);
         if status.is_some() || interval.is_some_and(|interval| reported.elapsed() >= interval) {
-            (stat.counts, stat.sampling) = (counters.take(), sampler.as_ref().map(Sampler::health));
+            stat.counts = counters.as_mut().map(Counters::take).unwrap_or_default();
+            stat.sampling = sampler.as_ref().map(Sampler::health);
             (stat.at_s, reported) = (Some(began.elapsed().as_secs_f64()), Instant::now());
             machine.conclude(&mut stat);
             stat.notes.extend(
                 counters
-                    .notes()
+                    .iter()
+                    .flat_map(Counters::notes)
                     .filter(|note| !stat.notes.contains(note))
                     .cloned()
                     .collect::<Vec<_>>(),
@@ -199,7 +202,7 @@ fn measure(args: &StatArgs, cores: Vec<Core>, focus: Focus, mut stat: Stat) -> a
         }
         match status {
             Some(status) => return Ok(status),
-            None => counters.drill(|| subject.threads()),
+            None => counters.iter_mut().for_each(|counters| counters.drill(|| subject.threads())),
         }
     }
 }
