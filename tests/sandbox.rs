@@ -344,10 +344,8 @@ impl Sandbox {
         };
         pids.filter(ours).collect()
     }
-}
 
-impl Drop for Sandbox {
-    fn drop(&mut self) {
+    pub fn end_processes(&mut self) {
         for child in &mut self.children {
             let _ = (child.kill(), child.wait());
         }
@@ -360,6 +358,12 @@ impl Drop for Sandbox {
             }
             left.is_empty()
         });
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.end_processes();
         self.cli("restore");
     }
 }

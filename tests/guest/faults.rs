@@ -44,10 +44,9 @@ fn a_full_or_read_only_runtime_directory_leaves_every_job_running() {
         // Whether or not a daemon can start there, a new job runs.
         sandbox.shell(fault).output().unwrap();
         assert_eq!(stdout(&sandbox.ok("run 'echo ran'")), "ran\n");
-        sandbox.cli("unregister b");
-        until("the disk to be free", || {
-            sandbox.shell("umount runtime").output().unwrap().status.success()
-        });
+        // If a daemon did start, it has taken the saved groups up, and holds the disk.
+        sandbox.end_processes();
+        sh(&format!("umount {}", sandbox.path("runtime").display()));
     }
 }
 
