@@ -3,16 +3,15 @@
 use crate::machine::*;
 use crate::sandbox::*;
 
-/// A file system with files open for writing cannot be remounted, but an error turns it read-only.
-/// A file that is open can still be written then, so the log is taken away first.
-const READ_ONLY: &str =
-    "$C off; rm runtime/undo.jsonl; echo test >/sys/fs/ext4/nvme0n3/trigger_fs_error; $C on";
+/// A file system with files open for writing cannot be remounted, so it is covered instead. A file
+/// that is open could still be written then, so the log is taken away first.
+const READ_ONLY: &str = "$C off; rm runtime/undo.jsonl; mount --bind -o ro runtime runtime; $C on";
 
 /// A daemon of its own, whose runtime directory is a small file system, and a job for each gate.
 fn on_a_small_disk(sandbox: &mut Sandbox) -> (u32, [u32; 2]) {
     sandbox.binary = INSTALLED.into();
     sh(&format!(
-        "cd {}; mke2fs -q -F -t ext4 -m 0 -b 1024 -O ^has_journal -e remount-ro /dev/nvme0n3; mkdir runtime; mount /dev/nvme0n3 runtime",
+        "cd {}; mke2fs -q -F -t ext4 -m 0 -b 1024 -O ^has_journal /dev/nvme0n3; mkdir runtime; mount /dev/nvme0n3 runtime",
         sandbox.path("").display()
     ));
     let daemon = sandbox.daemon("auto", &TURNS.replace("60ms", "300ms"));
@@ -46,7 +45,8 @@ fn a_full_or_read_only_runtime_directory_leaves_every_job_running() {
         assert_eq!(stdout(&sandbox.ok("run 'echo ran'")), "ran\n");
         // If a daemon did start, it has taken the saved groups up, and holds the disk.
         sandbox.end_processes();
-        sh(&format!("umount {}", sandbox.path("runtime").display()));
+        let dir = sandbox.path("runtime").display().to_string();
+        sh(&format!("while mountpoint -q {dir}; do umount {dir}; done"));
     }
 }
 
