@@ -51,21 +51,23 @@ impl Client {
     /// first. There is at least one.
     pub fn all() -> anyhow::Result<Vec<Self>> {
         let dir = runtime::dir();
+        let (mut answering, mut errors) = (Vec::new(), Vec::new());
         let others = runtime::system_dir().into_iter().chain(runtime::private_dirs());
-        let (own, mut all) =
-            (Self::connect(&dir), others.map(|dir| Self::connect(&dir)).collect::<Vec<_>>());
-        all.insert(0, own);
-        let (answering, silent): (Vec<_>, Vec<_>) = all.into_iter().partition(Result::is_ok);
-        if answering.is_empty() {
-            let mut errors = silent.into_iter().filter_map(Result::err).collect::<Vec<_>>();
-            // A daemon that turns us away has said why.
-            if let Some(at) = errors.iter().position(|error| error.is::<BadInput>()) {
-                return Err(errors.remove(at));
+        for dir in [dir.clone()].into_iter().chain(others) {
+            match Self::connect(&dir) {
+                Ok(client) => answering.push(client),
+                Err(error) => errors.push(error),
             }
-            let remedy = "`run`, `exec` and `register` start one";
-            anyhow::bail!("no daemon answers in {} ({}); {remedy}", dir.display(), errors[0]);
         }
-        answering.into_iter().collect()
+        if !answering.is_empty() {
+            return Ok(answering);
+        }
+        // A daemon that turns us away has said why.
+        if let Some(at) = errors.iter().position(|error| error.is::<BadInput>()) {
+            return Err(errors.remove(at));
+        }
+        let remedy = "`run`, `exec` and `register` start one";
+        anyhow::bail!("no daemon answers in {} ({}); {remedy}", dir.display(), errors[0])
     }
 
     /// Joins the first of [`Self::all`].
