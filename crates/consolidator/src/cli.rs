@@ -28,7 +28,7 @@ pub enum Command {
     Run(RunArgs),
     /// Run one command in a group, with this terminal
     Exec(ExecArgs),
-    /// Put processes, a program, a unit, a container or a cgroup in a group
+    /// Put processes, a program, a unit, a container, a VM or a cgroup in a group
     Register(RegisterArgs),
     /// Let a group go, running
     Unregister {
@@ -57,6 +57,9 @@ pub enum Command {
     On,
     /// Compare built-in jobs under plain Linux and consolidated
     Demo(Format),
+    /// Run an experiment on commands or VMs, and plot it
+    #[command(subcommand)]
+    Experiment(crate::experiment::Command),
     /// List what this machine can measure and control
     Doctor {
         /// Run small kernels, and check that counters and energy respond as they must
@@ -113,6 +116,11 @@ pub enum Command {
     Keeper(KeeperArgs),
     #[command(hide = true)]
     Manuals { dir: PathBuf },
+    #[command(hide = true)]
+    Warden {
+        #[arg(required = true, last = true)]
+        command: Vec<OsString>,
+    },
     #[command(hide = true)]
     Witness,
     #[command(hide = true)]
@@ -189,6 +197,9 @@ pub struct RunArgs {
     /// Write the status, with each job's exit code and time, to this file as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
+    /// Write a page with the plots of what was tried to this file, as HTML
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
     /// Run at most this many jobs at once
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MOST_AT_ONCE)))]
     pub jobs: Option<u16>,
@@ -224,7 +235,7 @@ pub struct GroupArgs {
 }
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("what").required(true).args(["pid", "exe", "unit", "container", "cgroup"]))]
+#[command(group = ArgGroup::new("what").required(true).args(["pid", "exe", "unit", "container", "cgroup", "qemu"]))]
 pub struct RegisterArgs {
     #[command(flatten)]
     pub group: GroupArgs,
@@ -243,6 +254,9 @@ pub struct RegisterArgs {
     /// A cgroup and all below it: a path or a shell pattern
     #[arg(long, value_name = "PATH")]
     pub cgroup: Option<String>,
+    /// A virtual machine: QEMU's pidfile or QMP socket, or a libvirt name or shell pattern
+    #[arg(long, value_name = "VM")]
+    pub qemu: Option<String>,
     /// Make one group for each match, named NAME@MATCH
     #[arg(long, conflicts_with = "pid")]
     pub each: bool,

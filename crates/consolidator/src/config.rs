@@ -8,10 +8,9 @@ use std::time::Duration;
 use engine::Settings;
 use host::Gate;
 use serde::{Deserialize, Serialize};
-use toml::de::DeValue;
 
 use crate::cli::DaemonOptions;
-use crate::input::{BadKey, bad, read_text};
+use crate::input::{BadKey, bad, read_toml};
 use crate::rule::Rule;
 
 const VERSION: u32 = 1;
@@ -70,35 +69,9 @@ impl Default for Config {
     }
 }
 
-/// The line of the value at `path`, or of the innermost table on the way to it.
-fn line_of(text: &str, path: &[String]) -> usize {
-    let mut start = 0;
-    if let Ok(document) = toml::de::DeTable::parse(text) {
-        let mut value = &DeValue::Table(document.into_inner());
-        for step in path {
-            let inner = step.parse::<usize>().map_or_else(|_| value.get(step), |at| value.get(at));
-            let Some(inner) = inner else { break };
-            (start, value) = (inner.span().start, inner.get_ref());
-        }
-    }
-    text[..start].matches('\n').count() + 1
-}
-
 impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        let (text, file) = (read_text(path)?, path.display());
-        let config: Self = toml::from_str(&text)
-            .map_err(|error| bad(format!("bad config {file}: {}", error.to_string().trim_end())))?;
-        config.check().map_err(|BadKey { path, cause }| {
-            let key: Vec<_> =
-                path.iter().filter(|step| step.parse::<usize>().is_err()).cloned().collect();
-            bad(format!(
-                "bad config {file}: line {}, key {}: {cause}",
-                line_of(&text, &path),
-                key.join(".")
-            ))
-        })?;
-        Ok(config)
+        read_toml(path, "config", Self::check)
     }
 
     pub fn admin_gid(&self) -> Result<Option<u32>, BadKey> {
@@ -182,7 +155,7 @@ mod tests {
     fn the_shipped_config_names_every_setting_at_its_default() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs/consolidator.toml");
         assert_eq!(Config::load(&path).unwrap(), Config::default());
-        let shipped: toml::Table = read_text(&path).unwrap().parse().unwrap();
+        let shipped: toml::Table = crate::input::read_text(&path).unwrap().parse().unwrap();
         assert_eq!(
             shipped["scheduler"].as_table().unwrap().len(),
             toml::Table::try_from(Settings::default()).unwrap().len()

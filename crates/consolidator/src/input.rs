@@ -5,6 +5,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
+use toml::de::DeValue;
+
 const LARGEST_FILE: u64 = 1 << 20;
 
 /// Bad usage, config or input. The process exits 2.
@@ -66,4 +69,36 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let text =
         String::from_utf8(bytes).map_err(|e| unreadable(&format!("{e}; save it as UTF-8")))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The line of the value at `path`, or of the innermost table on the way to it.
+fn line_of(text: &str, path: &[String]) -> usize {
+    let mut start = 0;
+    if let Ok(document) = toml::de::DeTable::parse(text) {
+        let mut value = &DeValue::Table(document.into_inner());
+        for step in path {
+            let inner = step.parse::<usize>().map_or_else(|_| value.get(step), |at| value.get(at));
+            let Some(inner) = inner else { break };
+            (start, value) = (inner.span().start, inner.get_ref());
+        }
+    }
+    text[..start].matches('\n').count() + 1
+}
+
+/// A TOML file that passes `check`. An error names the line and the key.
+pub fn read_toml<T: DeserializeOwned>(
+    path: &Path,
+    what: &str,
+    check: impl FnOnce(&T) -> Result<(), BadKey>,
+) -> anyhow::Result<T> {
+    let (text, file) = (read_text(path)?, path.display());
+    let value: T = toml::from_str(&text)
+        .map_err(|error| bad(format!("bad {what} {file}: {}", error.to_string().trim_end())))?;
+    check(&value).map_err(|BadKey { path, cause }| {
+        let key: Vec<_> =
+            path.iter().filter(|step| step.parse::<usize>().is_err()).cloned().collect();
+        let (line, key) = (line_of(&text, &path), key.join("."));
+        bad(format!("bad {what} {file}: line {line}, key {key}: {cause}"))
+    })?;
+    Ok(value)
 }

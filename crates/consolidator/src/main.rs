@@ -5,6 +5,7 @@ mod client;
 mod commands;
 mod config;
 mod daemon;
+mod experiment;
 mod guardian;
 mod input;
 mod keeper;
@@ -49,6 +50,8 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Run(args) => return run::main(&args),
         Command::Exec(args) => return exec::main(&args),
         Command::Stat(args) => return stat::main(&args),
+        Command::Experiment(command) => return experiment::main(command),
+        Command::Warden { command } => return experiment::warden::main(&command),
         Command::Demo(format) => demo::main(format)?,
         Command::Register(args) => control::register(&args)?,
         Command::Unregister { name } => control::unregister(name)?,
@@ -85,6 +88,7 @@ fn main() -> ExitCode {
     let _ = rustix::thread::set_name(match command {
         Command::Guardian { .. } => c"cons-guardian",
         Command::Keeper(_) => c"cons-keeper",
+        Command::Warden { .. } => c"cons-warden",
         _ => c"consolidator",
     });
     ExitCode::from(dispatch(command).unwrap_or_else(|error| {

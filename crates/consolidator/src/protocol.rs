@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use engine::Watts;
-use engine::report::{GroupStatus, Status};
+use engine::report::{GroupStatus, Phase, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::rule::Rule;
@@ -66,6 +66,8 @@ pub struct Registration {
     pub max_pause: Option<Duration>,
     pub never_pause: bool,
     pub progress_file: Option<PathBuf>,
+    /// The QMP socket of the first process, which is asked whether it is migrating.
+    pub qmp: Option<PathBuf>,
 }
 
 impl Registration {
@@ -134,6 +136,18 @@ pub struct Report {
     /// The last reload was refused.
     #[serde(default)]
     pub config_refused: bool,
+}
+
+impl Report {
+    /// Ranks reports by how much they say of the groups that are `ours`: a settled schedule
+    /// first, then the most groups.
+    pub fn worth(&self, ours: impl Fn(&str) -> bool) -> (u8, usize) {
+        let stage = match self.status.phase {
+            Phase::Enforcing => 2,
+            _ => u8::from(!self.status.contending.is_empty()),
+        };
+        (stage, self.status.groups.iter().filter(|group| ours(&group.status.name)).count())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

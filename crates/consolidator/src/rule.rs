@@ -1,5 +1,5 @@
-//! A rule: a registration that names its processes by cgroup, unit, program or container, and so
-//! holds for future ones too. The config and `register` both give these.
+//! A rule: a registration that names its processes by cgroup, unit, program, container or libvirt
+//! domain, and so holds for future ones too. The config and `register` both give these.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,6 +21,8 @@ pub struct Rule {
     pub unit: Option<String>,
     pub exe: Option<String>,
     pub container: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub libvirt: Option<String>,
     /// One group for each match, named `NAME@MATCH`.
     pub each: bool,
     pub weight: Option<f64>,
@@ -69,9 +71,10 @@ impl Rule {
             (Kind::Unit, &self.unit),
             (Kind::Exe, &self.exe),
             (Kind::Container, &self.container),
+            (Kind::Libvirt, &self.libvirt),
         ];
         let mut given = all.into_iter().filter_map(|(kind, text)| Some((kind, text.as_ref()?)));
-        let one = "a rule needs exactly one of cgroup, unit, exe and container";
+        let one = "a rule needs exactly one of cgroup, unit, exe, container and libvirt";
         match (given.next(), given.next()) {
             (Some((kind, text)), None) => {
                 Selector::new(kind, text).map_err(|e| BadKey::new(kind, e))

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::input::bad;
 use crate::output::warn;
 
-/// Version 2 added the `settings` event, and counters.
-const VERSION: u32 = 2;
+/// Version 2 added the `settings` event, and counters. Version 3 added migration.
+const VERSION: u32 = 3;
 const LONGEST_LINE: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]

@@ -97,6 +97,9 @@ pub struct Reading {
     pub gpu: Option<bool>,
     /// Whether it is a virtual machine. `None` if not looked up in this window.
     pub vm: Option<bool>,
+    /// Whether a virtual machine of its own is migrating. `None` if that cannot be seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub migrating: Option<bool>,
 }
 
 /// The measurements of one window.

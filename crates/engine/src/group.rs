@@ -47,6 +47,7 @@ pub(crate) struct Group {
     pub longest_pause: Duration,
     gpu: bool,
     vm: bool,
+    migrating: Option<bool>,
     failed_pauses: u32,
     unpausable: Option<(Duration, String)>,
 }
@@ -71,6 +72,7 @@ impl Group {
             longest_pause: Duration::ZERO,
             gpu: false,
             vm: false,
+            migrating: None,
             failed_pauses: 0,
             unpausable: None,
         }
@@ -80,6 +82,7 @@ impl Group {
     pub fn identify(&mut self, reading: &Reading) {
         self.gpu = reading.gpu.unwrap_or(self.gpu);
         self.vm = reading.vm.unwrap_or(self.vm);
+        self.migrating = reading.migrating;
         if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
             self.allowed.clone_from(allowed);
         }
@@ -133,7 +136,21 @@ impl Group {
     }
 
     pub fn meter(&self, settings: &Settings) -> Meter {
-        self.solo.meter(settings.meter)
+        match self.solo.meter(settings.meter) {
+            Meter::Profile if self.is_opaque() => Meter::Proc,
+            meter => meter,
+        }
+    }
+
+    /// Whether it is a guest that samples cannot see into. Under KVM a timer's interrupt first
+    /// makes the guest exit, so the sample shows the host's kernel, whatever the guest was doing.
+    pub fn is_opaque(&self) -> bool {
+        self.vm && self.solo.is_all_kernel()
+    }
+
+    /// Whether it is a virtual machine that could migrate unnoticed.
+    pub fn hides_migration(&self) -> bool {
+        self.vm && self.migrating.is_none()
     }
 
     /// Whether it reports its own progress.
@@ -188,6 +205,7 @@ impl Group {
         match self.failure(now) {
             _ if self.spec.never_pause => Some("registered as never to be paused"),
             _ if self.held => Some("its owner has suspended it, or is signalling it"),
+            _ if self.migrating == Some(true) => Some("it is migrating, or may be"),
             Some(reason) => Some(reason),
             _ if now < self.grace_until => Some("it has just started"),
             _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),

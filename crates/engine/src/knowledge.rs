@@ -293,7 +293,8 @@ impl Knowledge {
             // Without perf, a job that loses part of its CPU time is assumed to waste the same part
             // of the rest. One that perf finds merely unsteady is more likely a compile than a
             // barrier job, and takes turns only where that costs next to nothing.
-            let least = if self.machine.profiles { UNSTEADY_WORK } else { 0.0 };
+            let least =
+                if self.machine.profiles && !group.is_opaque() { UNSTEADY_WORK } else { 0.0 };
             Some(output * if suspect { (output / group.cpus().0).clamp(least, 1.0) } else { 1.0 })
         };
         let outputs = slot.iter().map(output).collect::<Option<_>>()?;

@@ -104,6 +104,10 @@ impl Profile {
         self.0.values().copied().map(f64::from).sum()
     }
 
+    pub(crate) fn in_kernel(&self) -> f64 {
+        self.0.get(&Place::KERNEL.0).copied().map_or(0.0, f64::from)
+    }
+
     /// The places that work, and the work per CPU-second that their samples show.
     fn working(&self, solo: &Self) -> (Vec<Pair>, f64) {
         let mut work = self.beside(solo);

@@ -16,6 +16,7 @@ const ODD_COUNTS: u32 = 3;
 /// Old windows fade to keep the reference about this many seconds long.
 const MEMORY: f64 = 3.0;
 const LEAST_SAMPLES: f64 = 20.0;
+const NEARLY_ALL: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Trust {
@@ -129,6 +130,12 @@ impl Solo {
     /// Whether its count of work moves in steps too large to time a window by.
     pub fn is_coarse(&self) -> bool {
         self.odd_counts >= ODD_COUNTS
+    }
+
+    /// Whether nearly all its samples fell in the kernel.
+    pub fn is_all_kernel(&self) -> bool {
+        let in_kernel = self.profile.in_kernel();
+        in_kernel >= LEAST_SAMPLES && in_kernel >= NEARLY_ALL * self.profile.samples()
     }
 
     fn counts(&self) -> bool {

@@ -85,6 +85,7 @@ impl Host {
                 group.family.members.append(&mut new.family.members);
                 group.freezers.append(&mut new.freezers);
                 group.foreigns.append(&mut new.foreigns);
+                group.doubt_kind();
             }
             None => drop(self.groups.insert(id, new)),
         }

@@ -1,4 +1,4 @@
-//! Finds what an operator names by cgroup, unit, program or container. It only reads.
+//! Finds what an operator names by cgroup, unit, program, container or domain. It only reads.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -10,7 +10,7 @@ use glob::Pattern;
 
 use crate::containers::{self, DockerNames, Runtime};
 use crate::procs::Procs;
-use crate::{Root, Target, cgroups};
+use crate::{Root, Target, cgroups, vms};
 
 const LONGEST_PATTERN: usize = 512;
 /// As the runtimes print ids. Anything shorter could as well be a name.
@@ -31,6 +31,8 @@ pub enum Kind {
     Exe,
     /// A Docker or Podman container's name or id.
     Container,
+    /// A libvirt domain's name.
+    Libvirt,
 }
 
 impl fmt::Display for Kind {
@@ -57,7 +59,9 @@ impl Selector {
             Kind::Exe if text.contains('/') && !text.starts_with('/') => {
                 "must be an absolute path or a bare name"
             }
-            Kind::Unit | Kind::Container if text.contains('/') => "must be a name, not a path",
+            Kind::Unit | Kind::Container | Kind::Libvirt if text.contains('/') => {
+                "must be a name, not a path"
+            }
             _ => {
                 let bare = kind == Kind::Unit && !UNIT_TYPES.iter().any(|end| text.ends_with(end));
                 let pattern =
@@ -138,6 +142,11 @@ impl Finder {
             let pids = candidates.map_or_else(|| self.procs.all(), <[i32]>::to_vec);
             return self.programs(selector, user, pids);
         }
+        if selector.kind == Kind::Libvirt {
+            let domains = vms::domains(&self.procs, user, |name| selector.matches(name));
+            let describe = |(label, pid)| Some(process(label, &self.procs.stat(pid)?, user));
+            return domains.into_iter().filter_map(describe).collect();
+        }
         let Some(mount) = self.mount.clone() else { return Vec::new() };
         let top = match user {
             Some(uid) => mount.join(format!("user.slice/user-{uid}.slice/user@{uid}.service")),
@@ -194,15 +203,7 @@ impl Finder {
         let found = pids.into_iter().filter(runs_it).filter(theirs);
         let mut found: Vec<_> = found.filter_map(|pid| self.procs.stat(pid)).collect();
         found.sort_by_key(|stat| (stat.starttime, stat.pid));
-        let describe = |stat: procfs::process::Stat| Match {
-            label: stat.pid.to_string(),
-            target: Target::Process(Root {
-                start: Some(stat.starttime),
-                unasked: user.is_none(),
-                ..Root::new(stat.pid)
-            }),
-        };
-        found.into_iter().map(describe).collect()
+        found.iter().map(|stat| process(stat.pid.to_string(), stat, user)).collect()
     }
 
     /// Only in cgroups of `uid`'s: anyone can give a cgroup of their own a container's name.
@@ -241,6 +242,11 @@ impl Finder {
         }
         found
     }
+}
+
+fn process(label: String, stat: &procfs::process::Stat, user: Option<u32>) -> Match {
+    let root = Root { start: Some(stat.starttime), unasked: user.is_none(), ..Root::new(stat.pid) };
+    Match { label, target: Target::Process(root) }
 }
 
 /// A path may be given as `/proc/PID/cgroup` has it, or with the mount point before it.

@@ -13,7 +13,7 @@ use crate::process::Identity;
 use crate::procs::Procs;
 use crate::stops::Stops;
 use crate::undo::{Change, UndoLog};
-use crate::{Root, affinity};
+use crate::{Root, affinity, vms};
 
 /// Threads are looked at this often even when nothing asks for it.
 const THREADS_EVERY: Duration = Duration::from_secs(4);
@@ -42,6 +42,8 @@ pub(crate) struct Group {
     unlooked_cpu: Option<Duration>,
     born: Instant,
     files_due: Instant,
+    /// Its virtual machines, as of the last search of open files.
+    vms: Vec<i32>,
 }
 
 impl Group {
@@ -61,6 +63,7 @@ impl Group {
             unlooked_cpu: None,
             born: now,
             files_due: now,
+            vms: Vec::new(),
         }
     }
 
@@ -188,12 +191,24 @@ impl Group {
     /// Passes over what it has done so far, which is no part of the present window's work.
     pub fn begin(&mut self, procs: &Procs) {
         self.read(procs, true, true);
+        self.doubt_kind();
+    }
+
+    /// Has the next reading look for a GPU or a VM.
+    pub fn doubt_kind(&mut self) {
         self.files_due = self.born;
     }
 
     /// What it has done since the last call. `plain` says that no group was paused meanwhile, and
     /// `closely` asks for a look at every thread.
     pub fn read(&mut self, procs: &Procs, plain: bool, closely: bool) -> Reading {
+        let mut reading = self.measure(procs, plain, closely);
+        let each = self.vms.iter().filter_map(|&pid| vms::is_migrating(procs.root(), pid));
+        reading.migrating = each.max();
+        reading
+    }
+
+    fn measure(&mut self, procs: &Procs, plain: bool, closely: bool) -> Reading {
         let mut reading = Reading::default();
         reading.cpu = self.family.take_cpu(procs);
         reading.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
@@ -218,7 +233,8 @@ impl Group {
         if now >= self.files_due {
             let kinds: Vec<_> = pids.iter().map(|&pid| procs.is_gpu_job_and_vm(pid)).collect();
             reading.gpu = Some(kinds.iter().any(|(gpu, _)| *gpu));
-            reading.vm = Some(kinds.iter().any(|(_, vm)| *vm));
+            self.vms = pids.iter().zip(kinds).filter(|(_, (_, vm))| *vm).map(|(p, _)| *p).collect();
+            reading.vm = Some(!self.vms.is_empty());
             self.files_due = now + (now - self.born).min(FILES_EVERY);
         }
         reading

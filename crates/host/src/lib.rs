@@ -20,6 +20,7 @@ mod procs;
 mod scope;
 mod stops;
 mod undo;
+mod vms;
 
 pub use admission::{Gate, Refusal, Root, Target, is_orphaned};
 pub use finder::{Finder, Kind, Match, Selector};
@@ -29,3 +30,4 @@ pub use process::Process;
 pub use procs::{descendants, threads};
 pub use scope::enter_scope;
 pub use undo::{Lock, Restored, UndoError, boot_id, restore};
+pub use vms::{is_migrating, is_vm};

@@ -180,7 +180,8 @@ impl Procs {
         let files: Vec<PathBuf> = fds.filter_map(|fd| fs::read_link(fd.path()).ok()).collect();
         let holds =
             |prefix: &str| files.iter().any(|file| file.to_string_lossy().starts_with(prefix));
-        let qemu = self.name(pid).is_some_and(|name| name.starts_with("qemu-system"));
+        let program = self.program(pid).map(|path| crate::cgroups::name(&path).to_owned());
+        let qemu = program.into_iter().chain(self.name(pid)).any(|n| n.starts_with("qemu-system"));
         (
             ["/dev/nvidia", "/dev/dri/", "/dev/kfd"].into_iter().any(holds),
             qemu || holds("anon_inode:kvm-vm"),

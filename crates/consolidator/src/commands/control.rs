@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use host::Restored;
 
+use super::qemu;
 use crate::cli::{Format, GroupArgs, RegisterArgs};
 use crate::client::Client;
 use crate::config::{Config, SYSTEM_FILE};
@@ -54,6 +55,14 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
         return submit(Request::Register(Registration { pids: args.pid.clone(), ..options }))
             .map(drop);
     }
+    if let Some(path) = args.qemu.as_deref().filter(|what| qemu::is_path(what)) {
+        if args.each {
+            return Err(bad("--each goes with a libvirt name, and not with a pidfile or a socket"));
+        }
+        let (pid, qmp) = qemu::identify(path.as_ref())?;
+        return submit(Request::Register(Registration { pids: vec![pid], qmp, ..options }))
+            .map(drop);
+    }
     let Registration { name, weight, max_pause, never_pause, progress_file, .. } = options;
     let rule = Rule {
         name,
@@ -61,6 +70,7 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
         unit: args.unit.clone(),
         exe: args.exe.clone().map(program).transpose().map_err(bad)?,
         container: args.container.clone(),
+        libvirt: args.qemu.clone(),
         each: args.each,
         weight,
         max_pause,

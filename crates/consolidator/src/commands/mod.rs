@@ -6,5 +6,6 @@ pub mod doctor;
 pub mod exec;
 pub mod manuals;
 pub mod offline;
+mod qemu;
 pub mod reports;
 pub mod workload;

@@ -4,6 +4,7 @@ mod access;
 mod exporter;
 mod instruments;
 mod metrics;
+mod monitor;
 mod progress;
 mod registry;
 mod reload;

@@ -8,6 +8,7 @@ use host::{Root, Target};
 use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 
 use super::access::is_owner;
+use super::monitor::{Monitor, Qmp};
 use super::progress::Progress;
 use super::report::Pauses;
 use super::state::Daemon;
@@ -20,9 +21,11 @@ const MOST_GROUPS: usize = 1024;
 const GROUPS_PER_USER: usize = 256;
 const USERS_GROUPS: usize = 768;
 
+#[derive(Default)]
 pub struct Registered {
     pub spec: GroupSpec,
     pub progress: Option<Progress>,
+    pub monitor: Option<Monitor>,
     /// The ordinary user who registered it. `None` for an operator.
     pub by: Option<u32>,
     /// The name of the rule that made it.
@@ -116,9 +119,7 @@ impl Daemon {
             tracing::info!("{} is registered, for user {}", spec.name, spec.user);
             self.next_id = GroupId(id.0 + 1);
         }
-        let (progress, rule, by_pid, warning, pauses) = Default::default();
-        let fresh = Registered { spec: spec.clone(), progress, by, rule, by_pid, warning, pauses };
-        let group = self.groups.entry(id).or_insert(fresh);
+        let group = self.groups.entry(id).or_insert(Registered { by, ..Registered::default() });
         group.spec = spec;
         group.watch(progress_file);
         Ok((id, warnings))
@@ -129,9 +130,16 @@ impl Daemon {
     }
 
     /// Enrols processes that were named by PID.
-    pub fn enrol_by_pid(&mut self, enrolment: Enrolment) -> anyhow::Result<Vec<String>> {
+    pub fn enrol_by_pid(
+        &mut self,
+        enrolment: Enrolment,
+        qmp: Option<Qmp>,
+    ) -> anyhow::Result<Vec<String>> {
         let (id, warnings) = self.enrol(enrolment)?;
-        self.groups.entry(id).and_modify(|group| group.by_pid = true);
+        self.groups.entry(id).and_modify(|group| {
+            group.by_pid = true;
+            group.monitor = qmp.map(|qmp| Monitor::start(qmp, group.by)).or(group.monitor.take());
+        });
         self.announce(id);
         Ok(warnings)
     }
@@ -160,13 +168,9 @@ impl Daemon {
         let targets =
             registration.pids.iter().filter(|pid| seen.insert(**pid)).map(target).collect();
         let progress_file = registration.progress_file.clone();
-        let mut warnings = self.enrol_by_pid(Enrolment {
-            spec,
-            progress_file,
-            targets,
-            by,
-            owned_by_target: true,
-        })?;
+        let qmp = registration.qmp.clone().map(|socket| Qmp { socket, pid: registration.pids[0] });
+        let enrolment = Enrolment { spec, progress_file, targets, by, owned_by_target: true };
+        let mut warnings = self.enrol_by_pid(enrolment, qmp)?;
         warnings.extend(self.instruments.blind.clone());
         warnings.extend(self.save_groups().err().map(|error| format!("{error:#}")));
         Ok(warnings)

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 
 use super::exporter::Exporter;
 use super::instruments::Instruments;
+use super::monitor::Monitor;
 use super::progress::Progress;
 use super::registry::Registered;
 use super::requests::Session;
@@ -294,6 +295,8 @@ impl Daemon {
             if !self.waiting.contains(&id) {
                 let Some(mut reading) = self.host.read(id, plain, closely) else { continue };
                 reading.progress = group.progress.as_mut().and_then(Progress::take);
+                let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
+                reading.migrating = reading.migrating.max(asked);
                 sample.groups.insert(id, reading);
             } else if (recheck || self.unconfirmed.contains(&id))
                 && let Some(held) = self.host.confirm(id)

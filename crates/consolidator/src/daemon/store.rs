@@ -13,6 +13,7 @@ use host::{Root, Target};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::monitor::Qmp;
 use super::registry::Enrolment;
 use super::rules::Standing;
 use super::state::Daemon;
@@ -42,6 +43,8 @@ struct SavedGroup {
     spec: GroupSpec,
     by: Option<u32>,
     progress_file: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    qmp: Option<Qmp>,
     roots: Vec<Root>,
 }
 
@@ -154,13 +157,16 @@ impl Daemon {
         for group in saved.groups.iter().filter(|_| saved.boot_id == store.boot_id) {
             group.spec.check().map_err(bad)?;
             for root in &group.roots {
-                let outcome = self.enrol_by_pid(Enrolment {
-                    spec: group.spec.clone(),
-                    progress_file: group.progress_file.clone(),
-                    targets: vec![Target::Process(*root)],
-                    by: group.by,
-                    owned_by_target: true,
-                });
+                let outcome = self.enrol_by_pid(
+                    Enrolment {
+                        spec: group.spec.clone(),
+                        progress_file: group.progress_file.clone(),
+                        targets: vec![Target::Process(*root)],
+                        by: group.by,
+                        owned_by_target: true,
+                    },
+                    group.qmp.clone(),
+                );
                 if let Err(error) = outcome {
                     tracing::info!(
                         "a process of {} is not taken up again: {error:#}",
@@ -183,6 +189,7 @@ impl Daemon {
                 spec: group.spec.clone(),
                 by: group.by,
                 progress_file: group.progress.as_ref().map(|progress| progress.path.clone()),
+                qmp: group.monitor.as_ref().map(|monitor| monitor.qmp.clone()),
                 roots: self.host.roots(id),
             })
             .collect();

@@ -11,6 +11,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use engine::SearchMode;
 use indicatif::ProgressBar;
 use nix::sys::signal::Signal;
@@ -19,6 +20,7 @@ use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 use crate::cli::{DaemonOptions, RunArgs};
 use crate::client::Client;
 use crate::config::Config;
+use crate::experiment::{self, Watcher};
 use crate::input::{BadInput, bad};
 use crate::keeper::Keeper;
 use crate::output::{say, warn};
@@ -54,11 +56,16 @@ struct Run {
 }
 
 pub fn main(args: &RunArgs) -> anyhow::Result<u8> {
-    let file = args.summary.as_deref().map(summary::open).transpose()?;
+    let file = args.summary.as_deref().map(|path| summary::open(path, "summary")).transpose()?;
+    let page = args.report.as_deref().map(|path| summary::open(path, "report")).transpose()?;
     let (summary, interrupted) = execute(args)?;
     say(summary.text());
     if let Some(file) = file {
         summary.write(file)?;
+    }
+    if let Some(file) = page {
+        summary::replace(file, &experiment::page_of_run(&summary)?)
+            .context("cannot write the report")?;
     }
     if interrupted == Some(Signal::SIGINT) && summary.exit_code() != 0 {
         // A shell abandons its script only if the command died of the interrupt.
@@ -87,7 +94,7 @@ pub fn execute(args: &RunArgs) -> anyhow::Result<(Summary, Option<Signal>)> {
         jobs,
         client,
         lost: None,
-        summary: Summary::new(),
+        summary: Summary::new(args.report.as_ref().map(|_| Watcher::default())),
         bar: ProgressBar::new_spinner(),
         warned: Vec::new(),
         lingering: Vec::new(),
@@ -280,6 +287,13 @@ impl Run {
         match self.client.as_mut().map(|client| client.ask::<Report>(Request::Status)) {
             Some(Ok(report)) => {
                 line = format!("{line}; {}", render::headline(&report));
+                if let Some((watcher, client)) =
+                    self.summary.watcher.as_mut().zip(self.client.as_mut())
+                {
+                    let is_ours =
+                        |name: &str| self.jobs.iter().any(|j| j.registration.name == name);
+                    watcher.observe(client, &report, is_ours);
+                }
                 self.summary.observe(report, &self.jobs);
             }
             // It is there, but has had too many requests from this user.

@@ -8,21 +8,21 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use engine::report::Phase;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::jobs::{Job, State};
+use crate::experiment::Watcher;
 use crate::input::bad;
 use crate::output::{table, tame_line};
 use crate::protocol::{GroupReport, Report, VERSION};
 use crate::{render, row};
 
-struct Outcome {
-    name: String,
-    command: String,
+pub struct Outcome {
+    pub name: String,
+    pub command: String,
     /// The exit code and the time. `None` if it never started.
-    end: Option<(u8, Duration)>,
+    pub end: Option<(u8, Duration)>,
 }
 
 pub struct Summary {
@@ -31,18 +31,20 @@ pub struct Summary {
     /// With how telling it is.
     report: Option<((u8, usize), Report)>,
     last_seen: BTreeMap<String, GroupReport>,
-    outcomes: Vec<Outcome>,
+    pub outcomes: Vec<Outcome>,
+    /// For `--report`.
+    pub watcher: Option<Watcher>,
     interrupted: Option<Signal>,
 }
 
-/// Opens the summary file before any job runs, and leaves what it holds until the end.
-pub fn open(path: &Path) -> anyhow::Result<File> {
+/// Opens a file before any job runs, and leaves what it holds until the end.
+pub fn open(path: &Path, what: &str) -> anyhow::Result<File> {
     let file = File::options().append(true).create(true).open(path);
-    file.map_err(|error| bad(format!("cannot write the summary {}: {error}", path.display())))
+    file.map_err(|error| bad(format!("cannot write the {what} {}: {error}", path.display())))
 }
 
 impl Summary {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(watcher: Option<Watcher>) -> Self {
         let (last_seen, outcomes) = Default::default();
         Self {
             began: Instant::now(),
@@ -50,21 +52,16 @@ impl Summary {
             report: None,
             last_seen,
             outcomes,
+            watcher,
             interrupted: None,
         }
     }
 
     pub(super) fn observe(&mut self, report: Report, jobs: &[Job]) {
-        let is_ours = |group: &&GroupReport| {
-            jobs.iter().any(|job| job.registration.name == group.status.name)
-        };
-        let ours: Vec<&GroupReport> = report.status.groups.iter().filter(is_ours).collect();
-        self.last_seen.extend(ours.iter().map(|&group| (group.status.name.clone(), group.clone())));
-        let stage = match report.status.phase {
-            Phase::Enforcing => 2,
-            _ => u8::from(!report.status.contending.is_empty()),
-        };
-        let rank = (stage, ours.len());
+        let is_ours = |name: &str| jobs.iter().any(|job| job.registration.name == name);
+        let ours = report.status.groups.iter().filter(|group| is_ours(&group.status.name));
+        self.last_seen.extend(ours.map(|group| (group.status.name.clone(), group.clone())));
+        let rank = report.worth(is_ours);
         if self.report.as_ref().is_none_or(|(best, _)| rank >= *best) {
             self.report = Some((rank, report));
         }
@@ -142,10 +139,14 @@ impl Summary {
         Ok(object)
     }
 
-    pub fn write(&self, mut file: File) -> anyhow::Result<()> {
-        if file.metadata()?.is_file() {
-            file.set_len(0)?;
-        }
-        writeln!(file, "{:#}", self.json()?).context("cannot write the summary")
+    pub fn write(&self, file: File) -> anyhow::Result<()> {
+        replace(file, &format!("{:#}", self.json()?)).context("cannot write the summary")
     }
+}
+
+pub fn replace(mut file: File, text: &str) -> std::io::Result<()> {
+    if file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    writeln!(file, "{text}")
 }

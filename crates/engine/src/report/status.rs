@@ -282,6 +282,18 @@ impl View<'_> {
                     "{name}'s progress file is not used: it must rise 20 times a second or more"
                 ));
             }
+            if group.is_opaque() && group.meter(&known.settings) == Meter::Proc {
+                notes.push(format!(
+                    "the meter is blind to {name}: its samples show only the VM-exit path, so it \
+                     takes turns if it fills its CPUs; a progress file would measure it"
+                ));
+            }
+            if group.hides_migration() {
+                notes.push(format!(
+                    "a migration of {name} would not be seen; start QEMU with -name \
+                     debug-threads=on, or register its QMP socket with --qemu"
+                ));
+            }
             notes.extend(match group.solo.trust {
                 Trust::Tied => Some(format!("{name} stalls when alone: it waits on another group")),
                 Trust::Unsteady => Some(format!(

@@ -1,0 +1,168 @@
+//! Reports: of an experiment, as a page, plots, CSV, JSON and text; and of an ordinary run, as a page.
+
+mod analysis;
+mod figures;
+mod page;
+mod plots;
+mod sheet;
+mod stats;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Context;
+use maud::html;
+use serde::Serialize;
+
+use super::file::Method;
+use super::machine::Machine;
+use super::results::{Results, VERSION};
+use super::watcher::Seen;
+use crate::cli::Format;
+use crate::output::{self, say, table, tame, tame_line};
+use crate::run::Summary;
+use crate::{render, row};
+use analysis::{MixFigures, Row};
+use figures::Names;
+use stats::Interval;
+
+/// `results.json`.
+#[derive(Serialize)]
+struct Digest<'a> {
+    version: u32,
+    title: &'a str,
+    machine: Option<&'a Machine>,
+    trials: usize,
+    failed: usize,
+    mixes: &'a [MixFigures],
+}
+
+/// A partition, with workloads numbered from 1.
+pub fn numbered(slots: &[Vec<usize>]) -> String {
+    let numbers = |slot: &Vec<usize>| slot.iter().map(|at| (at + 1).to_string()).collect();
+    render::schedule(&slots.iter().map(numbers).collect::<Vec<_>>())
+}
+
+fn row_label(row: &Row) -> String {
+    row.partition.clone().unwrap_or(row.strategy.clone())
+}
+
+/// With only the columns that some row has a figure for.
+fn strategy_table(rows: &[&Row], baseline: &str) -> Vec<Vec<String>> {
+    type Column = fn(&Row) -> Option<Interval>;
+    let columns: [(&str, Column); 8] = [
+        ("seconds", |row| row.seconds),
+        (&format!("speed against {baseline}"), |row| row.speedup),
+        ("true throughput", |row| row.true_throughput),
+        ("score", |row| row.terms.score),
+        ("joules", |row| row.joules),
+        (&format!("energy against {baseline}"), |row| row.energy_ratio),
+        ("performance isolation", |row| row.performance_isolation),
+        ("fault isolation", |row| row.fault_isolation),
+    ];
+    let mut lines = vec![row!["", "rounds"]];
+    lines.extend(rows.iter().map(|row| row![row_label(row), row.rounds]));
+    for (heading, of) in
+        columns.into_iter().filter(|(_, of)| rows.iter().any(|row| of(row).is_some()))
+    {
+        let cells = rows.iter().map(|row| of(row).map_or("-".into(), |value| value.to_string()));
+        let cells = [heading.to_owned()].into_iter().chain(cells);
+        lines.iter_mut().zip(cells).for_each(|(line, cell)| line.push(cell));
+    }
+    lines
+}
+
+fn text(digest: &Digest) -> String {
+    let part = |mix: &MixFigures| {
+        let lines = table(strategy_table(&mix.rows.iter().collect::<Vec<_>>(), &mix.baseline));
+        let correlation = mix
+            .rank_correlation
+            .map(|rho| format!("\nrank correlation of score with true throughput: {rho:.2}"));
+        tame(&format!(
+            "{}: {}\n{lines}{}",
+            mix.name,
+            mix.workloads.join(", "),
+            correlation.unwrap_or_default()
+        ))
+    };
+    [tame_line(digest.title)]
+        .into_iter()
+        .chain(digest.mixes.iter().map(part))
+        .collect::<Vec<_>>()
+        .join("\n\n")
+}
+
+/// The daemon's view of a mix's first trial in which it chose the partition, or else of any.
+fn seen_in<'a>(results: &'a Results, mix: &str) -> Option<(&'a Seen, Names)> {
+    let watched = results.outcomes.values().filter(|o| o.trial.mix == mix && o.seen.is_some());
+    let strategy = |name: &str| results.experiment.strategy(name);
+    let chose = |name: &str| strategy(name).is_some_and(|s| s.method() == Method::Consolidator);
+    let outcome = watched.min_by_key(|outcome| !chose(&outcome.trial.strategy))?;
+    let neighbour = strategy(&outcome.trial.strategy).and_then(|s| s.neighbour.as_ref());
+    let all = outcome.trial.workloads.iter().chain(neighbour).enumerate();
+    let names = all.map(|(at, workload)| (super::agenda::group(at), workload.clone()));
+    Some((outcome.seen.as_ref()?, Names(names.collect())))
+}
+
+/// Writes every form of the report into `dir`, and prints one.
+pub fn write(results: &Results, dir: &Path, format: Format) -> anyhow::Result<()> {
+    let save = |name: &str, content: &[u8]| {
+        let path = dir.join(name);
+        let saved = fs::create_dir_all(dir.join("plots")).and_then(|()| fs::write(&path, content));
+        saved.with_context(|| format!("cannot write {}", path.display()))
+    };
+    let experiment = &results.experiment;
+    let (mut mixes, mut sections) = (Vec::new(), Vec::new());
+    for (at, mix) in experiment.mixes.iter().enumerate() {
+        let Some(mix) = MixFigures::of(results, mix) else { continue };
+        let seen = seen_in(results, &mix.name);
+        let seen = seen.as_ref().map(|(seen, names)| (*seen, names));
+        let figures = figures::of_mix(&mix, seen)?;
+        for figure in &figures {
+            save(&format!("plots/mix{}-{}.svg", at + 1, figure.name), figure.svg.as_bytes())?;
+        }
+        sections.push(page::mix(&mix, &figures, seen));
+        mixes.push(mix);
+    }
+    let body = html! { (page::preface(results)) @for section in sections { (section) } (page::conditions(results)) };
+    let digest = Digest {
+        version: VERSION,
+        title: &experiment.title,
+        machine: results.outcomes.values().next().map(|outcome| &outcome.machine),
+        trials: results.outcomes.len(),
+        failed: results.outcomes.values().filter(|outcome| outcome.failure.is_some()).count(),
+        mixes: &mixes,
+    };
+    save("report.html", page::document(&experiment.title, &body).as_bytes())?;
+    save("results.csv", &sheet::csv(results)?)?;
+    save("results.json", &serde_json::to_vec_pretty(&digest)?)?;
+    output::report(format, &digest, text)?;
+    say(format!("\nThe report is {}", tame_line(&dir.join("report.html").display().to_string())));
+    Ok(())
+}
+
+/// The page for `run --report`.
+pub fn page_of_run(summary: &Summary) -> anyhow::Result<String> {
+    let short = |command: &str| console::truncate_str(&tame_line(command), 60, "...").into_owned();
+    let names =
+        Names(summary.outcomes.iter().map(|job| (job.name.clone(), short(&job.command))).collect());
+    let mut jobs = vec![row!["", "group", "exit", "seconds", "command"]];
+    jobs.extend(summary.outcomes.iter().map(|job| {
+        let code = job.end.map_or("-".into(), |(code, _)| code.to_string());
+        let seconds = render::figure(job.end.map(|(_, wall)| wall.as_secs_f64()));
+        row![names.number(&job.name), job.name, code, seconds, tame(&job.command)]
+    }));
+    let body = html! {
+        p { "Finished in " (format!("{:.1}", summary.wall.as_secs_f64())) " s." }
+        (page::table(&jobs))
+        @if let Some(seen) = summary.watcher.as_ref().and_then(|watcher| watcher.seen.as_ref()) {
+            (page::plots(&figures::tried(seen, &names)?))
+            (page::decision(seen, &names))
+            (page::plots(&[figures::timeline(seen, &names)?]))
+        }
+        p.note { "These are the daemon's own figures. An experiment also checks them against the jobs' true throughput." }
+        h2 { "Conditions" }
+        (page::machine(&Machine::read()?))
+    };
+    Ok(page::document("consolidator run", &body))
+}
