@@ -442,3 +442,25 @@ fn late_switches_do_not_carry_a_pause_past_its_limit() {
         assert!((0.1..=limit.as_secs_f64()).contains(&group.longest_pause_s), "{group:?}");
     }
 }
+
+#[test]
+fn guests_whose_samples_show_only_the_exit_path_take_turns_and_the_meter_is_called_blind() {
+    let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 2]), Settings::default(), 1);
+    while simulation.now() < MINUTE {
+        let mut sample = simulation.play();
+        for reading in sample.groups.values_mut() {
+            reading.vm = Some(true);
+            if let Some(profile) = &mut reading.profile {
+                let samples = std::mem::take(profile).samples();
+                profile.add(engine::Place::KERNEL, samples as u32);
+            }
+        }
+        simulation.send(Event::Sample(sample));
+    }
+    let status = simulation.engine.status();
+    assert_eq!((status.schedule.len(), status.gain.unwrap().ratio), (2, None));
+    assert!(status.notes.iter().any(|note| note.contains("the meter is blind")));
+    for group in status.groups {
+        assert!(group.meter.unwrap() == "proc" && group.longest_pause_s <= 0.2);
+    }
+}
