@@ -128,6 +128,10 @@ fn follows_libvirt(mut sandbox: Sandbox, enter: &str) {
         export LIBVIRT_AUTOSTART=0
         if [ $(id -u) = 0 ]; then
             for dir in /run /var/lib /var/cache /var/log /etc/libvirt /sys/fs/cgroup; do mount -t tmpfs none $dir || exit; done
+            # libvirtd looks its default user up before it reads its config.
+            for file in passwd group; do
+                { cat /etc/$file; sed -n s/^root:/libvirt-qemu:/p /etc/$file; } >$file; mount --bind $file /etc/$file || exit
+            done
             cp qemu.conf /etc/libvirt; export LIBVIRT_DEFAULT_URI=qemu:///system
         else
             mkdir libvirt; grep stdio qemu.conf >libvirt/qemu.conf; export LIBVIRT_DEFAULT_URI=qemu:///session

@@ -199,7 +199,10 @@ impl MixFigures {
         let mut figures = Self {
             name: mix.name.clone(),
             workloads: variants.clone().next()?[0].trial.workloads.clone(),
-            baseline: baseline.clone(),
+            // The first of the partitions is the one with a single slot.
+            baseline: (variants.clone().find(|rounds| rounds[0].trial.strategy == *baseline))
+                .and_then(|rounds| rounds[0].trial.partition.as_ref().map(|_| "plain Linux".into()))
+                .unwrap_or_else(|| baseline.clone()),
             rows: variants.map(|rounds| trials.row(rounds)).collect(),
             rank_correlation: None,
         };
