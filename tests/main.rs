@@ -18,3 +18,4 @@ mod scheduling;
 mod soak;
 mod terminal;
 mod vms;
+mod writes;

@@ -119,3 +119,28 @@ impl Drop for Machine {
         );
     }
 }
+
+/// The shim, loaded. It must unload, and leave the kernel nothing to complain of.
+pub struct Module;
+
+impl Module {
+    pub const LOAD: &str = "busybox insmod /payload/consolidator_shim.ko";
+    pub const UNLOAD: &str = "busybox rmmod consolidator_shim";
+
+    pub fn load() -> Self {
+        assert!(in_guest(), "these tests change the machine; start them with tests/guest/run");
+        sh(&format!("dmesg --clear; {}", Self::LOAD));
+        Self
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        until("the shim to unload", || try_sh(Self::UNLOAD).status.success());
+        let log = sh("dmesg --level emerg,alert,crit,err,warn");
+        let expected =
+            ["taints kernel", "tainting kernel", "hrtimer: interrupt took", "clocksource", "TSC"];
+        let news = log.lines().any(|line| !expected.iter().any(|text| line.contains(text)));
+        assert!(!news || std::thread::panicking(), "{log}");
+    }
+}

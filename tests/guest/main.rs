@@ -1,6 +1,8 @@
 //! Tests that need systemd, pure cgroup v2 and a machine of their own. `tests/guest/run` boots one.
 #![allow(clippy::unwrap_used)]
 
+#[path = "../../benches/hooks.rs"]
+mod bench;
 mod containers;
 mod faults;
 mod machine;
@@ -8,4 +10,6 @@ mod machine;
 #[path = "../sandbox.rs"]
 mod sandbox;
 mod service;
+mod shim;
+mod stores;
 mod units;

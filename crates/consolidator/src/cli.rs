@@ -51,6 +51,8 @@ pub enum Command {
     },
     /// Show the top-down tree, IPC and energy of a command, a process or a group
     Stat(StatArgs),
+    /// Show where a process writes, and its write working set
+    Writes(crate::writes::WritesArgs),
     /// Release everything, and keep the groups
     Off,
     /// Start scheduling again
@@ -149,7 +151,7 @@ pub struct DaemonOptions {
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// How groups are paused
-    #[arg(long, value_parser = word::<Gate>(&["auto", "signal", "freezer"]))]
+    #[arg(long, value_parser = word::<Gate>(&["auto", "signal", "freezer", "shim"]))]
     pub gate: Option<Gate>,
     /// How speed is measured
     #[arg(long, value_parser = word::<Meter>(&["auto", "retiring", "profile", "cpu"]))]

@@ -20,6 +20,7 @@ mod stat;
 mod top;
 mod trace;
 mod witness;
+mod writes;
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -59,6 +60,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Top => top::main()?,
         Command::Explain(format) => reports::explain(format)?,
         Command::Matrix { measure, format } => reports::matrix(measure, format)?,
+        Command::Writes(args) => writes::main(&args)?,
         Command::Off => control::enable(false)?,
         Command::On => control::enable(true)?,
         Command::Restore(format) => control::restore(format)?,

@@ -183,4 +183,7 @@ pub struct GroupReport {
     /// What the first of them calls itself, which may be any text.
     pub process: Option<String>,
     pub gate: String,
+    /// By the shim's count: how often its threads have left a CPU, and how often unwillingly.
+    pub switches: Option<u64>,
+    pub preemptions: Option<u64>,
 }

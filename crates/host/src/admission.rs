@@ -21,13 +21,15 @@ use crate::{cgroups, freezer};
 #[non_exhaustive]
 pub enum Gate {
     /// The freezer for jobs that we launch, for cgroups and units, and for jobs that signals would
-    /// upset, where it can be had; else signals.
+    /// upset, where it can be had; else the shim if it is loaded, or signals.
     #[default]
     Auto,
     /// SIGSTOP and SIGCONT.
     Signal,
     /// The cgroup v2 freezer.
     Freezer,
+    /// SIGSTOP and SIGCONT from the kernel shim, which resumes everything if we die.
+    Shim,
 }
 
 /// A process to register, with its descendants.
@@ -221,7 +223,7 @@ impl Door<'_> {
         let freezer = match self.check_freezer(pid) {
             Err(error) if gate == Gate::Freezer => return Err(Refusal::NoFreezer(pid, error)),
             Ok(()) if wanted => Ok(()),
-            Ok(()) => Err("--gate signal".to_owned()),
+            Ok(()) => Err(format!("--gate {gate:?}").to_lowercase()),
             Err(error) => Err(error.to_string()),
         };
         let foreground =

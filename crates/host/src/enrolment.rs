@@ -10,6 +10,7 @@ use crate::admission::{Admitted, Door};
 use crate::foreign::{Foreign, Writes};
 use crate::forks::Forks;
 use crate::freezer::Freezer;
+use crate::gang::Gang;
 use crate::group::Group;
 use crate::groups::watch;
 use crate::{Gate, Host, Match, Refusal, Root, Target, cgroups, claim};
@@ -90,7 +91,24 @@ impl Host {
             None => drop(self.groups.insert(id, new)),
         }
         self.search(id);
+        warnings.extend(self.seat(id).err().filter(|_| self.gate == Gate::Shim).map(|error| {
+            format!("{name} is paused by plain signals, as the shim cannot be used: {error}")
+        }));
         Ok(warnings)
+    }
+
+    /// Has the shim pause those of a group's processes that signals otherwise would.
+    fn seat(&mut self, id: GroupId) -> io::Result<()> {
+        let wanted = |group: &&mut Group| {
+            matches!(self.gate, Gate::Auto | Gate::Shim) && !group.family.members.is_empty()
+        };
+        let Some(group) = self.groups.get_mut(&id).filter(wanted) else { return Ok(()) };
+        if group.stops.seat.is_none() {
+            let gang = self.gang.upgrade().map_or_else(|| Gang::open(self.lease), Ok)?;
+            self.gang = Rc::downgrade(&gang);
+            group.stops.seat = Some(gang.seat().ok_or(io::ErrorKind::QuotaExceeded)?);
+        }
+        group.gather(&self.procs)
     }
 
     /// Drops the matches that some group holds already.

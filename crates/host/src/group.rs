@@ -33,7 +33,7 @@ pub(crate) struct Group {
     pub paused_at: Option<Instant>,
     /// Busiest first, as of the last look.
     pub threads: Vec<i32>,
-    stops: Stops,
+    pub stops: Stops,
     moved: Option<(Move, Vec<Change>)>,
     /// Each thread's time run and time waited.
     times: HashMap<i32, (Duration, Duration)>,
@@ -92,11 +92,15 @@ impl Group {
         roots
     }
 
-    /// Takes in the newcomers to those of its cgroups that are paused by signals.
+    /// Takes in the newcomers to those of its cgroups that are paused by signals, and those that
+    /// the shim has seen born.
     pub fn gather(&mut self, procs: &Procs) -> io::Result<()> {
         let pids = self.foreigns.iter().filter(|f| !f.freezes()).flat_map(Foreign::pids);
         let mut others = pids.filter(|&pid| pid != std::process::id() as i32);
-        others.try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))
+        others.try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))?;
+        // One who joined in a pause would not be stopped.
+        let seat = self.stops.seat.as_mut().filter(|_| self.paused_at.is_none());
+        seat.map_or(Ok(()), |seat| seat.agree(procs, &mut self.family))
     }
 
     pub fn has_freezer(&self) -> bool {
@@ -126,13 +130,14 @@ impl Group {
     }
 
     pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+        let gathered = self.gather(procs);
         self.paused_at = Some(Instant::now());
         if !self.freezers.is_empty() {
             log.check()?;
         }
         self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
         self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))?;
-        self.gather(procs)?;
+        gathered?;
         self.stops.pause(procs, &self.family, log)
     }
 

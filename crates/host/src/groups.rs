@@ -5,7 +5,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use engine::{GroupId, Plan, Reading};
 use rustix::event::{Timespec, epoll};
@@ -13,11 +14,15 @@ use rustix::event::{Timespec, epoll};
 use crate::admission::descriptor_hint;
 use crate::foreign::Writes;
 use crate::forks::Forks;
+use crate::gang::Gang;
 use crate::group::Group;
 use crate::process::Process;
 use crate::procs::Procs;
 use crate::undo::UndoLog;
 use crate::{Gate, Lock, Root, UndoError, claim, freezer};
+
+/// Until [`Host::set_lease`] is called: more than the longest pause that can be configured.
+const FIRST_LEASE: Duration = Duration::from_secs(601);
 
 /// The registered groups, and every change that has been made to them.
 #[derive(Debug)]
@@ -30,6 +35,9 @@ pub struct Host {
     pub(crate) forks: Option<io::Result<Forks>>,
     /// Opened with the first cgroup that needs it.
     pub(crate) writes: Option<Rc<Writes>>,
+    /// The session with the shim, while some group has a seat in it.
+    pub(crate) gang: Weak<Gang>,
+    pub(crate) lease: Duration,
     /// An epoll set of the pidfds whose exit may end a group.
     pub(crate) exits: OwnedFd,
     /// This process, and its guardian.
@@ -63,6 +71,8 @@ impl Host {
             groups: BTreeMap::new(),
             forks: None,
             writes: None,
+            gang: Weak::new(),
+            lease: FIRST_LEASE,
             protected: vec![std::process::id() as i32],
             faults: Vec::new(),
         })
@@ -76,6 +86,13 @@ impl Host {
     /// Chooses the gate for what is registered from now on.
     pub fn set_gate(&mut self, gate: Gate) {
         self.gate = gate;
+    }
+
+    /// From the next [`Self::apply`] on: unless another comes within this time, the shim resumes
+    /// every group that it has paused.
+    pub fn set_lease(&mut self, lease: Duration) {
+        self.lease = lease;
+        self.gang.upgrade().into_iter().for_each(|gang| gang.lease.set(lease));
     }
 
     /// The processes that have begun a new program since the last call. `None` if that is not
@@ -214,11 +231,17 @@ impl Host {
         self.groups.get(&id).map_or(&[], |group| &group.threads)
     }
 
-    /// `freezer`, `signal`, or `mixed`.
+    /// By the shim's count: how often a group's threads have left a CPU, and how often unwillingly.
+    pub fn switches(&self, id: GroupId) -> Option<(u64, u64)> {
+        self.groups.get(&id)?.stops.seat.as_ref()?.switches()
+    }
+
+    /// `freezer`, `signal`, `shim`, or `mixed`.
     pub fn gate(&self, id: GroupId) -> &'static str {
         match self.groups.get(&id).map(|g| (g.has_freezer(), g.family.members.is_empty())) {
             Some((true, true)) => "freezer",
             Some((true, false)) => "mixed",
+            _ if self.groups.get(&id).is_some_and(|group| group.stops.seat.is_some()) => "shim",
             _ => "signal",
         }
     }
@@ -234,6 +257,16 @@ impl Host {
                 && let Err(error) = group.pause(procs, log)
             {
                 faults.push((*id, error.to_string()));
+            }
+        }
+        if let Some(gang) = self.gang.upgrade() {
+            let seats =
+                || self.groups.iter().filter_map(|(id, g)| Some((id, g.stops.seat.as_ref()?)));
+            seats()
+                .filter(|(id, _)| !plan.paused.contains(id))
+                .for_each(|(_, seat)| seat.unpause());
+            if let Err(error) = gang.switch() {
+                faults.extend(seats().map(|(id, _)| (*id, format!("the shim failed: {error}"))));
             }
         }
         for (id, group) in &mut self.groups {

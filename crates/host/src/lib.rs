@@ -12,6 +12,7 @@ mod finder;
 mod foreign;
 mod forks;
 mod freezer;
+mod gang;
 mod group;
 mod groups;
 mod machine;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::family::{Family, Member};
+use crate::gang::Seat;
 use crate::process::{Identity, Process};
 use crate::procs::{Procs, Status};
 use crate::undo::{Change, UndoLog};
@@ -29,6 +30,10 @@ pub(crate) struct Stops {
     calm: Vec<Identity>,
     /// Leaving a supervisor running has failed once, so every member is stopped.
     stop_supervisors: bool,
+    /// With a seat, the shim sends the signals.
+    pub seat: Option<Seat>,
+    /// It sent those of the present pause.
+    by_shim: bool,
 }
 
 /// Lifts a stop of ours, and returns whether it did.
@@ -116,6 +121,13 @@ impl Stops {
         changes.extend(order.iter().map(|pid| Change::Stop(family.members[pid].identity)));
         log.record(&changes)?;
         (self.changes, self.since) = (changes, Some(Instant::now()));
+        if let Some(seat) = self.seat.as_ref().filter(|seat| seat.in_step) {
+            seat.pause(
+                family.members.keys().copied().filter(|p| !targets.contains_key(p)).collect(),
+            );
+            self.by_shim = true;
+            return Ok(());
+        }
 
         // A parent that is still running when its child stops may see that, and act on it later.
         let (deadline, mut halted) = (Instant::now() + PARENT_PATIENCE, BTreeSet::new());
@@ -175,9 +187,12 @@ impl Stops {
         let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
         let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
         changes.reverse();
+        let seat = self.seat.as_ref().filter(|_| std::mem::take(&mut self.by_shim));
+        let resumed = seat.is_some_and(|seat| seat.resume().is_ok());
         let (logged, mut supervisor_followed) = (changes.len(), false);
         changes.retain(|change| {
             let lifted = match change {
+                Change::Stop(_) if resumed => Ok(false),
                 Change::Stop(who) => match family.members.get(&who.pid) {
                     Some(member) => lift(procs, &member.process).map(|_| false),
                     None => Ok(false),

@@ -11,6 +11,7 @@ mod places;
 mod powercap;
 mod sampler;
 mod selftest;
+mod stores;
 mod stream;
 mod topdown;
 
@@ -20,5 +21,6 @@ pub use energy::{Domain, Energy, EnergyError};
 pub use places::Taken;
 pub use sampler::{Sampler, SamplerError, Scope, Target};
 pub use selftest::{Verdict, self_test};
+pub use stores::{StoreEvent, Stores};
 pub use stream::Health;
 pub use topdown::{Analysis, Core, Focus, Share, from_perf_output};

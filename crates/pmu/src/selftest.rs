@@ -7,11 +7,15 @@ use std::time::{Duration, Instant};
 use engine::{CpuSet, GroupId};
 use serde::Serialize;
 
-use crate::{Analysis, Core, Counters, Description, Energy, Focus, Sampler, SamplerError, Target};
+use crate::{
+    Analysis, Core, Counters, Description, Energy, Focus, Sampler, SamplerError, StoreEvent,
+    Stores, Target,
+};
 
 const RUN: Duration = Duration::from_millis(400);
 /// Larger than any last-level cache that one core can use.
 const CHASED_BYTES: usize = 512 << 20;
+const WRITTEN_BYTES: usize = 48 << 20;
 const PAGES: usize = 4096;
 const PERIOD: Duration = Duration::from_millis(2);
 
@@ -179,6 +183,26 @@ fn sampling_check(
     ))
 }
 
+/// Samples must name the pages that were written, and mostly those.
+fn store_check(stores: std::io::Result<Stores>, thread: u32) -> Result<(bool, String), String> {
+    let mut stores = stores.map_err(|error| error.to_string())?;
+    // The allocator takes a block of this size fresh from the kernel.
+    let mut cells = vec![0_u64; WRITTEN_BYTES / 8];
+    stores.follow(&[thread]).map_err(|error| error.to_string())?;
+    for cell in cells.iter_mut() {
+        // One store for each, which a plain loop would merge into wide ones.
+        *black_box(cell) = 1;
+    }
+    let (range, mut inside, mut all) = (cells.as_ptr_range(), 0, 0);
+    stores.drain(|address| {
+        inside += u64::from((range.start as u64..range.end as u64).contains(&address));
+        all += 1;
+    });
+    let figures = format!("{inside} of {all} samples in the written block, {} lost", stores.lost());
+    // `black_box` stores to the stack, once for each cell.
+    Ok((inside > 0 && inside * 5 > all, figures))
+}
+
 fn energy_check(sys_root: &Path) -> Result<(bool, String), String> {
     let mut energy = Energy::open(sys_root).map_err(|error| error.to_string())?;
     let mut watts = |work: &dyn Fn()| {
@@ -200,6 +224,15 @@ pub fn self_test(proc_root: &Path, sys_root: &Path, cpus: &CpuSet, thread: u32) 
     let mut checks = counter_checks(cores.clone(), thread);
     checks
         .push(verdict("samples keep their pace", sampling_check(proc_root, cpus, &cores, thread)));
+    for (name, event, by_shim) in [
+        ("faults have addresses, by perf", StoreEvent::Faults, false),
+        ("faults have addresses, by the shim", StoreEvent::Faults, true),
+        ("PEBS finds stores, by perf", StoreEvent::Stores, false),
+        ("PEBS finds stores, by the shim", StoreEvent::Stores, true),
+    ] {
+        let stores = if by_shim { Stores::by_shim(event) } else { Ok(Stores::by_perf(event)) };
+        checks.push(verdict(name, store_check(stores, thread)));
+    }
     checks.push(verdict("work draws more power than rest", energy_check(sys_root)));
     checks
 }

@@ -99,6 +99,13 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "Signals are used; run as root, or log in where systemd gives you a user manager",
         ),
         check(
+            "shim",
+            shim::Shim::open().and_then(|shim| shim.info()).map(|info| {
+                format!("version {}; it sends the signals, and lifts them if we die", info.version)
+            }),
+            "It is optional; docs/shim.md says what it adds",
+        ),
+        check(
             "process tree",
             file("children"),
             "Existing children are missed; use a kernel with CONFIG_PROC_CHILDREN",

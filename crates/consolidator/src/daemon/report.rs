@@ -75,7 +75,10 @@ impl Daemon {
         self.host.follow_forks();
         let describe = |status: GroupStatus| {
             let pids = self.host.pids(status.id);
+            let (switches, preemptions) = self.host.switches(status.id).unzip();
             GroupReport {
+                switches,
+                preemptions,
                 process: pids.first().and_then(|&pid| self.host.process_name(pid)),
                 pids,
                 gate: self.host.gate(status.id).to_owned(),

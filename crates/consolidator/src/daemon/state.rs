@@ -28,6 +28,8 @@ use crate::trace::{Recorder, Step};
 
 /// The wait after a guardian has failed to start.
 const GUARDIAN_RETRY: Duration = Duration::from_secs(1);
+/// The shim waits this much longer than the guardian, which can also undo everything else.
+const LEASE_MARGIN: Duration = Duration::from_millis(200);
 const REMEMBERED_SWITCHES: usize = 1000;
 /// Pauses that have held once are checked again in measured windows, about this many in each.
 const MOST_RECHECKS: usize = 16;
@@ -70,10 +72,15 @@ pub struct Daemon {
 }
 
 pub fn check_gate(gate: Gate) -> anyhow::Result<()> {
-    match (gate == Gate::Freezer).then(|| host::controls(proc_root()).0) {
-        Some(Err(error)) => {
-            Err(bad(format!("cannot use the freezer: {error}; run as root, or use --gate signal")))
-        }
+    match gate {
+        Gate::Freezer => host::controls(proc_root()).0.map_err(|error| {
+            bad(format!("cannot use the freezer: {error}; run as root, or use --gate signal"))
+        }),
+        Gate::Shim => shim::Shim::open().map(drop).map_err(|error| {
+            bad(format!(
+                "cannot use the shim: {error}; load it and run as root, or use --gate auto"
+            ))
+        }),
         _ => Ok(()),
     }
 }
@@ -209,6 +216,7 @@ impl Daemon {
 
     /// Sends a heartbeat, to a new guardian if the old one has gone.
     fn beat(&mut self, within: Duration) -> bool {
+        self.host.set_lease(within + LEASE_MARGIN);
         if self.guardian.as_mut().is_some_and(|guardian| guardian.beat(within)) {
             return true;
         }
