@@ -9,6 +9,7 @@ mod experiments;
 mod groups;
 mod metrics;
 mod pausing;
+mod protect;
 mod reload;
 mod restart;
 mod rules;

@@ -101,6 +101,22 @@ pub fn is_alive(pid: u32) -> bool {
     state(pid).is_some_and(|state| state != 'Z')
 }
 
+/// Where its first thread may run.
+pub fn allowed(pid: u32) -> engine::CpuSet {
+    let mask =
+        rustix::thread::sched_getaffinity(rustix::process::Pid::from_raw(pid as i32)).unwrap();
+    (0..rustix::thread::CpuSet::MAX_CPU)
+        .filter(|cpu| mask.is_set(*cpu))
+        .map(|cpu| cpu as u32)
+        .collect()
+}
+
+/// Of one thread, by the scheduler's own count.
+pub fn cpu_seconds(tid: u32) -> f64 {
+    procfs::process::Process::new(tid as i32).unwrap().schedstat().unwrap().sum_exec_runtime as f64
+        / 1e9
+}
+
 /// Its cgroup v2 directory.
 pub fn cgroup(pid: u32) -> Option<PathBuf> {
     let listed = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;

@@ -13,3 +13,5 @@ mod service;
 mod shim;
 mod stores;
 mod units;
+mod vhost;
+mod wide;

@@ -137,7 +137,7 @@ pub struct Format {
 }
 
 /// One of `words`, read as the config reads it.
-fn word<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+pub fn word<T: DeserializeOwned + Clone + Send + Sync + 'static>(
     words: &'static [&'static str],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(words)
@@ -234,13 +234,13 @@ pub struct GroupArgs {
     /// Never pause this group
     #[arg(long)]
     pub never_pause: bool,
+    #[command(flatten)]
+    pub options: crate::options::Options,
 }
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("what").required(true).args(["pid", "exe", "unit", "container", "cgroup", "qemu"]))]
 pub struct RegisterArgs {
-    #[command(flatten)]
-    pub group: GroupArgs,
     /// The processes; their descendants, present and future, belong too
     #[arg(long, num_args = 1.., value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
     pub pid: Vec<i32>,
@@ -262,6 +262,8 @@ pub struct RegisterArgs {
     /// Make one group for each match, named NAME@MATCH
     #[arg(long, conflicts_with = "pid")]
     pub each: bool,
+    #[command(flatten)]
+    pub group: GroupArgs,
 }
 
 #[derive(Args)]
@@ -269,7 +271,7 @@ pub struct ExecArgs {
     #[command(flatten)]
     pub group: GroupArgs,
     /// The command and its arguments
-    #[arg(required = true, last = true, value_name = "CMD")]
+    #[arg(help_heading = None, required = true, last = true, value_name = "CMD")]
     pub command: Vec<OsString>,
 }
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use engine::Settings;
+use engine::{Protection, Settings};
 use host::Gate;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,7 @@ pub struct Config {
     admin_group: Option<String>,
     pub metrics: Metrics,
     pub scheduler: Settings,
+    pub protect: Protection,
     #[serde(rename = "rule")]
     pub rules: Vec<Rule>,
 }
@@ -64,6 +65,7 @@ impl Default for Config {
             admin_group: None,
             metrics: Metrics::default(),
             scheduler: Settings::default(),
+            protect: Protection::default(),
             rules: Vec::new(),
         }
     }
@@ -93,6 +95,7 @@ impl Config {
         }
         self.admin_gid()?;
         self.scheduler.check().map_err(|error| BadKey::from(error).within("scheduler"))?;
+        self.protect.check().map_err(|error| BadKey::from(error).within("protect"))?;
         for (at, rule) in self.rules.iter().enumerate() {
             let clash = |other: &Rule| {
                 (other.covers(&rule.name) || rule.covers(&other.name))
@@ -156,9 +159,9 @@ mod tests {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs/consolidator.toml");
         assert_eq!(Config::load(&path).unwrap(), Config::default());
         let shipped: toml::Table = crate::input::read_text(&path).unwrap().parse().unwrap();
-        assert_eq!(
-            shipped["scheduler"].as_table().unwrap().len(),
-            toml::Table::try_from(Settings::default()).unwrap().len()
-        );
+        for (name, table) in toml::Table::try_from(Config::default()).unwrap() {
+            let keys = |value: &toml::Value| value.as_table().map(toml::Table::len);
+            assert_eq!(keys(&table), shipped.get(&name).and_then(keys), "{name}");
+        }
     }
 }

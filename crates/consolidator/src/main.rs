@@ -9,6 +9,7 @@ mod experiment;
 mod guardian;
 mod input;
 mod keeper;
+mod options;
 mod output;
 mod protocol;
 mod render;

@@ -53,6 +53,7 @@ pub enum Request {
     Matrix,
 }
 
+crate::options::with_options! {
 /// Options that are left out stay as they are, in a group that exists.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -69,6 +70,7 @@ pub struct Registration {
     /// The QMP socket of the first process, which is asked whether it is migrating.
     pub qmp: Option<PathBuf>,
 }
+}
 
 impl Registration {
     /// Applies its options to `spec`, and checks the result.
@@ -77,7 +79,8 @@ impl Registration {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
-        spec.check().map_err(crate::input::bad)?;
+        self.options().onto(&mut spec);
+        crate::options::check(&spec).map_err(crate::input::bad)?;
         Ok(spec)
     }
 }

@@ -1,7 +1,10 @@
 //! The reports, as text for people.
 
+use std::collections::BTreeSet;
+
 use console::style;
-use engine::report::{Cell, Explanation, Matrix, Trial};
+use engine::Share;
+use engine::report::{Cell, Explanation, Matrix, Protected, Trial};
 
 use crate::output::{table, tame, tame_line};
 use crate::protocol::{GroupReport, Report, RuleReport};
@@ -78,6 +81,35 @@ pub fn verdict(report: &Report) -> String {
     table(rows)
 }
 
+/// What the policies hold each group to, if they hold any.
+fn shares(report: &Report) -> Option<String> {
+    let line = |GroupReport { status: group, .. }: &GroupReport| {
+        let Protected { share, slo, cpu_cap, offloaded_cpu_s, charged_cpus, .. } = &group.protected;
+        let Share { cpus, cap, ways, reasons, .. } = share.clone().unwrap_or_default();
+        let millis = |seconds: Option<f64>| figure(seconds.map(|seconds| seconds * 1e3));
+        let latency = slo
+            .as_ref()
+            .map(|slo| format!("{} of {} ms", millis(slo.latency_s), millis(Some(slo.target_s))));
+        let reasons: BTreeSet<&str> =
+            reasons.iter().chain(slo.iter().map(|slo| &slo.reason)).map(String::as_str).collect();
+        (!reasons.is_empty() || *offloaded_cpu_s > 0.0).then(|| {
+            row![
+                group.name,
+                cpus.map_or("-".into(), |cpus| cpus.to_string()),
+                ways.map_or("-".into(), |mask| format!("{mask:x}")),
+                figure(cpu_cap.or(cap).map(|cap| cap.0)),
+                figure(Some(charged_cpus.0)),
+                format!("{offloaded_cpu_s:.1} s"),
+                latency.unwrap_or("-".into()),
+                tame(&Vec::from_iter(reasons).join("; ")),
+            ]
+        })
+    };
+    let rows: Vec<Vec<String>> = report.status.groups.iter().filter_map(line).collect();
+    let heading = row!["group", "held to", "ways", "cap", "charged", "offloaded", "latency", "why"];
+    (!rows.is_empty()).then(|| table([heading].into_iter().chain(rows)))
+}
+
 pub fn status(report: &Report) -> String {
     let line = |GroupReport { status: group, pids, gate, .. }: &GroupReport| {
         let state = match &group.exempt {
@@ -95,6 +127,7 @@ pub fn status(report: &Report) -> String {
         let heading = row!["group", "pids", "gate", "weight", "CPUs", "speed", "state"];
         parts.push(table([heading].into_iter().chain(report.status.groups.iter().map(line))));
     }
+    parts.extend(shares(report));
     if !report.rules.is_empty() {
         let line = |rule: &RuleReport| {
             let source = if rule.configured { "config" } else { "register" };

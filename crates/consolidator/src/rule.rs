@@ -13,6 +13,7 @@ use crate::input::BadKey;
 /// Leaves room in a group's name for the name of a match.
 const LONGEST_STEM: usize = 32;
 
+crate::options::with_options! {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rule {
@@ -31,6 +32,7 @@ pub struct Rule {
     pub never_pause: bool,
     pub progress_file: Option<PathBuf>,
 }
+}
 
 impl Rule {
     /// Applies the options that it gives. The others stay as they are.
@@ -38,6 +40,7 @@ impl Rule {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
+        self.options().onto(&mut spec);
         spec
     }
 
@@ -50,12 +53,13 @@ impl Rule {
         self.weight = newer.weight.or(self.weight);
         self.max_pause = newer.max_pause.or(self.max_pause);
         self.never_pause |= newer.never_pause;
+        self.take_options(newer.options());
         self.progress_file = newer.progress_file.clone().or(self.progress_file.take());
     }
 
     /// Checks the whole rule, and returns what it matches.
     pub fn check(&self) -> Result<Selector, BadKey> {
-        self.spec().check()?;
+        crate::options::check(&self.spec())?;
         if self.each && self.name.len() > LONGEST_STEM {
             return Err(BadKey::new(
                 "name",

@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::input::bad;
 use crate::output::warn;
 
-/// Version 2 added the `settings` event, and counters. Version 3 added migration.
-const VERSION: u32 = 3;
+/// Version 2 added the `settings` event, and counters. Version 3 added migration, and 4 the
+/// policies.
+const VERSION: u32 = 4;
 const LONGEST_LINE: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +89,7 @@ impl<'a> Reader<'a> {
         match event {
             Event::Arrive(_, spec) => spec.check().map_err(|error| self.fault(error)),
             Event::Settings(settings) => settings.check().map_err(|error| self.fault(error)),
+            Event::Protection(settings) => settings.check().map_err(|error| self.fault(error)),
             Event::Machine(m) if m.cpus.is_empty() || m.capacity.0 <= 0.0 => {
                 Err(self.fault("a machine without CPUs"))
             }

@@ -6,10 +6,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::policy::LEAST_CAP;
 use crate::settings::{PAUSE_LIMITS, within};
-use crate::{CpuSet, Cpus, GroupId, Joules, Profile, SettingError, Settings};
+use crate::{
+    CpuSet, Cpus, GroupId, Joules, Profile, Protection, SettingError, Settings, Share, Signal,
+    Topology,
+};
 
 const LONGEST_NAME: usize = 64;
+const MOST_HELPERS: usize = 16;
 
 /// The CPUs that we may use, and what can be measured on them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +28,22 @@ pub struct Machine {
     /// Whether they can carry retired slots too.
     #[serde(default)]
     pub counters: bool,
+}
+
+/// Whether a group may be made to wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Class {
+    /// It takes turns, and gives way to services.
+    #[default]
+    Batch,
+    /// A service, which is never paused.
+    Latency,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// What a registration says about a group.
@@ -41,11 +62,49 @@ pub struct GroupSpec {
     pub max_pause: Option<Duration>,
     /// It is never paused.
     pub never_pause: bool,
+    /// Its class.
+    #[serde(skip_serializing_if = "is_default")]
+    pub class: Class,
+    /// The CPUs that it reserves, which are rounded up to whole cores.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Option<u32>,
+    /// The most that it and those who work for it may use.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_cap: Option<Cpus>,
+    /// The processes that work for it, by name or PID.
+    #[serde(skip_serializing_if = "is_default")]
+    pub helpers: Vec<String>,
+    /// The latency that it is to stay under.
+    #[serde(skip_serializing_if = "is_default", with = "humantime_serde")]
+    pub slo: Option<Duration>,
+    /// Where the daemon reads its latency.
+    #[serde(skip_serializing_if = "is_default")]
+    pub slo_source: Option<String>,
+    /// The quantile that is read.
+    #[serde(skip_serializing_if = "is_default")]
+    pub slo_quantile: Option<f64>,
+    /// The most requests a second that it can serve.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peak_load: Option<f64>,
 }
 
 impl Default for GroupSpec {
     fn default() -> Self {
-        Self { name: String::new(), user: 0, weight: 1.0, max_pause: None, never_pause: false }
+        Self {
+            name: String::new(),
+            user: 0,
+            weight: 1.0,
+            max_pause: None,
+            never_pause: false,
+            class: Class::Batch,
+            cpus: None,
+            cpu_cap: None,
+            helpers: Vec::new(),
+            slo: None,
+            slo_source: None,
+            slo_quantile: None,
+            peak_load: None,
+        }
     }
 }
 
@@ -68,6 +127,26 @@ impl GroupSpec {
             ));
         }
         within("weight", self.weight, 0.01..=100.0)?;
+        within("cpus", self.cpus.unwrap_or(1), 1..=8192)?;
+        within("cpu_cap", self.cpu_cap.map_or(1.0, |cap| cap.0), LEAST_CAP..=8192.0)?;
+        within("slo_quantile", self.slo_quantile.unwrap_or(0.5), 0.01..=0.9999)?;
+        within("peak_load", self.peak_load.unwrap_or(1.0), 0.001..=1e12)?;
+        let targets = Duration::from_micros(1)..=Duration::from_secs(3600);
+        self.slo.map_or(Ok(()), |target| within("slo", target, targets))?;
+        if self.slo.is_some() && self.class != Class::Latency {
+            return Err(SettingError(
+                "class",
+                "a group with an slo is of the class latency".into(),
+            ));
+        }
+        let unfit =
+            |helper: &String| !(1..=LONGEST_NAME).contains(&helper.len()) || helper.contains('/');
+        if self.helpers.len() > MOST_HELPERS || self.helpers.iter().any(unfit) {
+            let cause = format!(
+                "give at most {MOST_HELPERS} helpers, each a PID or a process's name, not a path"
+            );
+            return Err(SettingError("helpers", cause));
+        }
         self.max_pause.map_or(Ok(()), |limit| within("max_pause", limit, PAUSE_LIMITS))
     }
 }
@@ -100,6 +179,12 @@ pub struct Reading {
     /// Whether a virtual machine of its own is migrating. `None` if that cannot be seen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub migrating: Option<bool>,
+    /// CPU time that was spent outside it, for it alone. `None` if that is not looked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offloaded: Option<Duration>,
+    /// Processes that it started. `None` if they are not counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forks: Option<u32>,
 }
 
 /// The measurements of one window.
@@ -119,6 +204,12 @@ pub struct Sample {
     pub busy: Option<Duration>,
     /// Energy used by the whole machine. `None` if it cannot be read.
     pub energy: Option<Joules>,
+    /// CPU time that was spent for several groups: those listed, or if none is, any that offload.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shared_work: Vec<(Vec<GroupId>, Duration)>,
+    /// Bytes a second to and from memory. `None` if it was not read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<f64>,
 }
 
 /// Something that the engine must know.
@@ -146,6 +237,12 @@ pub enum Event {
     Sample(Sample),
     /// There is time for a step of search.
     Think,
+    /// The cores or the caches changed.
+    Topology(Topology),
+    /// The operator changed the policies' settings. They must have passed [`Protection::check`].
+    Protection(Box<Protection>),
+    /// A service's source was read, and said this or nothing new.
+    Latency(GroupId, Option<Signal>),
 }
 
 /// Sends each CPU of `from` to the CPU of `to` that has the same rank.
@@ -174,4 +271,10 @@ pub struct Plan {
     pub measure: bool,
     /// Whether the engine would use an [`Event::Think`].
     pub thinking: bool,
+    /// What each group is held to.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub shares: BTreeMap<GroupId, Share>,
+    /// The mask of the cache ways that are left to all who have none of their own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub common_ways: Option<u64>,
 }

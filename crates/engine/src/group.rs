@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::solo::{Solo, Trust};
-use crate::{CpuSet, Cpus, GroupSpec, Machine, Meter, Move, Reading, Settings};
+use crate::{Class, CpuSet, Cpus, GroupSpec, Machine, Meter, Move, Reading, Settings};
 
 /// The time constant, in seconds, of the averages of usage and demand.
 const SMOOTHING: f64 = 0.3;
@@ -40,6 +40,8 @@ pub(crate) struct Group {
     pub surprises: u32,
     pub grace_until: Duration,
     pub held: bool,
+    /// It runs on none of the CPUs that the rota has.
+    pub apart: bool,
     /// It has been in the rota, and so has brought its share of time for exploration.
     pub has_contended: bool,
     pub paused_since: Option<Duration>,
@@ -66,6 +68,7 @@ impl Group {
             surprises: 0,
             grace_until,
             held: false,
+            apart: false,
             has_contended: false,
             paused_since: None,
             paused_total: Duration::ZERO,
@@ -204,6 +207,8 @@ impl Group {
         let by_default = settings.schedule.is_empty();
         match self.failure(now) {
             _ if self.spec.never_pause => Some("registered as never to be paused"),
+            _ if self.spec.class == Class::Latency => Some("it is latency-critical"),
+            _ if self.apart => Some("it has cores of its own"),
             _ if self.held => Some("its owner has suspended it, or is signalling it"),
             _ if self.migrating == Some(true) => Some("it is migrating, or may be"),
             Some(reason) => Some(reason),

@@ -4,6 +4,7 @@
 //! all run this same code and reach the same decisions from the same events.
 #![forbid(unsafe_code)]
 
+mod allocator;
 mod appraisal;
 mod arbiter;
 mod contention;
@@ -12,6 +13,7 @@ mod event;
 mod group;
 mod knowledge;
 mod ledger;
+mod policy;
 mod profile;
 pub mod report;
 mod scheduler;
@@ -19,12 +21,16 @@ mod settings;
 mod solo;
 mod study;
 mod tenancy;
+mod topology;
 
-pub use event::{Event, GroupSpec, Machine, Move, Plan, Reading, Sample};
+pub use allocator::Share;
+pub use event::{Class, Event, GroupSpec, Machine, Move, Plan, Reading, Sample};
 pub use partitioner::{CpuSet, Cpus, GroupId, Joules, Speed, Watts};
+pub use policy::{Protection, Signal};
 pub use profile::{Place, Profile};
 pub use scheduler::Engine;
 pub use settings::{Meter, Objective, Order, SearchMode, SettingError, Settings};
+pub use topology::{Core, Topology, Ways};
 
 /// Slots of groups. Each slot is ascending, and the slots are ordered by their first group.
 type Partition = Vec<Vec<GroupId>>;

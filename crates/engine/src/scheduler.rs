@@ -6,9 +6,11 @@ use crate::contention::{Demand, misplaced};
 use crate::cycle::{self, Cycle, Purpose, Window};
 use crate::group::Group;
 use crate::knowledge::Knowledge;
+use crate::policy::Policies;
 use crate::study::{Next, Study, tidy};
 use crate::{
-    Cpus, Event, GroupId, Machine, Partition, Plan, Sample, SearchMode, Settings, arbiter, tenancy,
+    Cpus, Event, GroupId, GroupSpec, Machine, Partition, Plan, Sample, SearchMode, Settings,
+    arbiter, tenancy,
 };
 
 /// How often groups are looked at while they do not contend. Many are looked at less often.
@@ -26,6 +28,7 @@ const LATENESS_MEMORY: f64 = 60.0;
 pub struct Engine {
     pub(crate) known: Knowledge,
     pub(crate) study: Study,
+    pub(crate) policies: Policies,
     pub(crate) window: Window,
     pub(crate) enabled: bool,
     /// The groups that contend and could be paused. In a dry run they never join the rota.
@@ -43,6 +46,7 @@ impl Engine {
     /// An engine with no groups. The settings must have passed [`Settings::check`].
     pub fn new(settings: Settings, machine: Machine) -> Self {
         Self {
+            policies: Policies::new(machine.clone()),
             known: Knowledge::new(settings, machine),
             study: Study::default(),
             window: Window::default(),
@@ -68,20 +72,69 @@ impl Engine {
             Event::Think => self.study.think(&self.known),
             Event::Sample(sample) => {
                 self.learn(&sample);
+                self.policies.learn(now, &self.known, &self.window.running, &sample);
+                self.allot();
                 self.regroup();
                 self.begin_window();
                 self.arbitrate();
             }
+            Event::Latency(id, signal) => {
+                signal
+                    .into_iter()
+                    .for_each(|signal| self.policies.hear(now, &self.known, id, signal));
+                if self.allot() {
+                    self.interrupt();
+                }
+            }
             change => {
                 self.change(change);
-                self.regroup();
-                self.cycle.clear();
-                (self.spoiled, self.plan.until) = (true, now);
-                self.arbitrate();
+                self.policies.follow(&self.known);
+                self.allot();
+                self.interrupt();
             }
         }
         self.plan.thinking = self.study.wants_thought();
         &self.plan
+    }
+
+    /// Says what is missing, if a group could not be given what `spec` asks beside the others.
+    pub fn admit(&self, id: GroupId, spec: &GroupSpec) -> Result<(), String> {
+        self.policies.admit(&self.known, id, spec)
+    }
+
+    /// Ends the window now.
+    fn interrupt(&mut self) {
+        self.regroup();
+        self.cycle.clear();
+        (self.spoiled, self.plan.until) = (true, self.now);
+        self.arbitrate();
+    }
+
+    /// Puts the policies' shares in the plan, and leaves the rota what remains. Returns whether
+    /// that has changed.
+    fn allot(&mut self) -> bool {
+        let active = self.enabled && !self.known.settings.dry_run;
+        if !self.policies.allot(self.now, &self.known, active) {
+            return false;
+        }
+        let allotment = &self.policies.allotment;
+        for (id, group) in &mut self.known.groups {
+            let cpus = allotment.shares.get(id).and_then(|share| share.cpus.as_ref());
+            if cpus != self.plan.shares.get(id).and_then(|share| share.cpus.as_ref()) {
+                (group.allowed, group.moved) = (cpus.unwrap_or(&allotment.pool).clone(), None);
+            }
+            group.apart = cpus.is_some_and(|cpus| cpus.shared(&allotment.pool) == 0);
+        }
+        (self.plan.shares, self.plan.common_ways) =
+            (allotment.shares.clone(), allotment.common_ways);
+        let remainder = self.policies.remainder();
+        let changed = remainder != self.known.machine;
+        if changed {
+            self.known.machine = remainder;
+            self.known.reset_all();
+            self.cycle.clear();
+        }
+        changed
     }
 
     fn change(&mut self, event: Event) {
@@ -115,9 +168,12 @@ impl Engine {
                 known.reset_all();
             }
             Event::Machine(machine) => {
+                self.policies.machine = machine.clone();
                 known.machine = machine;
                 known.reset_all();
             }
+            Event::Topology(topology) => self.policies.topology = topology,
+            Event::Protection(settings) => self.policies.settings = *settings,
             Event::Settings(settings) => {
                 if !settings.spread || settings.dry_run {
                     known.groups.values_mut().for_each(|group| group.moved = None);
@@ -126,7 +182,7 @@ impl Engine {
                 known.reset_all();
                 self.study.reshape(now, known, Vec::new());
             }
-            Event::Sample(_) | Event::Think => {}
+            Event::Sample(_) | Event::Think | Event::Latency(..) => {}
         }
         tenancy::weigh(known, &self.study.rota);
     }
@@ -182,7 +238,16 @@ impl Engine {
             known.discarded += 1;
             return;
         }
-        known.absorb(now, &self.window, sample);
+        // What runs on other CPUs is no load on the rota's.
+        let apart =
+            sample.groups.iter().filter(|(id, _)| known.groups.get(id).is_some_and(|g| g.apart));
+        match apart.map(|(_, reading)| reading.cpu).sum() {
+            Duration::ZERO => known.absorb(now, &self.window, sample),
+            apart => {
+                let busy = sample.busy.map(|busy| busy.saturating_sub(apart));
+                known.absorb(now, &self.window, &Sample { busy, ..sample.clone() });
+            }
+        }
         if self.window.purpose == Purpose::Try && self.study.is_hopeless(known) {
             self.cycle.clear();
         }
@@ -194,6 +259,7 @@ impl Engine {
         if known.settings.spread
             && self.enabled
             && !known.settings.dry_run
+            && self.plan.shares.values().all(|share| share.cpus.is_none())
             && let Some((id, to)) =
                 misplaced(&known.machine, &known.groups, known.outside.unwrap_or_default())
             && let Some(group) = known.groups.get_mut(&id)
@@ -207,7 +273,11 @@ impl Engine {
             let alone = group.solo.cpus().filter(|_| self.study.rota.binary_search(id).is_ok());
             Cpus(group.demand.unwrap_or_default().0.max(alone.unwrap_or_default().0))
         };
-        let demands = known.groups.iter().map(|(id, group)| (&group.allowed, wants(id, group)));
+        let demands = known
+            .groups
+            .iter()
+            .filter(|(_, group)| !group.apart)
+            .map(|(id, group)| (&group.allowed, wants(id, group)));
         let contended = Demand::new(&known.machine, demands).contended(!self.contending.is_empty());
         // A group that has room enough on other CPUs is left to move there.
         let captive = |id: &GroupId, group: &Group| {

@@ -91,6 +91,7 @@ impl Host {
             None => drop(self.groups.insert(id, new)),
         }
         self.search(id);
+        self.doubt_limits();
         warnings.extend(self.seat(id).err().filter(|_| self.gate == Gate::Shim).map(|error| {
             format!("{name} is paused by plain signals, as the shim cannot be used: {error}")
         }));

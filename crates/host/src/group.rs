@@ -9,6 +9,7 @@ use engine::{CpuSet, Move, Reading};
 use crate::family::Family;
 use crate::foreign::Foreign;
 use crate::freezer::Freezer;
+use crate::limits::Limits;
 use crate::process::Identity;
 use crate::procs::Procs;
 use crate::stops::Stops;
@@ -34,6 +35,7 @@ pub(crate) struct Group {
     /// Busiest first, as of the last look.
     pub threads: Vec<i32>,
     pub stops: Stops,
+    pub limits: Limits,
     moved: Option<(Move, Vec<Change>)>,
     /// Each thread's time run and time waited.
     times: HashMap<i32, (Duration, Duration)>,
@@ -57,6 +59,7 @@ impl Group {
             paused_at: None,
             threads: Vec::new(),
             stops: Stops::default(),
+            limits: Limits::default(),
             moved: None,
             times: HashMap::new(),
             looked_at: now,

@@ -16,8 +16,10 @@ use crate::foreign::Writes;
 use crate::forks::Forks;
 use crate::gang::Gang;
 use crate::group::Group;
+use crate::limits::Limit;
 use crate::process::Process;
 use crate::procs::Procs;
+use crate::shares::Commons;
 use crate::undo::UndoLog;
 use crate::{Gate, Lock, Root, UndoError, claim, freezer};
 
@@ -38,6 +40,9 @@ pub struct Host {
     /// The session with the shim, while some group has a seat in it.
     pub(crate) gang: Weak<Gang>,
     pub(crate) lease: Duration,
+    pub(crate) commons: Commons,
+    /// When this process began, which with its PID names what it makes.
+    pub(crate) started: u64,
     /// An epoll set of the pidfds whose exit may end a group.
     pub(crate) exits: OwnedFd,
     /// This process, and its guardian.
@@ -66,6 +71,8 @@ impl Host {
         Ok(Self {
             log: UndoLog::create(&procs, lock)?,
             exits: exits.map_err(|error| UndoError::Io("epoll".into(), error.into()))?,
+            commons: Commons::new(Path::new("/sys")),
+            started: procs.stat(std::process::id() as i32).map_or(0, |stat| stat.starttime),
             procs,
             gate,
             groups: BTreeMap::new(),
@@ -110,6 +117,7 @@ impl Host {
 
     /// Resumes a group, undoes every change to it, and forgets it.
     pub fn release(&mut self, id: GroupId) {
+        self.limit(id, &Limit::default(), false);
         if let Some(group) = self.groups.remove(&id) {
             group.release(&self.procs, &mut self.log);
         }
@@ -249,6 +257,8 @@ impl Host {
     /// Makes the differences between the plan and what is in force. Returns the groups that
     /// cannot be paused, and why; those are left running.
     pub fn apply(&mut self, plan: &Plan) -> Vec<(GroupId, String)> {
+        self.vacate(plan);
+        self.share_out(plan);
         let (procs, log, faults) = (&self.procs, &mut self.log, &mut self.faults);
         // Pauses go first, so that two slots never overlap.
         for (id, group) in &mut self.groups {

@@ -15,13 +15,20 @@ mod freezer;
 mod gang;
 mod group;
 mod groups;
+mod knobs;
+mod limits;
 mod machine;
+mod masks;
 mod process;
 mod procs;
+mod resctrl;
 mod scope;
+mod shares;
 mod stops;
+mod topology;
 mod undo;
 mod vms;
+mod workers;
 
 pub use admission::{Gate, Refusal, Root, Target, is_orphaned};
 pub use finder::{Finder, Kind, Match, Selector};
@@ -30,5 +37,6 @@ pub use machine::{IdleClock, Memory, cpus, memory, prepare_daemon, raise_descrip
 pub use process::Process;
 pub use procs::{descendants, threads};
 pub use scope::enter_scope;
+pub use shares::cache_ways;
 pub use undo::{Lock, Restored, UndoError, boot_id, restore};
 pub use vms::{is_migrating, is_vm};

@@ -23,7 +23,7 @@ fn number(path: PathBuf) -> Option<u64> {
 }
 
 /// `max` and `-1` mean no limit, and do not parse.
-fn quota(dir: &Path) -> Option<f64> {
+pub(crate) fn quota(dir: &Path) -> Option<f64> {
     let (quota, period) = match text(dir.join("cpu.max")) {
         Some(line) => {
             let (quota, period) = line.trim().split_once(' ')?;

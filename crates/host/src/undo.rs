@@ -13,11 +13,12 @@ use std::time::{Duration, Instant};
 use engine::Move;
 use serde::{Deserialize, Serialize};
 
+use crate::masks::Masks;
 use crate::process::{Identity, Process};
 use crate::procs::{Procs, text};
-use crate::{affinity, foreign, freezer, stops};
+use crate::{affinity, foreign, freezer, knobs, stops};
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const LOG: &str = "undo.jsonl";
 /// The log is rewritten with only its open changes once it has grown by this much.
 const SLACK: usize = 64 * 1024;
@@ -37,6 +38,17 @@ pub(crate) enum Change {
     Freeze(PathBuf, u64),
     /// We moved this process's threads to other CPUs.
     Affinity(Identity, Move),
+    /// We wrote this file, in a directory with this inode. The first of these values that it takes
+    /// puts it back. This and the rest are since version 3.
+    Value(PathBuf, u64, Vec<String>),
+    /// We switched this controller on for this cgroup's children.
+    Controller(PathBuf, String),
+    /// We made this cgroup for a limit, and moved processes into it from its parent.
+    Pen(PathBuf),
+    /// We changed this process's affinity from this.
+    Masks(Masks),
+    /// We made this resctrl group.
+    Class(PathBuf),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -215,6 +227,8 @@ pub struct Restored {
     pub cgroups: usize,
     /// Processes put back on their own CPUs.
     pub affinities: usize,
+    /// Settings of cgroups and of resctrl put back.
+    pub settings: usize,
 }
 
 impl std::ops::AddAssign for Restored {
@@ -222,6 +236,7 @@ impl std::ops::AddAssign for Restored {
         self.resumed += other.resumed;
         self.cgroups += other.cgroups;
         self.affinities += other.affinities;
+        self.settings += other.settings;
     }
 }
 
@@ -247,6 +262,18 @@ fn read(procs: &Procs, path: &Path) -> Result<Vec<Change>, UndoError> {
     Ok(open)
 }
 
+/// Undoes a change that a limit made, and says whether there was anything to do.
+pub(crate) fn undo_setting(procs: &Procs, change: &Change) -> io::Result<bool> {
+    match change {
+        Change::Value(file, inode, old) => knobs::put_back(file, *inode, old),
+        Change::Controller(dir, controller) => Ok(knobs::disable(dir, controller)),
+        Change::Pen(dir) => freezer::dissolve(dir),
+        Change::Masks(masks) => masks.put_back(procs),
+        Change::Class(dir) => knobs::remove_class(dir),
+        _ => Ok(false),
+    }
+}
+
 /// Undoes what a daemon left in a runtime directory: resumes everything first, then undoes the
 /// rest. It is safe to call any number of times.
 pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
@@ -267,7 +294,7 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
             Change::Echo(who) => with(who, &|process| stops::lift_echo(&procs, process)),
             Change::Cgroup(dir) => freezer::thaw(dir).map(|()| false),
             Change::Freeze(dir, inode) => foreign::thaw(dir, *inode),
-            Change::Affinity(..) => continue,
+            _ => continue,
         };
         tally(&mut restored.resumed, change, outcome);
     }
@@ -278,8 +305,14 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
                 let back = |process: &Process| affinity::undo(&procs, process.pid(), moved);
                 tally(&mut restored.affinities, change, with(who, &back));
             }
-            Change::Stop(_) | Change::Echo(_) | Change::Freeze(..) => {}
+            Change::Masks(_) => {}
+            Change::Pen(_) => tally(&mut restored.cgroups, change, undo_setting(&procs, change)),
+            _ => tally(&mut restored.settings, change, undo_setting(&procs, change)),
         }
+    }
+    // Last, since leaving a cpuset overwrites affinity; and parents first, who speak for children.
+    for change in open.iter().filter(|change| matches!(change, Change::Masks(_))) {
+        tally(&mut restored.affinities, change, undo_setting(&procs, change));
     }
     if !failures.is_empty() {
         return Err(UndoError::Incomplete(path, failures.join("; ")));

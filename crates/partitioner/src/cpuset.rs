@@ -39,6 +39,21 @@ impl CpuSet {
         self.0.is_empty()
     }
 
+    /// Whether every CPU of this set is in `other`.
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.shared(other) == self.len()
+    }
+
+    /// The CPUs that are in both sets.
+    pub fn and(&self, other: &Self) -> Self {
+        self.iter().filter(|&cpu| other.contains(cpu)).collect()
+    }
+
+    /// The CPUs that are not in `other`.
+    pub fn without(&self, other: &Self) -> Self {
+        self.iter().filter(|&cpu| !other.contains(cpu)).collect()
+    }
+
     /// How many CPUs are in both sets.
     pub fn shared(&self, other: &Self) -> usize {
         self.0.iter().zip(&other.0).map(|(a, b)| (a & b).count_ones() as usize).sum()

@@ -16,7 +16,7 @@ use crate::runtime;
 
 /// A checked registration, as yet without processes.
 pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
-    let registration = Registration {
+    let mut registration = Registration {
         name: args.name.clone(),
         weight: args.weight,
         max_pause: args.max_pause,
@@ -29,6 +29,10 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
             .map_err(bad)?,
         ..Registration::default()
     };
+    registration.take_options(args.options.clone());
+    if let Some(file) = registration.slo_source.as_mut().filter(|source| !source.contains("://")) {
+        *file = std::path::absolute(&*file).map_err(bad)?.display().to_string();
+    }
     registration.onto(engine::GroupSpec::default())?;
     Ok(registration)
 }
@@ -63,8 +67,9 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
         return submit(Request::Register(Registration { pids: vec![pid], qmp, ..options }))
             .map(drop);
     }
+    let protection = options.options();
     let Registration { name, weight, max_pause, never_pause, progress_file, .. } = options;
-    let rule = Rule {
+    let mut rule = Rule {
         name,
         cgroup: args.cgroup.clone(),
         unit: args.unit.clone(),
@@ -76,7 +81,9 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
         max_pause,
         never_pause,
         progress_file,
+        ..Rule::default()
     };
+    rule.take_options(protection);
     rule.check().map_err(bad)?;
     submit(Request::Rule(rule)).map(drop)
 }
@@ -123,9 +130,9 @@ pub fn restore(format: Format) -> anyhow::Result<()> {
             Err(error) => outcome = Err(error),
         }
     }
-    report(format, &total, |Restored { resumed, cgroups, affinities, .. }| {
+    report(format, &total, |Restored { resumed, cgroups, affinities, settings, .. }| {
         format!(
-            "resumed {resumed} processes, removed {cgroups} cgroups, moved {affinities} processes back"
+            "resumed {resumed} processes, removed {cgroups} cgroups, moved {affinities} processes back, put {settings} settings back"
         )
     })?;
     outcome

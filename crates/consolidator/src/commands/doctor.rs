@@ -106,6 +106,11 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "It is optional; docs/shim.md says what it adds",
         ),
         check(
+            "cache ways",
+            host::cache_ways(sys_root()).map(|ways| format!("{ways}, by resctrl")),
+            "Services are protected by cores and caps alone",
+        ),
+        check(
             "process tree",
             file("children"),
             "Existing children are missed; use a kernel with CONFIG_PROC_CHILDREN",

@@ -101,9 +101,9 @@ impl Instruments {
         self.sampler.as_ref().is_some_and(|sampler| sampler.scope() != Scope::Cpus)
     }
 
-    /// The machine, if it has changed. Call between windows.
-    pub fn changed_machine(&mut self) -> Option<Machine> {
-        if self.machine_checked.elapsed() < MACHINE_EVERY {
+    /// The machine, if it has changed. Without `now`, it is looked at only now and then.
+    pub fn changed_machine(&mut self, now: bool) -> Option<Machine> {
+        if !now && self.machine_checked.elapsed() < MACHINE_EVERY {
             return None;
         }
         self.machine_checked = Instant::now();

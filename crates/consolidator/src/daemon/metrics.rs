@@ -71,6 +71,31 @@ fn groups(page: &Page, groups: &[GroupReport]) -> prometheus::Result<()> {
     each("group_demand_cpus", "CPU time that it gets or waits for.", |g| {
         Some(g.status.demand_cpus?.0)
     })?;
+    each("group_cpu_seconds_total", "CPU time of its own processes.", |g| {
+        Some(g.status.protected.own_cpu_s)
+    })?;
+    each("group_offloaded_cpu_seconds_total", "CPU time spent on its behalf.", |g| {
+        Some(g.status.protected.offloaded_cpu_s)
+    })?;
+    each("group_cap_cpus", "The cap on both together.", |g| Some(g.status.protected.cpu_cap?.0))?;
+    each("group_own_cpus", "CPUs that no other group may use.", |g| {
+        Some(g.status.protected.share.as_ref()?.own_cpus.as_ref()?.len() as f64)
+    })?;
+    each("group_slo_target_seconds", "Its latency target.", |g| {
+        Some(g.status.protected.slo.as_ref()?.target_s)
+    })?;
+    each("group_slo_latency_seconds", "The last reading of its latency.", |g| {
+        g.status.protected.slo.as_ref()?.latency_s
+    })?;
+    each("group_slo_misses_total", "Readings over the target.", |g| {
+        Some(g.status.protected.slo.as_ref()?.misses as f64)
+    })?;
+    each("group_slo_level", "Steps taken against batch work.", |g| {
+        Some(g.status.protected.slo.as_ref()?.level.into())
+    })?;
+    each("group_slo_stale", "1 if its latency cannot be read.", |g| {
+        Some(g.status.protected.slo.as_ref()?.stale.into())
+    })?;
     each("group_unpausable", "1 if pausing it has lately failed.", |g| {
         Some(g.status.unpausable.into())
     })

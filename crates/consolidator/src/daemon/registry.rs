@@ -10,7 +10,9 @@ use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 use super::access::is_owner;
 use super::monitor::{Monitor, Qmp};
 use super::progress::Progress;
+use super::protect::permit;
 use super::report::Pauses;
+use super::slo::Listener;
 use super::state::Daemon;
 use crate::input::bad;
 use crate::protocol::Registration;
@@ -26,6 +28,7 @@ pub struct Registered {
     pub spec: GroupSpec,
     pub progress: Option<Progress>,
     pub monitor: Option<Monitor>,
+    pub listener: Option<Listener>,
     /// The ordinary user who registered it. `None` for an operator.
     pub by: Option<u32>,
     /// The name of the rule that made it.
@@ -112,6 +115,7 @@ impl Daemon {
             self.check_room(spec.user)?;
         }
         let id = existing.unwrap_or(self.next_id);
+        self.admit(id, &spec)?;
         // Moving processes between cgroups can take longer than a pause has left.
         self.relax();
         let warnings = self.host.register(id, &spec.name, &targets, by).map_err(bad)?;
@@ -127,6 +131,7 @@ impl Daemon {
 
     pub fn announce(&mut self, id: GroupId) {
         self.step(Event::Arrive(id, self.groups[&id].spec.clone()));
+        self.listen_to(id);
     }
 
     /// Enrols processes that were named by PID.
@@ -149,7 +154,9 @@ impl Daemon {
         registration: &Registration,
         user: Option<u32>,
     ) -> anyhow::Result<Vec<String>> {
+        permit(&registration.options(), user)?;
         let existing = self.find(&registration.name).map(|id| &self.groups[&id]);
+        let is_new = existing.is_none();
         // An operator may add to a user's group. It stays that user's, and takes only what is theirs.
         let by = existing.filter(|group| group.obeys(user)).map_or(user, |group| group.by);
         let spec =
@@ -171,6 +178,10 @@ impl Daemon {
         let qmp = registration.qmp.clone().map(|socket| Qmp { socket, pid: registration.pids[0] });
         let enrolment = Enrolment { spec, progress_file, targets, by, owned_by_target: true };
         let mut warnings = self.enrol_by_pid(enrolment, qmp)?;
+        if let Some(id) = self.find(&registration.name) {
+            is_new.then(|| self.confirm_share(id)).transpose()?;
+            warnings.extend(self.protection_faults(id));
+        }
         warnings.extend(self.instruments.blind.clone());
         warnings.extend(self.save_groups().err().map(|error| format!("{error:#}")));
         Ok(warnings)

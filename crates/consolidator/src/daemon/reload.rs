@@ -53,6 +53,15 @@ impl Daemon {
         if self.config.scheduler != old.scheduler {
             self.step(Event::Settings(self.config.scheduler.clone().into()));
         }
+        if self.config.protect != old.protect {
+            self.step(Event::Protection(self.config.protect.clone().into()));
+            self.groups
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.listen_to(id));
+        }
         self.configure_rules()
     }
 }

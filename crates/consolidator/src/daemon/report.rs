@@ -55,6 +55,9 @@ impl Daemon {
                 notes.push(format!("{name} has written no number to {file} yet"));
             }
         }
+        let seen =
+            self.groups.iter().filter(|(_, group)| user.is_none_or(|uid| group.spec.user == uid));
+        notes.extend(seen.flat_map(|(id, _)| self.protection_faults(*id)));
         for standing in self.rules.iter().filter(|rule| user.is_none() || rule.by == user) {
             let causes = standing.refused.values().take(SHOWN_REFUSALS);
             notes.extend(causes.map(|(_, cause)| format!("rule {}: {cause}", standing.rule.name)));

@@ -41,6 +41,7 @@ impl Daemon {
                     self.enforce();
                 }
             }
+            Message::Latency(id, reading) => self.hear(id, reading),
             Message::Scrape(reply) => drop(reply.send(self.report(None))),
         }
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use engine::{GroupId, GroupSpec};
 use host::{Kind, Match, Selector, Target};
 
+use super::protect::permit;
 use super::registry::Enrolment;
 use super::state::Daemon;
 use crate::config::MOST_RULES;
@@ -61,7 +62,7 @@ impl Daemon {
         let spec = group.map_or_else(|| GroupSpec::named(name), |group| group.spec.clone());
         // To a group of this rule's, one more process of a kind is no more news than a fork is.
         let news = group.is_none_or(|group| group.rule.is_none());
-        let rule_name = rule.name.clone();
+        let (rule_name, is_new) = (rule.name.clone(), group.is_none());
         let (id, warnings) = self.enrol(Enrolment {
             spec: if news { rule.onto(spec) } else { spec },
             progress_file: rule.progress_file.clone().filter(|_| news),
@@ -76,6 +77,7 @@ impl Daemon {
         if news {
             self.announce(id);
         }
+        is_new.then(|| self.confirm_share(id)).transpose()?;
         Ok(warnings)
     }
 
@@ -135,10 +137,15 @@ impl Daemon {
     }
 
     pub fn add_rule(&mut self, rule: Rule, user: Option<u32>) -> anyhow::Result<Vec<String>> {
+        permit(&rule.options(), user)?;
         let (given, mut new) = (rule.clone(), Standing::new(rule, user, false)?);
         if let Some(older) = self.rules.iter().find(|other| other.rule.name == given.name) {
             new.rule.update(&older.rule);
             new.rule.update(&given);
+        }
+        crate::options::check(&new.rule.spec()).map_err(bad)?;
+        for id in self.groups_of(&given.name) {
+            self.admit(id, &given.onto(self.groups[&id].spec.clone()))?;
         }
         let (rule, selector) = (&new.rule, new.selector.clone());
         self.check_name(&rule.name, user)?;

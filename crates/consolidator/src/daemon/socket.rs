@@ -7,6 +7,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -29,7 +30,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Connection(u64);
 
 pub enum Message {
-    Request(Connection, Rc<Peer>, Box<Request>, oneshot::Sender<Reply<Value>>),
+    /// What a service's source said, or why it could not be read.
+    Latency(engine::GroupId, Result<Option<engine::Signal>, String>),
+    Request(Connection, Arc<Peer>, Box<Request>, oneshot::Sender<Reply<Value>>),
     Closed(Connection),
     Scrape(oneshot::Sender<Report>),
 }
@@ -66,7 +69,7 @@ impl Listener {
                 continue;
             };
             let peer = Peer::of(&stream).ok().filter(|peer| self.public || is_owner(peer.uid));
-            let Some(peer) = peer.map(Rc::new) else { continue };
+            let Some(peer) = peer.map(Arc::new) else { continue };
             if let Err(cause) = quotas.borrow_mut().connect(&peer) {
                 // It does not block, and a new socket has room for a line.
                 let _ = stream
@@ -106,7 +109,7 @@ fn parse(line: &[u8]) -> anyhow::Result<Request> {
 async fn converse(
     stream: UnixStream,
     connection: Connection,
-    peer: &Rc<Peer>,
+    peer: &Arc<Peer>,
     quotas: &RefCell<Quotas>,
     daemon: &mpsc::Sender<Message>,
 ) -> anyhow::Result<()> {

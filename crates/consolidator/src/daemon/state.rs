@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use engine::report::Phase;
-use engine::{Engine, Event, GroupId, Plan, Sample};
+use engine::{Engine, Event, GroupId, Plan, Protection, Sample, Topology};
 use host::{Finder, Gate, Host, Lock};
 use tokio::sync::mpsc;
 
@@ -23,8 +23,8 @@ use super::store::Store;
 use crate::config::Config;
 use crate::guardian::{Guardian, LOOSE, TIGHT};
 use crate::input::bad;
-use crate::proc_root;
 use crate::trace::{Recorder, Step};
+use crate::{proc_root, sys_root};
 
 /// The wait after a guardian has failed to start.
 const GUARDIAN_RETRY: Duration = Duration::from_secs(1);
@@ -42,6 +42,8 @@ pub struct Daemon {
     pub engine: Engine,
     pub host: Host,
     pub instruments: Instruments,
+    /// As the engine was last told.
+    pub topology: Topology,
     pub guardian: Option<Guardian>,
     pub groups: BTreeMap<GroupId, Registered>,
     pub next_id: GroupId,
@@ -100,12 +102,14 @@ impl Daemon {
         let record = |path: &PathBuf| Recorder::create(path, settings.clone(), machine.clone());
         let recorder = config.record.as_ref().map(record).transpose()?;
         let mut host = Host::new(proc_root(), lock, config.gate)?;
+        host.set_sys_root(sys_root());
         let guardian = Guardian::spawn(dir).context("cannot start the guardian")?;
         host.set_guardian(guardian.pid() as i32);
         Ok(Self {
             engine: Engine::new(settings.clone(), machine.clone()),
             host,
             instruments,
+            topology: Topology::default(),
             guardian: Some(guardian),
             groups: BTreeMap::new(),
             next_id: GroupId(1),
@@ -141,6 +145,10 @@ impl Daemon {
             Err(error) if managed => tracing::warn!("{error}"),
             started => self.exporter = started?,
         }
+        self.follow_machine(true);
+        if self.config.protect != Protection::default() {
+            self.step(Event::Protection(self.config.protect.clone().into()));
+        }
         self.take_up()?;
         self.configure_rules()?;
         self.do_chores();
@@ -173,8 +181,8 @@ impl Daemon {
 
     /// Resumes every group until the next [`Self::enforce`], ahead of work that may take long.
     pub fn relax(&mut self) {
-        let mut plan = Plan::default();
-        plan.moves.clone_from(&self.engine.plan().moves);
+        let mut plan = self.engine.plan().clone();
+        plan.paused.clear();
         self.apply(&plan);
         self.beat(LOOSE);
     }
@@ -246,6 +254,9 @@ impl Daemon {
             self.exporter =
                 Exporter::start(self.config.metrics.address(), &self.inbox).ok().flatten();
         }
+        if !self.engine.plan().shares.is_empty() {
+            self.follow_machine(true);
+        }
         self.host.untangle();
         self.apply_rules();
         self.enforce();
@@ -271,9 +282,7 @@ impl Daemon {
                 self.remove(id);
             }
         }
-        if let Some(machine) = self.instruments.changed_machine() {
-            self.step(Event::Machine(machine));
-        }
+        self.follow_machine(false);
         self.step(Event::Sample(sample));
         self.enforce();
         if self.paused != paused_before {
@@ -314,12 +323,14 @@ impl Daemon {
             }
         }
         self.instruments.finish(&mut sample);
+        self.read_for_policies(&mut sample);
         sample
     }
 
     /// Lets every group go, and hands back the guardian, which is needed until the log is clear.
     pub fn release_all(mut self) -> Option<Guardian> {
-        self.relax();
+        self.apply(&Plan::default());
+        self.beat(LOOSE);
         self.groups.keys().for_each(|&id| self.host.release(id));
         self.guardian
     }

@@ -3,10 +3,12 @@
 
 mod explain;
 mod matrix;
+mod protection;
 mod status;
 
 pub use explain::{Explanation, Trial};
 pub use matrix::{Cell, Matrix, SURVEY_LIMIT};
+pub use protection::{Protected, SloStatus};
 pub use status::{Gain, GroupStatus, Phase, Status};
 
 use crate::group::Group;

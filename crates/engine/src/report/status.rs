@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::View;
+use super::{Protected, View};
 use crate::contention::misplaced;
 use crate::cycle::{self, Purpose};
 use crate::group::Group;
@@ -79,6 +79,9 @@ pub struct GroupStatus {
     pub paused_s: f64,
     /// The longest of them.
     pub longest_pause_s: f64,
+    /// What the policies hold it to.
+    #[serde(flatten)]
+    pub protected: Protected,
 }
 
 /// The engine's state. `G` lets the daemon add what only it knows about a group.
@@ -189,7 +192,7 @@ impl View<'_> {
             shares,
             gain: self.gain(),
             contending: self.engine.contending.iter().filter_map(|id| self.name(id)).collect(),
-            machine_cpus: known.machine.capacity,
+            machine_cpus: self.engine.policies.machine.capacity,
             unregistered_cpus: known.outside,
             exploring_s: study.budget.spent.as_secs_f64(),
             trial_rounds: study.rounds,
@@ -215,6 +218,7 @@ impl View<'_> {
             speed,
             paused_s: group.paused_total.as_secs_f64(),
             longest_pause_s: group.longest_pause.as_secs_f64(),
+            protected: self.protected(id),
         }
     }
 
@@ -254,7 +258,7 @@ impl View<'_> {
 
     fn notes(&self) -> Vec<String> {
         let known = &self.engine.known;
-        let mut notes = Vec::new();
+        let mut notes: Vec<String> = self.protection_notes().collect();
         if known.settings.dry_run {
             notes.push(
                 "a dry run sees who waits for a CPU, but cannot know speeds, the best partition \

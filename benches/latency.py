@@ -1,0 +1,197 @@
+#!/usr/bin/env python3
+"""memcached beside stress-ng: the SLO controller and a reserved core, against their baselines.
+
+Run it as root, on an idle machine. The load generator runs on this machine, and is treated as part
+of the service under every strategy.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tables import print_table, spread
+
+ROOT = Path(__file__).resolve().parent.parent
+CPUS = sorted(os.sched_getaffinity(0))
+SERVICE_CPU, OTHER_CPUS = str(CPUS[-1]), ",".join(map(str, CPUS[:-1]))
+NEIGHBOURS = {
+    "slo": f"--cpu {len(CPUS)} --cpu-method matrixprod --stream 1 --stream-l3-size 4M",
+    "reserved": f"--cpu {len(CPUS) * 2} --cache {len(CPUS)} --switch {len(CPUS)} --fork 1",
+}
+# What the service's and the neighbours' commands begin with.
+PREFIXES = {
+    "nice 19": ("", "nice -n 19"),
+    "SCHED_IDLE": ("", "chrt --idle 0"),
+    "static split": (f"taskset -c {SERVICE_CPU}", f"taskset -c {OTHER_CPUS}"),
+}
+# The controller starts with the most protection, and takes this long to give it all back.
+WARM_UP = 6
+
+
+@dataclass(frozen=True)
+class Run:
+    """Latencies are in microseconds."""
+
+    windows: list[float]
+    p95: float
+    p99: float
+    rate: float
+    service_cpus: float
+    batch: list[float]
+
+
+@dataclass(frozen=True)
+class Load:
+    seconds: float
+    low: int
+    high: int
+
+
+@contextmanager
+def started(command: str, output: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    with output.open("w") as log:
+        process = subprocess.Popen(["sh", "-c", f"exec {command}"], stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def cpu_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def bogo_rates(log: Path) -> list[float]:
+    pattern = r"\] [a-z]+ +\d+ +[\d.]+ +[\d.]+ +[\d.]+ +([\d.]+)"
+    return [float(rate) for rate in re.findall(pattern, log.read_text())]
+
+
+class Bench:
+    def __init__(self, binary: str, scratch: Path) -> None:
+        self.binary, self.scratch = binary, scratch
+        os.environ["CONSOLIDATOR_RUNTIME_DIR"] = str(scratch / "runtime")
+        source = ROOT / "benches/workloads/load.c"
+        subprocess.run(["gcc", "-O2", source, "-o", scratch / "load", "-lm"], check=True)
+
+    def neighbours(self, part: str, seconds: float) -> str:
+        return f"stress-ng {NEIGHBOURS[part]} -t {seconds:.0f} --metrics-brief --temp-path /tmp"
+
+    def batch_alone(self, seconds: float) -> list[float]:
+        with started(self.neighbours("slo", seconds), self.scratch / "batch") as batch:
+            batch.wait()
+        return bogo_rates(self.scratch / "batch")
+
+    def run(self, part: str, strategy: str, load: Load, options: str = "") -> Run:
+        service, batch = PREFIXES.get(strategy, ("", ""))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        with ExitStack() as stack:
+
+            def start(command: str, name: str) -> "subprocess.Popen[bytes]":
+                return stack.enter_context(started(command, self.scratch / name))
+
+            def drive(load: Load) -> list[list[float]]:
+                arguments = f"{port} {load.seconds} {load.low} {load.high} {self.scratch}/latency"
+                if start(f"{service} {self.scratch}/load {arguments}", "report").wait():
+                    raise SystemExit((self.scratch / "report").read_text())
+                lines = (self.scratch / "report").read_text().splitlines()
+                return [[float(word) for word in line.split()] for line in lines]
+
+            memcached = start(f"{service} memcached -u nobody -l 127.0.0.1 -p {port} -t 1", "log")
+            if options:
+                start(f"{self.binary} daemon", "daemon")
+            time.sleep(0.5)
+            if options:
+                register = f"{self.binary} register service --pid {memcached.pid} {options}"
+                subprocess.run(register, shell=True, check=True)
+                service, batch = (f"{self.binary} exec {name} --" for name in ("service", "batch"))
+            drive(Load(WARM_UP if "--slo" in options else 0.5, load.low, load.low))
+            hostile = None
+            if strategy != "alone":
+                hostile = start(f"{batch} {self.neighbours(part, load.seconds)}", "batch")
+            before = cpu_seconds(memcached.pid)
+            *windows, (p95, p99, count) = drive(load)
+            used = (cpu_seconds(memcached.pid) - before) / load.seconds
+            memcached.send_signal(signal.SIGKILL)
+            if hostile:
+                hostile.wait()
+        rates = bogo_rates(self.scratch / "batch") if hostile else []
+        return Run([window[0] for window in windows], p95, p99, count / load.seconds, used, rates)
+
+
+def slo(bench: Bench, options: argparse.Namespace) -> None:
+    load = Load(options.day, options.rate // 5, options.rate)
+    target = 3 * bench.run("slo", "alone", load).p95
+    flags = f"--slo {target:.0f}us --slo-source {bench.scratch}/latency"
+    strategies = ["alone", "plain Linux", *PREFIXES, "consolidator"]
+    runs: dict[str, list[tuple[Run, float]]] = {name: [] for name in strategies}
+    for _ in range(options.repeats):
+        alone = bench.batch_alone(options.day / 3)
+        for name in strategies:
+            run = bench.run("slo", name, load, flags if name == "consolidator" else "")
+            parts = [ours / theirs for ours, theirs in zip(run.batch, alone, strict=False)]
+            runs[name].append((run, statistics.mean(parts or [0])))
+    rows = []
+    for name, all_runs in runs.items():
+        met = [100 * statistics.mean(p95 <= target for p95 in run.windows) for run, _ in all_runs]
+        tails = [spread([getattr(run, q) for run, _ in all_runs], 0) for q in ("p95", "p99")]
+        work = spread([work for _, work in all_runs], 2)
+        utilisation = spread([run.rate / options.rate + work for run, work in all_runs], 2)
+        rows.append([name, spread(met, 0), *tails, work, utilisation])
+    heading = ["strategy", "% of windows met", "p95, µs", "p99, µs", "batch work", "EMU"]
+    print_table(f"A p95 target of {target:.0f} µs", heading, rows)
+
+
+def reserved(bench: Bench, options: argparse.Namespace) -> None:
+    rows = []
+    for rate in (options.rate, options.rate // 50):
+        load = Load(options.day / 5, rate, rate)
+        flags = {"alone": "", "plain Linux": "", "static split": "", "consolidator": "--cpus 1"}
+        rounds = [
+            {name: bench.run("reserved", name, load, flags[name]) for name in flags}
+            for _ in range(options.repeats)
+        ]
+        for name in flags:
+            used = spread([runs[name].service_cpus for runs in rounds], 2)
+            p99 = spread([runs[name].p99 for runs in rounds], 0)
+            gain = spread([runs["plain Linux"].p99 / runs[name].p99 for runs in rounds], 1)
+            rows.append([str(rate), name, used, p99, gain])
+    heading = ["requests a second", "strategy", "memcached's CPUs", "p99, µs", "times lower"]
+    print_table("A reserved core", heading, rows)
+
+
+def main() -> None:
+    parts = {"slo": slo, "reserved": reserved}
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=parts, default=list(parts))
+    add("--binary", default=str(ROOT / "target/release/consolidator"))
+    add("--day", type=int, default=60, help="the seconds that a day is compressed into")
+    add("--rate", type=int, default=20_000, help="requests a second at the day's peak")
+    add("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for program in ("gcc", "memcached", "stress-ng", options.binary):
+        if not shutil.which(program):
+            parser.error(f"{program} is missing; install it, or run `cargo build --release`")
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options.binary, Path(scratch))
+        for part in options.parts:
+            parts[part](bench, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+//! The options that protect a group. The command line, a registration and a rule all have them,
+//! under the same names.
+
+use std::time::Duration;
+
+use engine::{Class, Cpus, GroupSpec};
+
+use crate::daemon::Source;
+use crate::input::BadKey;
+
+/// Declares a structure with these options after its own fields.
+macro_rules! with_options {
+    ($(#[$about:meta])* pub struct $name:ident { $($fields:tt)* }) => {
+        $(#[$about])*
+        pub struct $name {
+            $($fields)*
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub class: Option<engine::Class>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub cpus: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub cpu_cap: Option<f64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub helpers: Option<Vec<String>>,
+            #[serde(skip_serializing_if = "Option::is_none", with = "humantime_serde")]
+            pub slo: Option<std::time::Duration>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub slo_source: Option<String>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub slo_quantile: Option<f64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub peak_load: Option<f64>,
+        }
+        crate::options::with_options!(
+            $name: class, cpus, cpu_cap, helpers, slo, slo_source, slo_quantile, peak_load
+        );
+    };
+    ($name:ident: $($option:ident),+) => {
+        impl $name {
+            pub fn options(&self) -> crate::options::Options {
+                crate::options::Options { $($option: self.$option.clone()),+ }
+            }
+
+            /// Takes the options that `newer` gives.
+            pub fn take_options(&mut self, newer: crate::options::Options) {
+                $(self.$option = newer.$option.or(self.$option.take());)+
+            }
+        }
+    };
+}
+pub(crate) use with_options;
+
+#[derive(clap::Args, Clone, Default, PartialEq)]
+#[command(next_help_heading = "Protection (all but --class are for root and admin_group)")]
+pub struct Options {
+    /// A latency group is never paused [default: batch, or with --slo, latency]
+    #[arg(long, value_parser = crate::cli::word::<Class>(&["latency", "batch"]))]
+    pub class: Option<Class>,
+    /// Reserve this many CPUs, rounded up to whole cores; 0 gives them back
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// Hold its own and its offloaded work to this many CPUs, such as 1.5; 0 lifts the cap
+    #[arg(long, value_name = "CPUS")]
+    pub cpu_cap: Option<f64>,
+    /// Charge it for a process that works on its behalf: a name or a PID
+    #[arg(long = "helper", value_name = "PROCESS")]
+    pub helpers: Option<Vec<String>>,
+    /// Hold its latency under this, such as 2ms, at the cost of batch work; 0s ends that
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub slo: Option<Duration>,
+    /// Where its latency comes from: FILE, http://ADDRESS/metrics#METRIC, or a probe of
+    /// http://ADDRESS/PATH, tcp://ADDRESS or memcached://ADDRESS
+    #[arg(long, value_name = "SOURCE")]
+    pub slo_source: Option<String>,
+    /// The quantile that --slo is for [default: 0.95]
+    #[arg(long, value_name = "Q")]
+    pub slo_quantile: Option<f64>,
+    /// The most requests a second that it can serve
+    #[arg(long, value_name = "RATE")]
+    pub peak_load: Option<f64>,
+}
+
+impl Options {
+    /// Applies those that are given. The others stay as they are.
+    pub fn onto(self, spec: &mut GroupSpec) {
+        spec.cpus = self.cpus.or(spec.cpus).filter(|cpus| *cpus != 0);
+        spec.cpu_cap = self.cpu_cap.map(Cpus).or(spec.cpu_cap).filter(|cap| cap.0 != 0.0);
+        spec.helpers = self.helpers.unwrap_or(std::mem::take(&mut spec.helpers));
+        spec.slo = self.slo.or(spec.slo).filter(|target| !target.is_zero());
+        spec.slo_source = self.slo_source.or(spec.slo_source.take().filter(|_| spec.slo.is_some()));
+        spec.slo_quantile = self.slo_quantile.or(spec.slo_quantile);
+        spec.peak_load = self.peak_load.or(spec.peak_load);
+        spec.class = self.class.or(spec.slo.map(|_| Class::Latency)).unwrap_or(spec.class);
+    }
+
+    /// All but the class take from other groups, or have the daemon read something.
+    pub fn are_an_operators(&self) -> bool {
+        *self != Self { class: self.class, ..Self::default() }
+    }
+}
+
+/// Checks a whole specification.
+pub fn check(spec: &GroupSpec) -> Result<(), BadKey> {
+    spec.check()?;
+    match (spec.slo, &spec.slo_source) {
+        (Some(_), Some(source)) => {
+            source.parse::<Source>().map(drop).map_err(|e| BadKey::new("slo_source", e))
+        }
+        (None, None) => Ok(()),
+        (slo, _) => Err(BadKey::new(
+            if slo.is_some() { "slo" } else { "slo_source" },
+            "slo and slo_source go together",
+        )),
+    }
+}

@@ -1,0 +1,195 @@
+//! Holds one service to its latency target. Protection is a ladder: cores and cache ways by turns,
+//! and then ever lower caps on batch work. A miss climbs it at once. The slow loop climbs a rung
+//! if slack is thin or load is high, and otherwise lets the fast loop step down.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Protection;
+
+/// A rung that failed is tried again after this many slow loops, doubling up to the most.
+const FIRST_WAIT: u32 = 2;
+const LONGEST_WAIT: u32 = 1024;
+/// Or as soon as the load is this part of what it failed under.
+const LIGHTER: f64 = 0.8;
+
+/// What a service's source said.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Signal {
+    /// At the SLO's quantile. `None` if there were no requests.
+    pub latency: Option<Duration>,
+    /// Requests a second. `None` if the source does not say.
+    pub load: Option<f64>,
+}
+
+/// How much there is to take from batch work.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Ladder {
+    pub cores: u32,
+    pub ways: u32,
+    pub least_cap: f64,
+}
+
+/// What a service holds on one rung.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Rung {
+    pub cores: u32,
+    pub ways: u32,
+    /// The part of the common CPUs that batch work may use.
+    pub cap: f64,
+}
+
+impl Ladder {
+    fn top(&self) -> u32 {
+        self.cores + self.ways + (-self.least_cap.log2()).round() as u32
+    }
+
+    pub fn rung(&self, level: u32) -> Rung {
+        let held = level.min(self.cores + self.ways);
+        let cores = held.div_ceil(2).max(held.saturating_sub(self.ways)).min(self.cores);
+        let cap =
+            if level >= self.top() { self.least_cap } else { 0.5_f64.powi((level - held) as i32) };
+        Rung { cores, ways: held - cores, cap }
+    }
+}
+
+/// The highest rung that has lately proved too low.
+#[derive(Clone, Copy, Debug)]
+struct Failure {
+    level: u32,
+    load: Option<f64>,
+    at: Duration,
+    waits: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Controller {
+    pub level: u32,
+    pub reason: &'static str,
+    pub last: Option<(Duration, Signal)>,
+    pub misses: u64,
+    missing: bool,
+    /// Since the slow loop last ran, or the level last rose.
+    slacks: Vec<f64>,
+    slow_at: Duration,
+    fast_at: Duration,
+    may_return: bool,
+    failure: Option<Failure>,
+}
+
+impl Controller {
+    pub const STALE: &str = "the service's signal is stale";
+
+    /// It begins at the top, as nothing is known yet.
+    pub fn new() -> Self {
+        Self {
+            level: u32::MAX,
+            reason: Self::STALE,
+            last: None,
+            misses: 0,
+            missing: false,
+            slacks: Vec::new(),
+            slow_at: Duration::ZERO,
+            fast_at: Duration::ZERO,
+            may_return: false,
+            failure: None,
+        }
+    }
+
+    fn load(&self) -> Option<f64> {
+        self.last.and_then(|(_, signal)| signal.load)
+    }
+
+    fn climb(&mut self, now: Duration, level: u32, reason: &'static str) {
+        (self.level, self.reason, self.may_return) = (level, reason, false);
+        (self.slow_at, self.fast_at) = (now, now);
+        self.slacks.clear();
+    }
+
+    fn fail(&mut self, now: Duration, settings: &Protection) {
+        // One that comes long after the last is no pattern, and starts afresh.
+        let recent =
+            |old: &Failure| now < old.at + settings.slow_loop * (2 * old.waits + 4 * FIRST_WAIT);
+        let waits =
+            self.failure.filter(recent).map_or(FIRST_WAIT, |old| (old.waits * 4).min(LONGEST_WAIT));
+        self.failure = Some(Failure { level: self.level, load: self.load(), at: now, waits });
+    }
+
+    pub fn hear(
+        &mut self,
+        now: Duration,
+        signal: Signal,
+        target: Duration,
+        ladder: Ladder,
+        settings: &Protection,
+    ) {
+        if self.reason == Self::STALE {
+            self.climb(now, ladder.top(), "the service's signal has just begun");
+        }
+        self.last = Some((now, signal));
+        let slack = 1.0 - signal.latency.unwrap_or_default().div_duration_f64(target);
+        self.slacks.push(slack);
+        let again = std::mem::replace(&mut self.missing, slack < 0.0);
+        if self.missing {
+            self.misses += 1;
+            let left = ladder.top().saturating_sub(self.level);
+            if !again {
+                self.fail(now, settings);
+            }
+            let step = if again { left } else { (left / 4).max(1) };
+            self.climb(now, self.level.saturating_add(step), "the service missed its target");
+        }
+    }
+
+    /// Runs whichever loops are due. `bandwidth` is in bytes a second.
+    pub fn run(
+        &mut self,
+        now: Duration,
+        peak: Option<f64>,
+        bandwidth: Option<f64>,
+        ladder: Ladder,
+        settings: &Protection,
+    ) {
+        if self.last.is_none_or(|(at, _)| now > at + settings.stale) {
+            self.climb(now, u32::MAX, Self::STALE);
+        }
+        if now >= self.slow_at + settings.slow_loop && !self.slacks.is_empty() {
+            self.slacks.sort_by(f64::total_cmp);
+            let slack = self.slacks[(self.slacks.len() - 1) / 2];
+            let load = self.load().zip(peak).map_or(0.0, |(load, peak)| load / peak);
+            (self.slow_at, self.may_return) = (now, load < settings.low_load);
+            self.slacks.clear();
+            if slack < settings.slack {
+                self.fail(now, settings);
+                self.climb(now, self.level.saturating_add(1), "the service has little slack");
+            } else if load > settings.high_load {
+                self.climb(now, self.level.saturating_add(1), "the service's load is high");
+            }
+        }
+        self.level = self.level.min(ladder.top());
+        if now >= self.fast_at + settings.fast_loop {
+            self.fast_at = now;
+            if bandwidth.is_some_and(|bytes| bytes > settings.bandwidth_gb_s * 1e9) {
+                self.fail(now, settings);
+                self.climb(now, ladder.top().min(self.level + 1), "memory bandwidth is high");
+            } else if self.may_return && self.level > self.floor(now, settings) {
+                (self.level, self.reason) = (self.level - 1, "the service has slack");
+                // Near the bottom each step counts, and waits for the slow loop to judge the last.
+                let Rung { cores, ways, cap } = ladder.rung(self.level);
+                self.may_return =
+                    cap < 1.0 || cores > settings.careful_cores || ways > settings.careful_ways;
+            }
+        }
+    }
+
+    fn floor(&self, now: Duration, settings: &Protection) -> u32 {
+        let holds = |old: &Failure| {
+            let lighter = self.load().zip(old.load).is_some_and(|(now, then)| now < LIGHTER * then);
+            !lighter && now < old.at + settings.slow_loop * old.waits
+        };
+        self.failure.filter(holds).map_or(0, |old| old.level.saturating_add(1))
+    }
+}

@@ -1,0 +1,85 @@
+//! What the policies hold a group to, and why.
+
+use serde::{Deserialize, Serialize};
+
+use super::View;
+use crate::policy::Controller;
+use crate::{Class, Cpus, GroupId, Share};
+
+/// How a service stands against its target.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SloStatus {
+    /// The target.
+    pub target_s: f64,
+    /// The last reading. `None` if there is none, or it had no requests.
+    pub latency_s: Option<f64>,
+    /// Requests a second, if the source says.
+    pub load: Option<f64>,
+    /// No reading has come for too long, so the service has all the protection there is.
+    pub stale: bool,
+    /// The steps taken against batch work. At 0 it has no core, way or time taken from it.
+    pub level: u32,
+    /// Readings that were over the target.
+    pub misses: u64,
+    /// Why the level last changed.
+    pub reason: String,
+}
+
+/// One group's class, share and account.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Protected {
+    /// Its class.
+    pub class: Class,
+    /// What it is held to. `None` if to nothing.
+    pub share: Option<Share>,
+    /// `None` if it has no target.
+    pub slo: Option<SloStatus>,
+    /// The cap on its own and its offloaded work together.
+    pub cpu_cap: Option<Cpus>,
+    /// The CPU time of its own processes, since it was registered.
+    pub own_cpu_s: f64,
+    /// The CPU time that others have spent on its behalf, as far as that is looked for.
+    pub offloaded_cpu_s: f64,
+    /// Both together, over the last few seconds.
+    pub charged_cpus: Cpus,
+}
+
+impl View<'_> {
+    pub(super) fn protected(&self, id: GroupId) -> Protected {
+        let (policies, spec) = (&self.engine.policies, &self.engine.known.groups[&id].spec);
+        let account = policies.accounts.get(&id).copied().unwrap_or_default();
+        let slo = policies.controllers.get(&id).zip(spec.slo).map(|(controller, target)| {
+            let signal = controller.last.map(|(_, signal)| signal).unwrap_or_default();
+            SloStatus {
+                target_s: target.as_secs_f64(),
+                latency_s: signal.latency.map(|latency| latency.as_secs_f64()),
+                load: signal.load,
+                stale: controller.reason == Controller::STALE,
+                level: controller.level,
+                misses: controller.misses,
+                reason: controller.reason.into(),
+            }
+        });
+        Protected {
+            class: spec.class,
+            share: policies.allotment.shares.get(&id).cloned(),
+            slo,
+            cpu_cap: spec.cpu_cap,
+            own_cpu_s: account.own,
+            offloaded_cpu_s: account.offloaded,
+            charged_cpus: account.rate(),
+        }
+    }
+
+    pub(super) fn protection_notes(&self) -> impl Iterator<Item = String> {
+        self.engine.policies.allotment.short.iter().filter_map(|(id, what)| {
+            Some(format!(
+                "{} has fewer {what} than it asked for: the machine has shrunk",
+                self.name(id)?
+            ))
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! The SLO controller, on a simulated service. These test logic, and measure nothing.
+#![allow(clippy::unwrap_used)]
+
+use std::time::Duration;
+
+use engine::{
+    Class, Core, Cpus, Engine, Event, GroupId, GroupSpec, Machine, Sample, Settings, Share, Signal,
+    Topology, Ways,
+};
+use rand::{RngExt, SeedableRng};
+
+const SERVICE: GroupId = GroupId(1);
+const BATCH: GroupId = GroupId(2);
+const POLL: Duration = Duration::from_millis(250);
+const TARGET: Duration = Duration::from_millis(3);
+
+/// Sixteen cores and twelve ways.
+struct Server {
+    engine: Engine,
+    now: Duration,
+}
+
+impl Server {
+    fn new() -> Self {
+        let machine = Machine {
+            cpus: (0..16).collect(),
+            capacity: Cpus(16.0),
+            profiles: false,
+            counters: false,
+        };
+        let mut engine = Engine::new(Settings::default(), machine);
+        let (mut topology, mut ways, mut spec) =
+            (Topology::default(), Ways::default(), GroupSpec::named("service"));
+        (ways.count, ways.least, ways.masks) = (12, 1, 4);
+        topology.cores = (0..16).map(|cpu| Core::new([cpu].into_iter().collect(), 0)).collect();
+        topology.ways = Some(ways);
+        (spec.class, spec.slo, spec.peak_load) = (Class::Latency, Some(TARGET), Some(1.0));
+        for event in [
+            Event::Topology(topology),
+            Event::Arrive(SERVICE, spec),
+            Event::Arrive(BATCH, GroupSpec::named("batch")),
+        ] {
+            engine.step(Duration::ZERO, event);
+        }
+        Self { engine, now: Duration::ZERO }
+    }
+
+    fn share(&self, id: GroupId) -> Share {
+        self.engine.plan().shares.get(&id).cloned().unwrap_or_default()
+    }
+
+    fn level(&self) -> u32 {
+        self.engine.status().groups[0].protected.slo.as_ref().unwrap().level
+    }
+
+    fn cores(&self) -> f64 {
+        self.share(SERVICE).own_cpus.unwrap_or_default().len() as f64
+    }
+
+    /// A reading of this part of the target, or none.
+    fn poll(&mut self, part: Option<f64>, load: f64) {
+        self.now += POLL;
+        let mut signal = Signal::default();
+        (signal.latency, signal.load) = (part.map(|part| TARGET.mul_f64(part)), Some(load));
+        self.engine.step(self.now, Event::Latency(SERVICE, part.map(|_| signal)));
+    }
+
+    fn rest(&mut self, polls: u32) {
+        (0..polls).for_each(|_| self.poll(Some(0.3), 0.1));
+    }
+}
+
+#[test]
+fn a_miss_is_answered_at_once_and_the_return_is_slow() {
+    let mut server = Server::new();
+    server.rest(200);
+    assert_eq!(
+        (server.level(), server.share(BATCH).cpus, server.share(BATCH).yields),
+        (0, None, true)
+    );
+    server.poll(Some(1.2), 0.1);
+    assert!(server.cores() >= 3.0 && server.share(SERVICE).ways.is_some());
+    server.poll(Some(1.2), 0.1);
+    assert_eq!((server.cores(), server.share(BATCH).cap), (15.0, Some(Cpus(0.1))));
+    assert_eq!(
+        (server.share(SERVICE).ways, server.engine.plan().common_ways),
+        (Some(0xffc), Some(3))
+    );
+    let top = server.level();
+    server.rest(20);
+    assert!((top - 8..top).contains(&server.level()), "{}", server.level());
+    server.rest(200);
+    assert_eq!(server.level(), 0);
+}
+
+#[test]
+fn a_stale_signal_high_load_and_high_bandwidth_each_protect_the_service() {
+    let mut server = Server::new();
+    assert_eq!(server.cores(), 15.0);
+    server.rest(200);
+    (0..13).for_each(|_| server.poll(None, 0.0));
+    assert_eq!(server.cores(), 15.0);
+    server.rest(200);
+    (0..40).for_each(|_| server.poll(Some(0.3), 0.9));
+    assert!((4..=5).contains(&server.level()));
+    let held = server.level();
+    (0..40).for_each(|_| server.poll(Some(0.3), 0.82));
+    assert!((held..=held + 1).contains(&server.level()));
+    server.rest(200);
+    let mut sample = Sample::default();
+    sample.bandwidth = Some(30e9);
+    server.engine.step(server.now, Event::Sample(sample));
+    server.rest(20);
+    assert!(server.level() >= 9);
+    server.engine.step(server.now, Event::Enable(false));
+    assert!(server.engine.plan().shares.is_empty());
+}
+
+#[test]
+fn a_simulated_day_follows_the_load_without_oscillating() {
+    let (mut server, mut random) = (Server::new(), rand_pcg::Pcg64::seed_from_u64(1));
+    let polls = 4 * 86_400;
+    let (mut levels, mut misses, mut needed, mut held) = (Vec::new(), 0, 0.0, 0.0);
+    for poll in 0..polls {
+        let load = 0.42 - 0.33 * (f64::from(poll) / f64::from(polls) * std::f64::consts::TAU).cos();
+        // A queue: the service has its own cores, and a little of those that it shares.
+        let busy = 14.0 * load / (server.cores() + 0.1 * (16.0 - server.cores()));
+        let part = 0.15 / (1.0 - busy).max(0.01) * random.random_range(0.9..1.1);
+        server.poll(Some(part), load);
+        misses += u32::from(part > 1.0);
+        needed += (14.0 * load / (1.0 - 0.15 / 0.65) - 1.6) / 0.9;
+        held += server.cores();
+        levels.push(server.share(SERVICE).ways.unwrap_or(0).count_ones() + server.cores() as u32);
+    }
+    levels.dedup();
+    let reversals =
+        levels.windows(3).filter(|three| (three[0] < three[1]) != (three[1] < three[2])).count();
+    println!("{reversals} reversals, {misses} misses, {:.2} of the cores needed", held / needed);
+    // The only way to learn that a lower rung will do is to try it, about twice an hour.
+    assert!(reversals < 24 * 6 && misses < polls / 2000 && held < 1.25 * needed);
+}

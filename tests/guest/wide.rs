@@ -1,0 +1,57 @@
+//! What needs two sockets and SMT. The guest has eight CPUs: neighbours are siblings, and each
+//! four share a cache.
+
+use engine::CpuSet;
+
+use crate::machine::*;
+use crate::sandbox::*;
+
+fn is_whole(cpus: &CpuSet) -> bool {
+    let online: CpuSet = sh("cat /sys/devices/system/cpu/online").parse().unwrap();
+    !cpus.is_empty() && cpus.iter().all(|cpu| cpus.contains(cpu ^ 1) || !online.contains(cpu ^ 1))
+}
+
+#[test]
+fn reserved_sets_are_whole_cores_through_hotplug_and_are_undone_after_sigkill() {
+    let _machine = Machine::with("");
+    let [a, b, rest] = ["a", "b", "rest"].map(|name| service(name, IDLE));
+    let pinned = service("pinned", "exec taskset -c 7 sleep 600");
+    until("the pinning", || allowed(pinned).len() == 1);
+    let before = (settings(), [a, b, rest, pinned].map(allowed));
+    sh("consolidator register rest --unit job-rest; consolidator register pinned --unit job-pinned
+        consolidator register a --unit job-a --cpus 3");
+    assert_eq!(allowed(a).to_string(), "4-7");
+    assert_eq!(sh("cat /sys/fs/cgroup/system.slice/job-a.service/cpuset.cpus"), "4-7");
+    let refusal = try_sh("consolidator register b --unit job-b --cpus 3");
+    assert!(stderr(&refusal).contains("2 of the 8 CPUs are free"), "{}", stderr(&refusal));
+    sh(&format!("consolidator register b --pid {b} --cpus 1 --cpu-cap 0.5"));
+    assert!(sh("cat /sys/fs/cgroup/system.slice/job-b.service/cpu.max").ends_with("000 100000"));
+
+    let are_apart = |sizes: [usize; 3]| {
+        until("the sets to settle", || {
+            let sets = [a, b, rest].map(allowed);
+            let all: CpuSet = sets.iter().flat_map(CpuSet::iter).collect();
+            sets.iter().all(is_whole)
+                && sets.iter().map(CpuSet::len).eq(sizes)
+                && all.len() == sizes.iter().sum::<usize>()
+                && allowed(pinned).is_within(&sets[2])
+        });
+    };
+    let plug = |cpu: u32, online: u32| {
+        sh(&format!("echo {online} >/sys/devices/system/cpu/cpu{cpu}/online"))
+    };
+    are_apart([4, 2, 2]);
+    plug(5, 0);
+    are_apart([3, 2, 2]);
+    plug(4, 0);
+    are_apart([2, 2, 2]);
+    until("a note", || status()["notes"].to_string().contains("fewer cores than it asked for"));
+    [4, 5].into_iter().for_each(|cpu| drop(plug(cpu, 1)));
+    are_apart([4, 2, 2]);
+    // systemd writes its own idea of each unit's limits again.
+    sh("systemctl daemon-reload");
+    are_apart([4, 2, 2]);
+
+    sh("systemctl kill --signal KILL consolidator; systemctl stop consolidator");
+    assert_eq!((settings(), [a, b, rest, pinned].map(allowed)), before);
+}
