@@ -18,6 +18,7 @@
 #define CONS_MAX_PIDS		65536
 #define CONS_MAX_RECORDS	262144
 #define CONS_MAX_TRACES		4096
+#define CONS_MAX_OVERWRITE	(1 << 30)
 
 struct cons_info {
 	__u32 version;
@@ -26,6 +27,7 @@ struct cons_info {
 	__u32 members;		/* processes followed, in all sessions */
 	__u32 missed;		/* forks not followed, for want of memory */
 	__u32 lapses;		/* times that this session's lease ran out */
+	__u32 sanitised;	/* times that a CPU was, in all sessions */
 };
 
 /* A process is in one group of one session. Its later children are too. */
@@ -115,6 +117,16 @@ struct cons_control {
 	__aligned_u64 events;	/* out, for COUNT and END: recorded or not */
 };
 
+/*
+ * Clears the branch predictor of the caller's CPU, which must be this one,
+ * writes its caches back and invalidates them, and then writes to so many bytes
+ * of its own, which fill the caller's cache ways.
+ */
+struct cons_sanitise {
+	__u32 cpu;
+	__u32 bytes;
+};
+
 #define CONS_INFO	_IOR(0xc9, 0, struct cons_info)
 #define CONS_JOIN	_IOW(0xc9, 1, struct cons_member)
 #define CONS_LEAVE	_IOW(0xc9, 2, struct cons_member)
@@ -124,5 +136,6 @@ struct cons_control {
 #define CONS_RINGS	_IOW(0xc9, 6, struct cons_rings)
 #define CONS_TRACE	_IOW(0xc9, 7, struct cons_trace)
 #define CONS_CONTROL	_IOWR(0xc9, 8, struct cons_control)
+#define CONS_SANITISE	_IOW(0xc9, 9, struct cons_sanitise)
 
 #endif

@@ -22,6 +22,7 @@ union request {
 	struct cons_rings rings;
 	struct cons_trace trace;
 	struct cons_control control;
+	struct cons_sanitise sanitise;
 };
 
 static int cons_open(struct inode *inode, struct file *file)
@@ -56,6 +57,7 @@ static int cons_release(struct inode *inode, struct file *file)
 	cons_end_traces(s);
 	synchronize_rcu();
 	vfree(s->rings);
+	vfree(s->filler);
 	free_percpu(s->cpu);
 	kfree(s);
 	return 0;
@@ -72,6 +74,7 @@ static int serve(struct cons_session *s, unsigned int cmd, union request *req)
 			.members = cons_members_count(),
 			.missed = READ_ONCE(s->missed),
 			.lapses = s->lapses,
+			.sanitised = atomic_read(&cons_sanitised),
 		};
 		return 0;
 	case CONS_JOIN:
@@ -90,6 +93,8 @@ static int serve(struct cons_session *s, unsigned int cmd, union request *req)
 		return cons_begin_trace(s, &req->trace);
 	case CONS_CONTROL:
 		return cons_control_trace(s, &req->control);
+	case CONS_SANITISE:
+		return cons_sanitise(s, &req->sanitise);
 	}
 	return -ENOTTY;
 }

@@ -38,6 +38,9 @@ struct cons_session {
 	u32 records;
 	struct xarray traces;	/* perf events, by thread id */
 	u32 nr_traces;
+
+	u8 *filler;		/* what the sanitiser writes to */
+	u32 filler_bytes;
 };
 
 enum cons_hold {
@@ -89,6 +92,10 @@ void cons_lapse(struct work_struct *work);
 /* rings.c */
 int cons_make_rings(struct cons_session *s, const struct cons_rings *req);
 void cons_emit(struct cons_session *s, struct cons_record record);
+
+/* sanitise.c */
+extern atomic_t cons_sanitised;
+int cons_sanitise(struct cons_session *s, const struct cons_sanitise *req);
 
 /* stores.c */
 int cons_begin_trace(struct cons_session *s, const struct cons_trace *req);

@@ -7,6 +7,7 @@ mod crashes;
 mod errors;
 mod experiments;
 mod groups;
+mod isolation;
 mod metrics;
 mod pausing;
 mod protect;

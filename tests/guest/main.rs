@@ -9,6 +9,7 @@ mod machine;
 #[allow(dead_code)]
 #[path = "../sandbox.rs"]
 mod sandbox;
+mod sanitiser;
 mod service;
 mod shim;
 mod stores;

@@ -55,3 +55,61 @@ fn reserved_sets_are_whole_cores_through_hotplug_and_are_undone_after_sigkill() 
     sh("systemctl kill --signal KILL consolidator; systemctl stop consolidator");
     assert_eq!((settings(), [a, b, rest, pinned].map(allowed)), before);
 }
+
+/// Always runnable on this CPU. Its pause instruction lets QEMU's one thread go on to the next CPU.
+struct Spinner(u32);
+
+impl Spinner {
+    fn on(cpu: usize) -> Self {
+        let mut mask = rustix::thread::CpuSet::new();
+        mask.set(cpu);
+        // SAFETY: the child only spins.
+        let pid = unsafe { libc::fork() };
+        if pid == 0 {
+            loop {
+                std::hint::spin_loop();
+            }
+        }
+        rustix::thread::sched_setaffinity(rustix::process::Pid::from_raw(pid), &mask).unwrap();
+        Self(pid as u32)
+    }
+}
+
+impl Drop for Spinner {
+    fn drop(&mut self) {
+        kill(self.0, Signal::SIGKILL);
+        // SAFETY: it is our own child.
+        unsafe { libc::waitpid(self.0 as i32, std::ptr::null_mut(), 0) };
+    }
+}
+
+#[test]
+fn nine_pinned_groups_on_four_cpus_are_shuffled_to_within_ten_points_of_the_bound() {
+    drop(Machine::with(""));
+    let mut sandbox = Sandbox::new();
+    sandbox.binary = INSTALLED.into();
+    let config = |mode| {
+        format!(
+            "[scheduler]\ngamma = '60ms'\nmeter = 'cpu'\nschedule = [['none']]\n[protect]\nshuffle = '{mode}'\n"
+        )
+    };
+    sandbox.write("config.toml", config("measure"));
+    let daemon = sandbox.start("exec taskset -c 4-7 $C daemon --config config.toml");
+    sandbox.status_when("the daemon", |status| !status.is_null());
+    let spinners = [4, 5, 5, 6, 6, 6, 7, 7, 7].map(Spinner::on);
+    spinners.iter().for_each(|job| drop(sandbox.ok(&format!("register job{0} --pid {0}", job.0))));
+    let worst_after = |mode, slots: u64| {
+        sandbox.write("config.toml", config(mode));
+        kill(daemon, Signal::SIGHUP);
+        let exposure = within(std::time::Duration::from_secs(600), "the slots", || {
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            Some(sandbox.status()["exposure"].take())
+                .filter(|exposure| exposure["slots"].as_u64() >= Some(slots))
+        });
+        note(&format!("{mode}: {} after {} slots", exposure["worst"], exposure["slots"]));
+        assert_eq!(exposure["bound"], 0.375);
+        exposure["worst"]["share"].as_f64().unwrap()
+    };
+    assert!(worst_after("measure", 5) > 0.9);
+    assert!(worst_after("on", 1000) < 0.475);
+}

@@ -73,6 +73,14 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Find the side-channel detector's thresholds for this machine
+    Calibrate {
+        /// Take the patterns' counts from this file, instead of measuring them
+        #[arg(long, value_name = "FILE")]
+        from: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Undo what a dead daemon left
     Restore(Format),
     /// Check a config file, and change nothing
@@ -268,6 +276,10 @@ pub struct RegisterArgs {
 
 #[derive(Args)]
 pub struct ExecArgs {
+    /// Switch the kernel's speculation controls on for the command [default: all of them]
+    #[arg(long, value_name = "WHICH", num_args = 0.., require_equals = true, value_delimiter = ',')]
+    #[arg(default_missing_values = ["store-bypass", "indirect-branch"])]
+    pub mitigate: Vec<crate::mitigation::Mitigation>,
     #[command(flatten)]
     pub group: GroupArgs,
     /// The command and its arguments

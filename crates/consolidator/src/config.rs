@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use engine::{Protection, Settings};
+use engine::{Detection, Protection, Settings};
 use host::Gate;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,7 @@ pub struct Config {
     pub metrics: Metrics,
     pub scheduler: Settings,
     pub protect: Protection,
+    pub detector: Detection,
     #[serde(rename = "rule")]
     pub rules: Vec<Rule>,
 }
@@ -66,6 +67,7 @@ impl Default for Config {
             metrics: Metrics::default(),
             scheduler: Settings::default(),
             protect: Protection::default(),
+            detector: Detection::default(),
             rules: Vec::new(),
         }
     }
@@ -96,6 +98,7 @@ impl Config {
         self.admin_gid()?;
         self.scheduler.check().map_err(|error| BadKey::from(error).within("scheduler"))?;
         self.protect.check().map_err(|error| BadKey::from(error).within("protect"))?;
+        self.detector.check().map_err(|error| BadKey::from(error).within("detector"))?;
         for (at, rule) in self.rules.iter().enumerate() {
             let clash = |other: &Rule| {
                 (other.covers(&rule.name) || rule.covers(&other.name))

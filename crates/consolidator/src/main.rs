@@ -9,6 +9,7 @@ mod experiment;
 mod guardian;
 mod input;
 mod keeper;
+mod mitigation;
 mod options;
 mod output;
 mod protocol;
@@ -30,7 +31,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use cli::{Cli, Command};
-use commands::{control, demo, doctor, exec, manuals, offline, reports, workload};
+use commands::{calibrate, control, demo, doctor, exec, manuals, offline, reports, workload};
 
 fn proc_root() -> &'static Path {
     Path::new("/proc")
@@ -62,6 +63,7 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Explain(format) => reports::explain(format)?,
         Command::Matrix { measure, format } => reports::matrix(measure, format)?,
         Command::Writes(args) => writes::main(&args)?,
+        Command::Calibrate { from, format } => calibrate::main(from.as_deref(), format)?,
         Command::Off => control::enable(false)?,
         Command::On => control::enable(true)?,
         Command::Restore(format) => control::restore(format)?,

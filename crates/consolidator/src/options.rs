@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use engine::{Class, Cpus, GroupSpec};
+use engine::{Class, Cpus, GroupSpec, Secure};
 
 use crate::daemon::Source;
 use crate::input::BadKey;
@@ -30,9 +30,13 @@ macro_rules! with_options {
             pub slo_quantile: Option<f64>,
             #[serde(skip_serializing_if = "Option::is_none")]
             pub peak_load: Option<f64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub secure: Option<engine::Secure>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub tenant: Option<String>,
         }
         crate::options::with_options!(
-            $name: class, cpus, cpu_cap, helpers, slo, slo_source, slo_quantile, peak_load
+            $name: class, cpus, cpu_cap, helpers, slo, slo_source, slo_quantile, peak_load, secure, tenant
         );
     };
     ($name:ident: $($option:ident),+) => {
@@ -78,6 +82,12 @@ pub struct Options {
     /// The most requests a second that it can serve
     #[arg(long, value_name = "RATE")]
     pub peak_load: Option<f64>,
+    /// Never run it at the same time as another tenant; or share no core and no cache with one
+    #[arg(long, value_parser = crate::cli::word::<Secure>(&["time", "full", "off"]))]
+    pub secure: Option<Secure>,
+    /// The groups of one tenant trust each other [default: it trusts none]
+    #[arg(long, value_name = "NAME")]
+    pub tenant: Option<String>,
 }
 
 impl Options {
@@ -90,6 +100,8 @@ impl Options {
         spec.slo_source = self.slo_source.or(spec.slo_source.take().filter(|_| spec.slo.is_some()));
         spec.slo_quantile = self.slo_quantile.or(spec.slo_quantile);
         spec.peak_load = self.peak_load.or(spec.peak_load);
+        spec.secure = self.secure.unwrap_or(spec.secure);
+        spec.tenant = self.tenant.or(spec.tenant.take());
         spec.class = self.class.or(spec.slo.map(|_| Class::Latency)).unwrap_or(spec.class);
     }
 

@@ -139,6 +139,34 @@ pub struct Report {
     /// The last reload was refused.
     #[serde(default)]
     pub config_refused: bool,
+    /// The last daemon ended while it kept groups apart. `on` clears this.
+    #[serde(default)]
+    pub isolation_lost: bool,
+    /// These three are for operators only.
+    pub handovers: Option<host::Handovers>,
+    pub exposure: Option<ExposureReport>,
+    /// Where its counts come from, if it is on: `counters`, `replay`, or `unavailable`.
+    pub detector: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Beside {
+    pub group: String,
+    pub other: String,
+    pub share: f64,
+}
+
+/// By group, the part of its run time that it spent beside each other one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExposureReport {
+    pub core: BTreeMap<String, BTreeMap<String, f64>>,
+    pub cache: BTreeMap<String, BTreeMap<String, f64>>,
+    /// On a cache.
+    pub worst: Option<Beside>,
+    /// The least that that could be, were each busy group one thread.
+    pub bound: Option<f64>,
+    pub slots: u64,
+    pub lost_records: u64,
 }
 
 impl Report {
@@ -189,4 +217,9 @@ pub struct GroupReport {
     /// By the shim's count: how often its threads have left a CPU, and how often unwillingly.
     pub switches: Option<u64>,
     pub preemptions: Option<u64>,
+    /// The detector suspects it now, and has begun to so many times.
+    #[serde(default)]
+    pub suspect: bool,
+    #[serde(default)]
+    pub alerts: u64,
 }

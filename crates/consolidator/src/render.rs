@@ -72,6 +72,24 @@ pub fn verdict(report: &Report) -> String {
                 .then(|| row!["sampling", text]),
         );
     }
+    if let Some((exposure, worst)) =
+        report.exposure.as_ref().and_then(|e| Some((e, e.worst.as_ref()?)))
+    {
+        let bound = exposure
+            .bound
+            .map_or(String::new(), |bound| format!("; the bound is {:.0}%", bound * 100.0));
+        let text = format!(
+            "{} ran beside {} for {:.0}% of its time{bound}",
+            worst.group,
+            worst.other,
+            worst.share * 100.0
+        );
+        rows.push(row!["worst pair", text]);
+    }
+    if let Some(done) = report.handovers.as_ref().filter(|done| done.sanitised > 0) {
+        let each = done.sanitising_s / done.sanitised as f64 * 1e3;
+        rows.push(row!["sanitised", format!("{} times, in {each:.1} ms each", done.sanitised)]);
+    }
     let outside = status.unregistered_cpus.filter(|cpus| cpus.0 >= NOTABLE_CPUS);
     let of = status.machine_cpus.0;
     rows.extend(

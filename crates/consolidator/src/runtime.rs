@@ -88,13 +88,30 @@ pub fn create(dir: &Path) -> anyhow::Result<()> {
     check_owner(dir)
 }
 
+/// Leaves the names of the secure groups in `dir`, or with none, nothing.
+pub fn mark_isolation(dir: &Path, names: &str) -> std::io::Result<()> {
+    let path = dir.join("isolated");
+    match names {
+        "" if !path.exists() => Ok(()),
+        "" => fs::remove_file(path),
+        _ => fs::write(path, names),
+    }
+}
+
+/// What to report, if the last daemon in `dir` ended while it kept groups apart.
+pub fn lost_isolation(dir: &Path) -> Option<String> {
+    let names = fs::read_to_string(dir.join("isolated")).ok()?;
+    Some(format!("the isolation of {names} was lost when a daemon ended: every group ran at once"))
+}
+
 /// Undoes what a daemon left in `dir`, and clears its files away.
 pub fn clean(dir: &Path, lock: &Lock) -> Result<Restored, UndoError> {
     let restored = host::restore(proc_root(), lock)?;
+    lost_isolation(dir).into_iter().for_each(crate::output::warn);
     // Leftovers do no harm, and the directory may be read-only.
     let _ = fs::remove_file(dir.join(SOCKET));
     if is_private(dir) {
-        let _ = (fs::remove_file(dir.join(LOG)), fs::remove_dir(dir));
+        let _ = (mark_isolation(dir, ""), fs::remove_file(dir.join(LOG)), fs::remove_dir(dir));
     }
     Ok(restored)
 }

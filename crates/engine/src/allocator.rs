@@ -28,6 +28,8 @@ pub struct Share {
     pub ways: Option<u64>,
     /// It gives a CPU up at once to anything else that wants it.
     pub yields: bool,
+    /// What it has used is sanitised before anyone else gets it.
+    pub secret: bool,
     /// Why, for each claim.
     pub reasons: BTreeSet<String>,
 }
@@ -49,6 +51,7 @@ pub(crate) enum Want {
     /// In thousandths of a CPU.
     Cap(u32),
     Yield,
+    Secret,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -127,6 +130,7 @@ impl Stock<'_> {
                     share.cap.get_or_insert(Cpus(f64::from(*thousandths) / 1000.0));
                 }
                 (Want::Yield, _) => share.yields = true,
+                (Want::Secret, _) => share.secret = true,
                 _ => {}
             }
         }
@@ -277,6 +281,7 @@ mod tests {
             (1..8_u32).prop_map(Want::Ways),
             (10..4000_u32).prop_map(Want::Cap),
             Just(Want::Yield),
+            Just(Want::Secret),
         ]
     }
 

@@ -37,10 +37,13 @@ pub(crate) enum Purpose {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Window {
-    /// The groups of the rota that run, ascending. Groups outside the rota always do.
+    /// The groups of the rota that run, ascending. Other groups of its world always do.
     pub running: Vec<GroupId>,
     pub length: Duration,
     pub purpose: Purpose,
+    pub world: crate::trust::World,
+    /// While tenants are kept apart, the groups outside the rota that run. Then they too have waited.
+    pub beside: Vec<GroupId>,
 }
 
 pub(crate) type Cycle = VecDeque<Window>;
@@ -141,7 +144,9 @@ pub(crate) fn evaluate(
         }
         slot.sort();
     }
-    let window = |purpose| move |running| Window { running, length: settings.tau, purpose };
+    let window = |purpose| {
+        move |running| Window { running, length: settings.tau, purpose, ..Window::default() }
+    };
     let rest = tidy(rest).into_iter().map(window(Purpose::Try));
     slots.into_iter().map(window(Purpose::Evaluate)).chain(rest).collect()
 }
@@ -152,7 +157,7 @@ pub(crate) fn trial(known: &Knowledge, slots: Partition) -> Cycle {
             SearchMode::Exhaustive => known.settings.gamma.mul_f64(thesis_weight(known, &running)),
             SearchMode::Auto => trial_length(known, &running),
         };
-        Window { running, length, purpose: Purpose::Try }
+        Window { running, length, purpose: Purpose::Try, ..Window::default() }
     };
     slots.into_iter().map(window).collect()
 }
@@ -205,6 +210,7 @@ pub(crate) fn enforce(now: Duration, known: &Knowledge, study: &Study) -> Cycle 
         running: slot.clone(),
         length,
         purpose: Purpose::Enforce,
+        ..Window::default()
     };
     study.incumbent.iter().zip(lengths).map(window).collect()
 }
@@ -212,7 +218,7 @@ pub(crate) fn enforce(now: Duration, known: &Knowledge, study: &Study) -> Cycle 
 /// Puts the most urgent slots first, and shortens all alike until every pause limit is met.
 pub(crate) fn fit(now: Duration, known: &Knowledge, mut cycle: Cycle) -> Cycle {
     let least = |window: &Window, left: &dyn Fn(&GroupId) -> Duration| {
-        window.running.iter().map(left).min().unwrap_or(Duration::MAX)
+        window.running.iter().chain(&window.beside).map(left).min().unwrap_or(Duration::MAX)
     };
     let budget = |id: &GroupId| known.pause_budget(&[*id]);
     let left = |id: &GroupId| {

@@ -42,6 +42,20 @@ pub enum Class {
     Latency,
 }
 
+/// How far a group is kept from other tenants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Secure {
+    /// Not at all.
+    #[default]
+    Off,
+    /// It never runs at the same time as one.
+    Time,
+    /// It shares no core and no cache way with one, or where caches cannot be split, no time.
+    Full,
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -86,6 +100,12 @@ pub struct GroupSpec {
     /// The most requests a second that it can serve.
     #[serde(skip_serializing_if = "is_default")]
     pub peak_load: Option<f64>,
+    /// How far it is kept from other tenants.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secure: Secure,
+    /// The groups that have the same one trust each other. Without one, it trusts none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tenant: Option<String>,
 }
 
 impl Default for GroupSpec {
@@ -104,6 +124,8 @@ impl Default for GroupSpec {
             slo_source: None,
             slo_quantile: None,
             peak_load: None,
+            secure: Secure::Off,
+            tenant: None,
         }
     }
 }
@@ -112,6 +134,10 @@ impl GroupSpec {
     /// A group of this name, with every default.
     pub fn named(name: impl Into<String>) -> Self {
         Self { name: name.into(), ..Self::default() }
+    }
+
+    pub(crate) fn may_pause(&self) -> bool {
+        !self.never_pause && self.class == Class::Batch
     }
 
     /// Checks the name and the values. Names are plain, so they are safe in any report.
@@ -127,6 +153,9 @@ impl GroupSpec {
             ));
         }
         within("weight", self.weight, 0.01..=100.0)?;
+        within("tenant", self.tenant.as_ref().map_or(1, String::len), 1..=LONGEST_NAME).map_err(
+            |_| SettingError("tenant", format!("a tenant's name has 1 to {LONGEST_NAME} bytes")),
+        )?;
         within("cpus", self.cpus.unwrap_or(1), 1..=8192)?;
         within("cpu_cap", self.cpu_cap.map_or(1.0, |cap| cap.0), LEAST_CAP..=8192.0)?;
         within("slo_quantile", self.slo_quantile.unwrap_or(0.5), 0.01..=0.9999)?;
@@ -210,6 +239,12 @@ pub struct Sample {
     /// Bytes a second to and from memory. `None` if it was not read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bandwidth: Option<f64>,
+    /// What sanitising took for each hand-over in it. `None` if there was none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sanitising: Option<Duration>,
+    /// From the system's random source, for the next slot's draw. Without it, nothing is drawn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entropy: Option<u64>,
 }
 
 /// Something that the engine must know.
@@ -243,6 +278,8 @@ pub enum Event {
     Protection(Box<Protection>),
     /// A service's source was read, and said this or nothing new.
     Latency(GroupId, Option<Signal>),
+    /// A group is to be treated as a suspect (`true`), or no longer.
+    Suspect(GroupId, bool),
 }
 
 /// Sends each CPU of `from` to the CPU of `to` that has the same rank.
@@ -277,4 +314,7 @@ pub struct Plan {
     /// The mask of the cache ways that are left to all who have none of their own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub common_ways: Option<u64>,
+    /// Those of `paused` that must have left every CPU before any other group is resumed.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub isolated: BTreeSet<GroupId>,
 }

@@ -42,6 +42,9 @@ pub(crate) struct Group {
     pub held: bool,
     /// It runs on none of the CPUs that the rota has.
     pub apart: bool,
+    pub world: crate::trust::World,
+    /// It is a suspect, and is kept from the others for that.
+    pub penalised: bool,
     /// It has been in the rota, and so has brought its share of time for exploration.
     pub has_contended: bool,
     pub paused_since: Option<Duration>,
@@ -69,6 +72,8 @@ impl Group {
             grace_until,
             held: false,
             apart: false,
+            world: None,
+            penalised: false,
             has_contended: false,
             paused_since: None,
             paused_total: Duration::ZERO,
@@ -202,16 +207,23 @@ impl Group {
         self.unpausable.as_ref().filter(|(until, _)| now < *until).map(|(_, reason)| &**reason)
     }
 
-    /// Why it must not be paused now, if it must not.
-    pub fn exemption(&self, now: Duration, settings: &Settings) -> Option<&str> {
-        let by_default = settings.schedule.is_empty();
+    /// Why it is not paused even for trust's sake, if it is not.
+    pub fn escape(&self, now: Duration) -> Option<&str> {
         match self.failure(now) {
             _ if self.spec.never_pause => Some("registered as never to be paused"),
             _ if self.spec.class == Class::Latency => Some("it is latency-critical"),
+            _ if self.migrating == Some(true) => Some("it is migrating, or may be"),
+            failure => failure,
+        }
+    }
+
+    /// Why the rota must not pause it now, if it must not.
+    pub fn exemption(&self, now: Duration, settings: &Settings) -> Option<&str> {
+        let by_default = settings.schedule.is_empty();
+        match self.escape(now) {
+            Some(reason) => Some(reason),
             _ if self.apart => Some("it has cores of its own"),
             _ if self.held => Some("its owner has suspended it, or is signalling it"),
-            _ if self.migrating == Some(true) => Some("it is migrating, or may be"),
-            Some(reason) => Some(reason),
             _ if now < self.grace_until => Some("it has just started"),
             _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),
             _ if by_default && self.demand.unwrap_or_default().0 < settings.min_cpus => {

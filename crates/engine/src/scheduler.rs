@@ -6,11 +6,11 @@ use crate::contention::{Demand, misplaced};
 use crate::cycle::{self, Cycle, Purpose, Window};
 use crate::group::Group;
 use crate::knowledge::Knowledge;
-use crate::policy::Policies;
+use crate::policy::{Policies, shuffle};
 use crate::study::{Next, Study, tidy};
 use crate::{
     Cpus, Event, GroupId, GroupSpec, Machine, Partition, Plan, Sample, SearchMode, Settings,
-    arbiter, tenancy,
+    Shuffle, arbiter, tenancy, trust,
 };
 
 /// How often groups are looked at while they do not contend. Many are looked at less often.
@@ -76,6 +76,13 @@ impl Engine {
                 self.allot();
                 self.regroup();
                 self.begin_window();
+                if let Some(seed) =
+                    sample.entropy.filter(|_| self.shuffles() && self.window.world.is_none())
+                {
+                    let cores = self.policies.topology.whole_cores(&self.known.machine.cpus);
+                    self.policies.draw.renew(now, &self.known, cores, seed);
+                    self.allot();
+                }
                 self.arbitrate();
             }
             Event::Latency(id, signal) => {
@@ -102,6 +109,14 @@ impl Engine {
         self.policies.admit(&self.known, id, spec)
     }
 
+    fn is_active(&self) -> bool {
+        self.enabled && !self.known.settings.dry_run
+    }
+
+    pub(crate) fn shuffles(&self) -> bool {
+        self.is_active() && self.policies.settings.shuffle == Shuffle::On
+    }
+
     /// Ends the window now.
     fn interrupt(&mut self) {
         self.regroup();
@@ -113,10 +128,11 @@ impl Engine {
     /// Puts the policies' shares in the plan, and leaves the rota what remains. Returns whether
     /// that has changed.
     fn allot(&mut self) -> bool {
-        let active = self.enabled && !self.known.settings.dry_run;
+        let active = self.is_active();
         if !self.policies.allot(self.now, &self.known, active) {
             return false;
         }
+        trust::divide(&mut self.known, active, |id| self.policies.has_room(id));
         let allotment = &self.policies.allotment;
         for (id, group) in &mut self.known.groups {
             let cpus = allotment.shares.get(id).and_then(|share| share.cpus.as_ref());
@@ -172,6 +188,9 @@ impl Engine {
                 known.machine = machine;
                 known.reset_all();
             }
+            Event::Suspect(id, penalised) => {
+                known.groups.entry(id).and_modify(|group| group.penalised = penalised);
+            }
             Event::Topology(topology) => self.policies.topology = topology,
             Event::Protection(settings) => self.policies.settings = *settings,
             Event::Settings(settings) => {
@@ -205,7 +224,7 @@ impl Engine {
         let too_short = sample.length < cycle::SHORTEST / 2;
         let busy_groups = sample.groups.values().filter(|reading| !reading.cpu.is_zero()).count();
         let crowding = busy_groups as f64 / known.machine.capacity.0;
-        let plain = self.plan.paused.is_empty() && !self.spoiled;
+        let plain = self.plan.paused == self.plan.isolated && !self.spoiled;
         for (id, reading) in &sample.groups {
             let Some(group) = known.groups.get_mut(id) else { continue };
             group.identify(reading);
@@ -276,7 +295,7 @@ impl Engine {
         let demands = known
             .groups
             .iter()
-            .filter(|(_, group)| !group.apart)
+            .filter(|(_, group)| !group.apart && group.world.is_none())
             .map(|(id, group)| (&group.allowed, wants(id, group)));
         let contended = Demand::new(&known.machine, demands).contended(!self.contending.is_empty());
         // A group that has room enough on other CPUs is left to move there.
@@ -285,7 +304,7 @@ impl Engine {
             shared > 0 && wants(id, group).0 > (group.allowed.len() - shared) as f64
         };
         let joins = |id: &GroupId, group: &Group| match &known.settings.schedule[..] {
-            _ if group.exemption(now, &known.settings).is_some() => false,
+            _ if group.exemption(now, &known.settings).is_some() || group.world.is_some() => false,
             [] => self.survey > 0 || captive(id, group),
             _ => named(group),
         };
@@ -296,7 +315,8 @@ impl Engine {
             self.survey = 0;
         }
         let active = self.enabled && !known.settings.dry_run;
-        let rota = if active { self.contending.clone() } else { Vec::new() };
+        let searches = active && self.policies.settings.shuffle != Shuffle::On;
+        let rota = if searches { self.contending.clone() } else { Vec::new() };
         if rota != self.study.rota {
             // While a group was out of the rota, nothing checked that it still behaves as it did.
             let back = rota.iter().filter(|id| self.study.rota.binary_search(id).is_err());
@@ -326,6 +346,8 @@ impl Engine {
         };
         if self.cycle.is_empty() {
             let cycle = self.next_cycle();
+            let cycle =
+                trust::surround(&self.known, &self.study.rota, cycle, self.policies.sanitising);
             self.cycle = cycle::fit(self.now, &self.known, cycle);
         }
         self.window = self.cycle.pop_front().unwrap_or_default();
@@ -341,6 +363,7 @@ impl Engine {
         self.plan.until = self.now + self.window.length - overrun.min(self.window.length / 2);
         // A newcomer runs beside every slot until its grace period ends, so that must not be missed.
         let graces = self.known.groups.values().map(|group| group.grace_until);
+        let graces = graces.filter(|_| self.window.beside.is_empty());
         if let Some(end) = graces.filter(|end| (self.now..self.plan.until).contains(end)).min() {
             self.plan.until = end.max(self.now + self.window.length.min(self.known.settings.tau));
         }
@@ -352,6 +375,7 @@ impl Engine {
             let young = self.known.groups.values().any(|group| now < group.grace_until + YOUTH);
             let length = match self.known.groups.len() {
                 0 | 1 => WATCH * 2,
+                _ if self.shuffles() => shuffle::length(&self.known),
                 _ if young => settings.tau * 2 / 3,
                 many => WATCH * (many as u32 / 4).clamp(1, 4),
             };
@@ -400,9 +424,11 @@ impl Engine {
         let runs = |id: &GroupId| self.window.running.binary_search(id).is_ok();
         let rota = &self.study.rota;
         let claims = rota.iter().copied().filter(|id| !runs(id));
+        let claims = claims.chain(self.policies.draw.benched.iter().copied());
         let claims = claims.filter(|id| !self.spoiled || self.plan.paused.contains(id));
-        let ruling = arbiter::rule(self.now, &self.known, self.enabled, claims);
+        let ruling = arbiter::rule(self.now, &self.known, self.enabled, self.window.world, claims);
         self.spoiled |= ruling.overruled;
+        (self.window.world, self.plan.isolated) = (ruling.world, ruling.isolated);
         for (id, group) in &mut self.known.groups {
             group.set_paused(self.now, ruling.paused.contains(id));
         }

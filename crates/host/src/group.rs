@@ -36,6 +36,7 @@ pub(crate) struct Group {
     pub threads: Vec<i32>,
     pub stops: Stops,
     pub limits: Limits,
+    pub cookies: crate::knobs::Knobs,
     moved: Option<(Move, Vec<Change>)>,
     /// Each thread's time run and time waited.
     times: HashMap<i32, (Duration, Duration)>,
@@ -60,6 +61,7 @@ impl Group {
             threads: Vec::new(),
             stops: Stops::default(),
             limits: Limits::default(),
+            cookies: Default::default(),
             moved: None,
             times: HashMap::new(),
             looked_at: now,
@@ -193,6 +195,7 @@ impl Group {
         if let Err(error) = self.resume(procs, log).and(self.place(procs, log, None)) {
             tracing::warn!("while letting {} go: {error}", self.name);
         }
+        self.cookies.undo(procs, log, |_| true);
         self.freezers.iter().for_each(|freezer| freezer.release(log));
     }
 

@@ -14,7 +14,7 @@ use rustix::event::{Timespec, epoll};
 use crate::admission::descriptor_hint;
 use crate::foreign::Writes;
 use crate::forks::Forks;
-use crate::gang::Gang;
+use crate::gang::{Gang, Seat};
 use crate::group::Group;
 use crate::limits::Limit;
 use crate::process::Process;
@@ -41,6 +41,7 @@ pub struct Host {
     pub(crate) gang: Weak<Gang>,
     pub(crate) lease: Duration,
     pub(crate) commons: Commons,
+    pub(crate) isolation: crate::isolation::Isolation,
     /// When this process began, which with its PID names what it makes.
     pub(crate) started: u64,
     /// An epoll set of the pidfds whose exit may end a group.
@@ -71,6 +72,7 @@ impl Host {
         Ok(Self {
             log: UndoLog::create(&procs, lock)?,
             exits: exits.map_err(|error| UndoError::Io("epoll".into(), error.into()))?,
+            isolation: Default::default(),
             commons: Commons::new(Path::new("/sys")),
             started: procs.stat(std::process::id() as i32).map_or(0, |stat| stat.starttime),
             procs,
@@ -199,7 +201,8 @@ impl Host {
 
     /// Whether a pause is holding. `None` if there is none, or it is too young to tell.
     pub fn confirm(&mut self, id: GroupId) -> Option<bool> {
-        self.groups.get_mut(&id)?.confirm(&self.procs, &mut self.log)
+        let held = self.groups.get_mut(&id)?.confirm(&self.procs, &mut self.log);
+        if self.isolation.late.contains(&id) { Some(false) } else { held }
     }
 
     /// A group's live processes, ascending.
@@ -258,40 +261,67 @@ impl Host {
     /// cannot be paused, and why; those are left running.
     pub fn apply(&mut self, plan: &Plan) -> Vec<(GroupId, String)> {
         self.vacate(plan);
-        self.share_out(plan);
-        let (procs, log, faults) = (&self.procs, &mut self.log, &mut self.faults);
+        // Setting limits takes time, in which CPUs would be idle once the pauses have begun.
+        let handover = self.is_handover(plan);
+        if !handover {
+            self.share_out(plan);
+        }
         // Pauses go first, so that two slots never overlap.
-        for (id, group) in &mut self.groups {
-            if plan.paused.contains(id)
-                && group.paused_at.is_none()
-                && let Err(error) = group.pause(procs, log)
-            {
-                faults.push((*id, error.to_string()));
+        self.pause(plan);
+        if !plan.isolated.is_empty() || handover {
+            self.switch_gang();
+        }
+        let clear = self.see_off(plan);
+        if clear {
+            self.sanitise(plan);
+            if handover {
+                self.share_out(plan);
             }
         }
-        if let Some(gang) = self.gang.upgrade() {
-            let seats =
-                || self.groups.iter().filter_map(|(id, g)| Some((id, g.stops.seat.as_ref()?)));
-            seats()
-                .filter(|(id, _)| !plan.paused.contains(id))
-                .for_each(|(_, seat)| seat.unpause());
-            if let Err(error) = gang.switch() {
-                faults.extend(seats().map(|(id, _)| (*id, format!("the shim failed: {error}"))));
-            }
-        }
+        self.resume(|id| clear && !plan.paused.contains(id));
         for (id, group) in &mut self.groups {
-            let runs = !plan.paused.contains(id) || faults.iter().any(|(faulty, _)| faulty == id);
-            if runs
-                && group.paused_at.is_some()
-                && let Err(error) = group.resume(procs, log)
-            {
-                faults.push((*id, error.to_string()));
-            }
-            if let Err(error) = group.place(procs, log, plan.moves.get(id)) {
+            if let Err(error) = group.place(&self.procs, &mut self.log, plan.moves.get(id)) {
                 tracing::warn!("cannot move {} to other CPUs: {error}", group.name);
             }
         }
-        std::mem::take(faults)
+        std::mem::take(&mut self.faults)
+    }
+
+    fn pause(&mut self, plan: &Plan) {
+        let (procs, log) = (&self.procs, &mut self.log);
+        for (id, group) in self.groups.iter_mut().filter(|(id, _)| plan.paused.contains(id)) {
+            // For trust's sake not even an idle parent is left running.
+            let strict = plan.isolated.contains(id);
+            let again = strict && !group.stops.stop_supervisors && !group.family.members.is_empty();
+            group.stops.stop_supervisors |= strict;
+            let resumed = (again && group.paused_at.is_some()).then(|| group.resume(procs, log));
+            let paused = group.paused_at.is_none().then(|| group.pause(procs, log));
+            if let Some(error) = [resumed, paused].into_iter().flatten().find_map(Result::err) {
+                self.faults.push((*id, error.to_string()));
+            }
+        }
+    }
+
+    fn switch_gang(&mut self) {
+        if let Some(Err(error)) = self.gang.upgrade().map(|gang| gang.switch()) {
+            let seated = self.groups.iter().filter(|(_, group)| group.stops.seat.is_some());
+            self.faults.extend(seated.map(|(id, _)| (*id, format!("the shim failed: {error}"))));
+        }
+    }
+
+    /// Resumes the groups that pass `runs`, and those that could not be paused.
+    fn resume(&mut self, runs: impl Fn(&GroupId) -> bool) {
+        let running = self.groups.iter().filter(|(id, _)| runs(id));
+        running.flat_map(|(_, group)| &group.stops.seat).for_each(Seat::unpause);
+        self.switch_gang();
+        for (id, group) in &mut self.groups {
+            if (runs(id) || self.faults.iter().any(|(faulty, _)| faulty == id))
+                && group.paused_at.is_some()
+                && let Err(error) = group.resume(&self.procs, &mut self.log)
+            {
+                self.faults.push((*id, error.to_string()));
+            }
+        }
     }
 
     /// The groups that have lost a process since this descriptor became readable.

@@ -12,7 +12,7 @@ use crate::knobs::Knobs;
 use crate::limits::{Limit, Members, Tools};
 use crate::resctrl::Resctrl;
 use crate::workers::{Client, Workers};
-use crate::{Host, cgroups, topology};
+use crate::{Host, cgroups, cookies, topology};
 
 /// How often limits are read back, and newcomers put under them.
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
@@ -27,6 +27,8 @@ pub(crate) struct Commons {
     pub ways: BTreeMap<GroupId, u64>,
     ways_fault: Option<String>,
     checked: Instant,
+    /// Processes have been registered since the last plan.
+    newcomers: bool,
     workers: Workers,
     /// Counts forks, and follows no group's membership.
     counter: Option<std::io::Result<Forks>>,
@@ -42,6 +44,7 @@ impl Commons {
             ways: BTreeMap::new(),
             ways_fault: None,
             checked: Instant::now(),
+            newcomers: false,
             workers: Workers::default(),
             counter: None,
             seen: BTreeSet::new(),
@@ -114,7 +117,7 @@ impl Host {
     }
 
     pub(crate) fn share_out(&mut self, plan: &Plan) {
-        let recheck = self.commons.checked.elapsed() >= RECHECK_EVERY;
+        let recheck = self.commons.newcomers || self.commons.checked.elapsed() >= RECHECK_EVERY;
         if recheck {
             self.commons.checked = Instant::now();
         }
@@ -129,6 +132,23 @@ impl Host {
                 recheck,
             );
         }
+        for (id, group) in &mut self.groups {
+            let (secret, has) = (
+                plan.shares.get(id).is_some_and(|share| share.secret),
+                !group.cookies.changes().is_empty(),
+            );
+            if !secret {
+                group.cookies.undo(&self.procs, &mut self.log, |_| true);
+            } else if (!has || self.commons.newcomers) && cookies::core_scheduling().is_ok() {
+                let pids = group.all_pids();
+                if let Err(error) =
+                    cookies::give(&self.procs, &mut self.log, &mut group.cookies, &pids)
+                {
+                    tracing::warn!("{} gets no core-scheduling cookie: {error}", group.name);
+                }
+            }
+        }
+        self.commons.newcomers = false;
         if plan.shares.is_empty() {
             self.commons.controllers.undo(&self.procs, &mut self.log, |_| true);
         }
@@ -155,8 +175,7 @@ impl Host {
     /// Has the next [`Self::apply`] put newcomers under their groups' limits, and the next
     /// [`Self::read_offload`] look for workers.
     pub(crate) fn doubt_limits(&mut self) {
-        self.commons.checked =
-            Instant::now().checked_sub(RECHECK_EVERY).unwrap_or(self.commons.checked);
+        self.commons.newcomers = true;
         self.commons.workers.searched = None;
     }
 

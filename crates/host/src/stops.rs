@@ -29,7 +29,7 @@ pub(crate) struct Stops {
     /// Parents known not to stop when a child does.
     calm: Vec<Identity>,
     /// Leaving a supervisor running has failed once, so every member is stopped.
-    stop_supervisors: bool,
+    pub stop_supervisors: bool,
     /// With a seat, the shim sends the signals.
     pub seat: Option<Seat>,
     /// It sent those of the present pause.
@@ -141,6 +141,27 @@ impl Stops {
             family.members[&pid].process.signal(Signal::STOP).map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot signal process {pid}: {error}"))
             })?;
+        }
+        Ok(())
+    }
+
+    /// Stops the members that were born since the pause began. The shim does that by itself.
+    pub fn catch_up(
+        &mut self,
+        procs: &Procs,
+        family: &Family,
+        log: &mut UndoLog,
+    ) -> io::Result<()> {
+        for member in family.members.values().filter(|member| !member.keeper && !self.by_shim) {
+            let change = Change::Stop(member.identity);
+            let runs = |status: Status| !status.is_stopped() && status.state != 'Z';
+            if !self.changes.contains(&change)
+                && procs.status(member.identity.pid).is_some_and(runs)
+            {
+                log.record(std::slice::from_ref(&change))?;
+                self.changes.push(change);
+                member.process.signal(Signal::STOP)?;
+            }
         }
         Ok(())
     }

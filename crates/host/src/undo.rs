@@ -49,6 +49,8 @@ pub(crate) enum Change {
     Masks(Masks),
     /// We made this resctrl group.
     Class(PathBuf),
+    /// We gave this process and its descendants a core-scheduling cookie.
+    Cookie(Identity),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -270,6 +272,7 @@ pub(crate) fn undo_setting(procs: &Procs, change: &Change) -> io::Result<bool> {
         Change::Pen(dir) => freezer::dissolve(dir),
         Change::Masks(masks) => masks.put_back(procs),
         Change::Class(dir) => knobs::remove_class(dir),
+        Change::Cookie(who) => crate::cookies::take_back(procs, *who),
         _ => Ok(false),
     }
 }

@@ -142,6 +142,10 @@ impl Description {
 }
 
 impl Pmu {
+    pub fn raw(&self, config: u64) -> Code {
+        Code { pmu: self.number, config: [config, 0, 0] }
+    }
+
     pub fn lists(&self, event: &str) -> bool {
         self.files.contains_key(&format!("events/{event}"))
     }

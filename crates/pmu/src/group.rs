@@ -16,6 +16,7 @@ pub(crate) const CPU_CLOCK: Code = software(0);
 pub(crate) const TASK_CLOCK: Code = software(1);
 pub(crate) const PAGE_FAULTS: Code = software(2);
 pub(crate) const CONTEXT_SWITCHES: Code = software(3);
+pub(crate) const DUMMY: Code = software(9);
 
 const READ_ATTEMPTS: u32 = 50;
 

@@ -2,6 +2,7 @@
 //! analysis of the counts, and RAPL energy. It changes nothing.
 #![forbid(unsafe_code)]
 
+mod caches;
 mod counters;
 mod description;
 mod energy;
@@ -13,8 +14,10 @@ mod sampler;
 mod selftest;
 mod stores;
 mod stream;
+mod switches;
 mod topdown;
 
+pub use caches::CacheWatch;
 pub use counters::{Counters, Counts};
 pub use description::Description;
 pub use energy::{Domain, Energy, EnergyError};
@@ -23,4 +26,5 @@ pub use sampler::{Sampler, SamplerError, Scope, Target};
 pub use selftest::{Verdict, self_test};
 pub use stores::{StoreEvent, Stores};
 pub use stream::Health;
+pub use switches::Switches;
 pub use topdown::{Analysis, Core, Focus, Share, from_perf_output};

@@ -37,7 +37,8 @@ const MAGIC: u8 = 0xc9;
 
 abi! {
     struct Info = cons_info {
-        version: u32, cpus: u32, tsc_khz: u32, members: u32, missed: u32, lapses: u32
+        version: u32, cpus: u32, tsc_khz: u32, members: u32, missed: u32, lapses: u32,
+        sanitised: u32
     }
     struct Member = cons_member { group: u32, pid: i32 }
     struct Members = cons_members { group: u32, count: u32, pids: u64 }
@@ -50,10 +51,12 @@ abi! {
     struct Record = cons_record { tsc: u64, base: u64, size: u32, kind: u32, group: u32, tid: i32 }
     struct Trace = cons_trace { tid: i32, source: u32, config: u64, period: u64 }
     struct Control = cons_control { tid: i32, action: u32, events: u64 }
+    struct Sanitise = cons_sanitise { cpu: u32, bytes: u32 }
 
     const VERSION: u32 = 1;
     const GROUPS: u32 = 1024;
     const MAX_PIDS: u32 = 65536;
+    const MAX_OVERWRITE: u32 = 1 << 30;
     const HEADER_BYTES: usize = 4096;
     const RECORD_IN: u32 = 1;
     const RECORD_BLOCKED: u32 = 2;
@@ -75,6 +78,7 @@ abi! {
     const RINGS: Opcode = write::<Rings>(MAGIC, 6);
     const TRACE: Opcode = write::<Trace>(MAGIC, 7);
     const CONTROL: Opcode = read_write::<Control>(MAGIC, 8);
+    const SANITISE: Opcode = write::<Sanitise>(MAGIC, 9);
 }
 
 #[cfg(test)]

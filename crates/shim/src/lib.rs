@@ -33,6 +33,8 @@ pub struct Info {
     pub missed: u32,
     /// Times that this session's lease ran out.
     pub lapses: u32,
+    /// Times that it has sanitised a CPU, in all sessions.
+    pub sanitised: u32,
 }
 
 /// A group's totals since the session began.
@@ -96,8 +98,9 @@ impl Shim {
 
     /// The module's state now.
     pub fn info(&self) -> io::Result<Info> {
-        let abi::Info { version, tsc_khz, members, missed, lapses, .. } = self.raw_info()?;
-        Ok(Info { version, tsc_khz, members, missed, lapses })
+        let abi::Info { version, tsc_khz, members, missed, lapses, sanitised, .. } =
+            self.raw_info()?;
+        Ok(Info { version, tsc_khz, members, missed, lapses, sanitised })
     }
 
     /// Adds a process, and the children that it has from now on. Add parents first.
@@ -147,6 +150,13 @@ impl Shim {
             *word.ok_or(io::ErrorKind::InvalidInput)? |= 1 << (group % 64);
         }
         self.call::<{ abi::SWITCH }, _>(request).map(drop)
+    }
+
+    /// Clears the predictor and the caches of `cpu`, to which the calling thread must be pinned, and
+    /// then overwrites so many `bytes` of cache.
+    pub fn sanitise(&self, cpu: u32, bytes: u64) -> io::Result<()> {
+        let bytes = bytes.min(abi::MAX_OVERWRITE.into()) as u32;
+        self.call::<{ abi::SANITISE }, _>(abi::Sanitise { cpu, bytes }).map(drop)
     }
 
     /// Starts recording switches and stores. `records`, for each CPU, is a power of two from 128.

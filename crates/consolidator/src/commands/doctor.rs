@@ -15,7 +15,7 @@ use crate::{proc_root, row, runtime, sys_root};
 
 #[derive(Serialize)]
 struct Check {
-    name: &'static str,
+    name: String,
     /// `active` or `unavailable`; in the self-test, `passed`, `failed` or `skipped`.
     state: &'static str,
     /// What it gives; or the reason and the remedy.
@@ -27,7 +27,8 @@ struct Checks {
     checks: Vec<Check>,
 }
 
-fn check(name: &'static str, outcome: Result<impl Display, impl Display>, without: &str) -> Check {
+fn check(name: &str, outcome: Result<impl Display, impl Display>, without: &str) -> Check {
+    let name = name.to_owned();
     match outcome {
         Ok(detail) => Check { name, state: "active", detail: detail.to_string() },
         Err(error) => Check { name, state: "unavailable", detail: format!("{error:#}. {without}") },
@@ -36,7 +37,8 @@ fn check(name: &'static str, outcome: Result<impl Display, impl Display>, withou
 
 pub fn main(format: Format) -> anyhow::Result<()> {
     let (cpus, capacity) = host::cpus(proc_root())?;
-    let cores = Core::all(&Description::read(proc_root(), sys_root()));
+    let description = Description::read(proc_root(), sys_root());
+    let cores = Core::all(&description);
     let sampler = Sampler::open(proc_root(), &cpus, Config::default().sample_period, &cores);
     let tables = cores.iter().map(Core::summary).collect::<Vec<_>>().join("; ");
     let counters = match &sampler {
@@ -62,9 +64,9 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             .map_err(|e| format!("{}: {e}", path.display()))
     };
     let dir = runtime::dir();
-    let checks = vec![
+    let mut checks = vec![
         Check {
-            name: "machine",
+            name: "machine".into(),
             state: "active",
             detail: format!("CPUs {cpus}, of which {} may be used", capacity.0),
         },
@@ -111,6 +113,17 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "Services are protected by cores and caps alone",
         ),
         check(
+            "core scheduling",
+            host::core_scheduling().map(|()| "secure groups get cookies"),
+            "With SMT, an unregistered process could share a secure group's core",
+        ),
+        check(
+            "detector",
+            pmu::CacheWatch::open(&description, &cpus, engine::Detection::default().least_window)
+                .map(|_| "its events can be counted; `calibrate` gives its thresholds"),
+            "No side channel is looked for",
+        ),
+        check(
             "process tree",
             file("children"),
             "Existing children are missed; use a kernel with CONFIG_PROC_CHILDREN",
@@ -131,7 +144,23 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "That is normal when no job is running",
         ),
     ];
+    checks.extend(mitigations());
     show(format, checks)
+}
+
+/// The kernel's own word on each flaw that this CPU has.
+fn mitigations() -> Vec<Check> {
+    let files = std::fs::read_dir(sys_root().join("devices/system/cpu/vulnerabilities"));
+    let mut files: Vec<_> = files.into_iter().flatten().flatten().collect();
+    files.sort_by_key(|file| file.file_name());
+    let each = files.iter().filter_map(|file| {
+        let state = std::fs::read_to_string(file.path()).ok()?.trim().to_owned();
+        let outcome = if state.contains("Mitigation") { Ok(&state) } else { Err(&state) };
+        let name = format!("mitigation of {}", file.file_name().display());
+        (state != "Not affected")
+            .then(|| check(&name, outcome, "See the boot options and the microcode"))
+    });
+    each.collect()
 }
 
 fn show(format: Format, checks: Vec<Check>) -> anyhow::Result<()> {
@@ -148,7 +177,7 @@ pub fn self_test(format: Format) -> anyhow::Result<()> {
         format,
         verdicts
             .into_iter()
-            .map(|v| Check { name: v.name, state: v.state, detail: v.detail })
+            .map(|v| Check { name: v.name.into(), state: v.state, detail: v.detail })
             .collect(),
     )?;
     anyhow::ensure!(

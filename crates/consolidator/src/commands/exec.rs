@@ -12,22 +12,46 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use super::control;
 use crate::cli::ExecArgs;
 use crate::client::Client;
+use crate::input::bad;
 use crate::keeper::Keeper;
 use crate::output::warn;
 use crate::protocol::{Registration, Request};
 use crate::signals::{RELAYED, Signals, shell_code, succumb};
 use crate::witness::Witness;
 
+/// The controls are a thread's, so one of its own sets them, and a daemon that we start has none.
+fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {
+    let start = || {
+        for mitigation in args.mitigate.iter().filter(|mitigation| !mitigation.is_needless()) {
+            mitigation.switch_on().map_err(|error| {
+                bad(format!("cannot mitigate {mitigation:?}: {error}; the kernel must be booted with its prctl mode"))
+            })?;
+        }
+        Keeper::spawn(&args.command, true)
+    };
+    match args.mitigate[..] {
+        [] => start(),
+        _ => std::thread::scope(|scope| scope.spawn(start).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+    }
+}
+
 pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registration = control::registration(&args.group)?;
-    let mut keeper = Keeper::spawn(&args.command, true)?.in_scope();
-    let mut client = control::submit(Request::Register(Registration {
+    let mut keeper = spawn(args)?.in_scope();
+    let secure = registration.secure.is_some_and(|level| level != engine::Secure::Off);
+    let registered = control::submit(Request::Register(Registration {
         pids: vec![keeper.pid()],
         keepers: true,
         ..registration
-    }))
-    .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
-    .ok();
+    }));
+    let mut client = match registered {
+        // To run it anyway would put it beside those that it must be kept from.
+        Err(error) if secure => return Err(error),
+        other => other
+            .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
+            .ok(),
+    };
     let dir = client.as_ref().map(|client| client.dir.clone());
     let signals = Signals::catch(&RELAYED)?;
     let mut witness = Witness::spawn().ok();

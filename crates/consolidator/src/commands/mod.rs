@@ -1,5 +1,6 @@
 //! The commands, other than `run` and `daemon`.
 
+pub mod calibrate;
 pub mod control;
 pub mod demo;
 pub mod doctor;

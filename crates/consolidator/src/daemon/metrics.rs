@@ -96,6 +96,8 @@ fn groups(page: &Page, groups: &[GroupReport]) -> prometheus::Result<()> {
     each("group_slo_stale", "1 if its latency cannot be read.", |g| {
         Some(g.status.protected.slo.as_ref()?.stale.into())
     })?;
+    each("group_suspect", "1 while the detector suspects it.", |g| Some(g.suspect.into()))?;
+    each("group_alerts_total", "Times that it came under suspicion.", |g| Some(g.alerts as f64))?;
     each("group_unpausable", "1 if pausing it has lately failed.", |g| {
         Some(g.status.unpausable.into())
     })
@@ -124,6 +126,31 @@ fn schedule(page: &Page, report: &Report) -> prometheus::Result<()> {
         "1 if the last reload was refused.",
         f64::from(report.config_refused),
     )?;
+    page.one(
+        "isolation_lost",
+        "1 if the last daemon ended while it kept groups apart.",
+        f64::from(report.isolation_lost),
+    )?;
+    let worst = report.exposure.as_ref().and_then(|exposure| exposure.worst.as_ref());
+    page.one(
+        "worst_exposure_ratio",
+        "The most of its run time that any group spent beside another.",
+        worst.map(|pair| pair.share),
+    )?;
+    page.one(
+        "detector_up",
+        "1 if the detector has counts to read.",
+        report.detector.as_ref().map(|state| f64::from(state != "unavailable")),
+    )?;
+    if let Some(done) = &report.handovers {
+        page.one(
+            "late_handovers_total",
+            "Times that a tenant was slow to leave the CPUs.",
+            done.late as f64,
+        )?;
+        page.one("sanitised_total", "Hand-overs that the shim sanitised.", done.sanitised as f64)?;
+        page.one("sanitising_seconds_total", "The time that took.", done.sanitising_s)?;
+    }
     page.one("guardian_up", "1 if there is a guardian.", f64::from(report.guardian_pid.is_some()))
 }
 

@@ -1,7 +1,9 @@
 //! The daemon's life: start-up, the one loop that owns all state, and shutdown.
 
 mod access;
+mod detection;
 mod exporter;
+mod exposure;
 mod instruments;
 mod metrics;
 mod monitor;
@@ -17,6 +19,7 @@ mod slo;
 mod socket;
 mod state;
 mod store;
+mod trust;
 
 use std::os::fd::AsFd;
 use std::path::Path;

@@ -1,7 +1,8 @@
 //! The daemon's part in the policies: it admits what they can serve, and brings them their readings.
 
-use engine::{Event, GroupId, GroupSpec, Sample, Signal};
+use engine::{Event, GroupId, GroupSpec, Sample, Shuffle, Signal};
 
+use super::detection::Watch;
 use super::slo::Listener;
 use super::state::Daemon;
 use crate::input::bad;
@@ -20,7 +21,8 @@ pub fn permit(options: &Options, user: Option<u32>) -> anyhow::Result<()> {
 impl Daemon {
     /// Refuses what the policies could not give this group.
     pub fn admit(&mut self, id: GroupId, spec: &GroupSpec) -> anyhow::Result<()> {
-        if spec.cpus.is_some() {
+        super::trust::check_means(spec)?;
+        if spec.cpus.is_some() || spec.secure == engine::Secure::Full {
             self.follow_machine(true);
         }
         self.engine.admit(id, spec).map_err(bad)
@@ -34,6 +36,8 @@ impl Daemon {
         if let Some(topology) = topology.filter(|topology| *topology != self.topology) {
             self.topology = topology.clone();
             self.step(Event::Topology(topology));
+            self.renew_survey();
+            self.watch = Watch::open(&self.config.detector, &self.instruments.machine.cpus);
         }
     }
 
@@ -71,6 +75,16 @@ impl Daemon {
         if specs().any(|spec| spec.slo.is_some()) {
             self.host.read_bandwidth(sample);
         }
+        if self.config.protect.shuffle == Shuffle::On {
+            let mut bytes = [0; 8];
+            let drawn = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::NONBLOCK);
+            sample.entropy = (drawn == Ok(bytes.len())).then(|| u64::from_ne_bytes(bytes));
+        }
+        let now = self.host.handovers();
+        let (count, seconds) =
+            std::mem::replace(&mut self.sanitised, (now.sanitised, now.sanitising_s));
+        let each = (now.sanitising_s - seconds) / (now.sanitised - count) as f64;
+        sample.sanitising = std::time::Duration::try_from_secs_f64(each).ok();
         self.host.read_forks(self.config.protect.placement.then_some(sample));
     }
 

@@ -38,6 +38,10 @@ pub struct Registered {
     /// The latest warning about a rule's match, kept for `status`.
     pub warning: Option<String>,
     pub pauses: Pauses,
+    pub suspect: bool,
+    /// It is a suspect, and the engine has been told to treat it as one.
+    pub penalised: bool,
+    pub alerts: u64,
 }
 
 impl Registered {
@@ -132,6 +136,7 @@ impl Daemon {
     pub fn announce(&mut self, id: GroupId) {
         self.step(Event::Arrive(id, self.groups[&id].spec.clone()));
         self.listen_to(id);
+        self.mark_isolation();
     }
 
     /// Enrols processes that were named by PID.
@@ -192,6 +197,7 @@ impl Daemon {
             tracing::info!("{} has left", group.spec.name);
             self.host.release(id);
             self.step(Event::Leave(id));
+            self.mark_isolation();
         }
     }
 

@@ -53,6 +53,15 @@ impl Daemon {
         if self.config.scheduler != old.scheduler {
             self.step(Event::Settings(self.config.scheduler.clone().into()));
         }
+        if self.config.protect.shuffle != old.protect.shuffle {
+            self.renew_survey();
+        }
+        if self.config.detector != old.detector {
+            self.watch = super::detection::Watch::open(
+                &self.config.detector,
+                &self.instruments.machine.cpus,
+            );
+        }
         if self.config.protect != old.protect {
             self.step(Event::Protection(self.config.protect.clone().into()));
             self.groups

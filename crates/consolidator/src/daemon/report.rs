@@ -63,6 +63,7 @@ impl Daemon {
             notes.extend(causes.map(|(_, cause)| format!("rule {}: {cause}", standing.rule.name)));
         }
         if user.is_none() {
+            notes.extend(self.trust_notes());
             let unserved = self.config.metrics.address().filter(|_| self.exporter.is_none());
             notes.extend(unserved.map(|address| format!("cannot serve metrics on {address} yet")));
             let refused = self.refused_config.iter();
@@ -82,6 +83,8 @@ impl Daemon {
             GroupReport {
                 switches,
                 preemptions,
+                suspect: self.groups[&status.id].suspect,
+                alerts: self.groups[&status.id].alerts,
                 process: pids.first().and_then(|&pid| self.host.process_name(pid)),
                 pids,
                 gate: self.host.gate(status.id).to_owned(),
@@ -115,6 +118,14 @@ impl Daemon {
             max_pause_s: self.config.scheduler.max_pause.as_secs_f64(),
             restore_failures: self.host.restore_failures(),
             config_refused: self.refused_config.is_some(),
+            isolation_lost: self.lost_isolation.is_some(),
+            handovers: user.is_none().then(|| self.host.handovers().clone()),
+            exposure: user.is_none().then(|| self.exposure()).flatten(),
+            detector: self
+                .watch
+                .as_ref()
+                .filter(|_| user.is_none())
+                .map(|watch| watch.state().into()),
         }
     }
 }

@@ -100,6 +100,7 @@ impl Daemon {
 
     fn enable(&mut self, enabled: bool) -> anyhow::Result<()> {
         self.step(Event::Enable(enabled));
+        self.lost_isolation.take_if(|_| enabled);
         self.save_rules().map_err(|error| error.context("that is done, but only until a restart"))
     }
 

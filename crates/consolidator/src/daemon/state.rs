@@ -30,6 +30,8 @@ use crate::{proc_root, sys_root};
 const GUARDIAN_RETRY: Duration = Duration::from_secs(1);
 /// The shim waits this much longer than the guardian, which can also undo everything else.
 const LEASE_MARGIN: Duration = Duration::from_millis(200);
+/// What any request or chore may take: a registration waits up to 4 s for Docker.
+const LONGEST_WORK: Duration = Duration::from_secs(5);
 const REMEMBERED_SWITCHES: usize = 1000;
 /// Pauses that have held once are checked again in measured windows, about this many in each.
 const MOST_RECHECKS: usize = 16;
@@ -61,7 +63,15 @@ pub struct Daemon {
     pub has_had_work: bool,
     pub ending: bool,
     pub lateness: VecDeque<Duration>,
-    dir: PathBuf,
+    pub watch: Option<super::detection::Watch>,
+    /// Or why there can be none.
+    pub survey: Option<Result<super::exposure::Survey, String>>,
+    /// The hand-overs that the engine has been told of, and their seconds.
+    pub sanitised: (u64, f64),
+    /// What the mark of isolation says, if that is known.
+    pub marked: Option<String>,
+    pub lost_isolation: Option<String>,
+    pub dir: PathBuf,
     epoch: Instant,
     next_guardian: Instant,
     recorder: Option<Recorder>,
@@ -127,6 +137,11 @@ impl Daemon {
             refused_config: None,
             admin_gid,
             lateness: VecDeque::new(),
+            watch: None,
+            survey: None,
+            sanitised: (0, 0.0),
+            marked: None,
+            lost_isolation: crate::runtime::lost_isolation(dir),
             dir: dir.into(),
             epoch: Instant::now(),
             next_guardian: Instant::now(),
@@ -145,6 +160,7 @@ impl Daemon {
             Err(error) if managed => tracing::warn!("{error}"),
             started => self.exporter = started?,
         }
+        self.lost_isolation.iter().for_each(|loss| tracing::error!("{loss}"));
         self.follow_machine(true);
         if self.config.protect != Protection::default() {
             self.step(Event::Protection(self.config.protect.clone().into()));
@@ -179,12 +195,18 @@ impl Daemon {
         }
     }
 
-    /// Resumes every group until the next [`Self::enforce`], ahead of work that may take long.
+    /// Resumes every group until the next [`Self::enforce`], ahead of work that may take long. Those that
+    /// are paused for trust's sake stay so.
     pub fn relax(&mut self) {
         let mut plan = self.engine.plan().clone();
-        plan.paused.clear();
+        plan.paused.clone_from(&plan.isolated);
+        if !plan.paused.is_empty() && !self.beat(LONGEST_WORK) {
+            plan = Plan::default();
+        }
         self.apply(&plan);
-        self.beat(LOOSE);
+        if plan.paused.is_empty() {
+            self.beat(LOOSE);
+        }
     }
 
     /// Applies the plan. Nothing is paused unless a guardian has taken the heartbeat.
@@ -259,6 +281,8 @@ impl Daemon {
         }
         self.host.untangle();
         self.apply_rules();
+        self.mark_isolation();
+        self.detect();
         self.enforce();
     }
 
@@ -290,6 +314,7 @@ impl Daemon {
             self.lateness.push_front(due.elapsed());
         }
         self.waiting.clone_from(&self.paused);
+        self.read_switches();
         let measure = self.engine.plan().measure;
         let running = self.groups.keys().filter(|id| measure && !self.paused.contains(id));
         let sampled: Vec<GroupId> = running.copied().collect();
@@ -300,8 +325,11 @@ impl Daemon {
     fn sample(&mut self) -> Sample {
         let (plan, mut sample) = (self.engine.plan(), Sample::default());
         sample.window = plan.window;
-        let plain = self.waiting.is_empty();
+        let plain = self.waiting.is_subset(&plan.isolated);
         let closely = match self.engine.phase() {
+            // No other window would show how much each group wants.
+            _ if self.config.protect.shuffle == engine::Shuffle::On => true,
+            _ if plain && !plan.isolated.is_empty() => true,
             Phase::Enforcing => false,
             Phase::Evaluating => true,
             _ => plain || self.instruments.follows_threads(),

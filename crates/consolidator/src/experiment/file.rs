@@ -13,6 +13,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
 use crate::input::{BadKey, bad, read_toml};
+pub use crate::mitigation::Mitigation;
 
 const VERSION: u32 = 1;
 pub const MOST_WORKLOADS: usize = 64;
@@ -232,13 +233,6 @@ pub enum Method {
     Serial,
     Turns,
     Partitions,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Mitigation {
-    StoreBypass,
-    IndirectBranch,
 }
 
 impl Strategy {

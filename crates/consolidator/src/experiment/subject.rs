@@ -17,9 +17,7 @@ use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use procfs::WithCurrentSystemInfo;
 use regex_lite::Regex;
-use rustix::process::{
-    Resource, Rlimit, SpeculationFeature, SpeculationFeatureControl, control_speculative_feature,
-};
+use rustix::process::{Resource, Rlimit};
 
 use super::file::{Mitigation, Throughput, Workload};
 use super::results::Job;
@@ -141,14 +139,7 @@ impl Subject {
                 Resource::Fsize,
                 Rlimit { current: largest, maximum: largest },
             )?;
-            for mitigation in &mitigate {
-                let feature = match mitigation {
-                    Mitigation::StoreBypass => SpeculationFeature::SpeculativeStoreBypass,
-                    Mitigation::IndirectBranch => SpeculationFeature::IndirectBranchSpeculation,
-                };
-                control_speculative_feature(feature, SpeculationFeatureControl::DISABLE)?;
-            }
-            Ok(())
+            Ok(mitigate.iter().try_for_each(|mitigation| mitigation.switch_on())?)
         };
         // SAFETY: between fork and exec this only makes system calls.
         unsafe { command.pre_exec(confine) };

@@ -4,6 +4,7 @@
 mod offload;
 mod placement;
 mod settings;
+pub(crate) mod shuffle;
 mod slo;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,11 +13,12 @@ use std::time::Duration;
 use crate::allocator::{Allotment, COMMON_WAYS, Claim, Stock, Want};
 use crate::knowledge::Knowledge;
 use crate::topology::Topology;
-use crate::{Class, Cpus, GroupId, GroupSpec, Machine, Sample};
+use crate::{Class, Cpus, GroupId, GroupSpec, Machine, Sample, Secure, trust};
 use offload::Account;
 pub(crate) use offload::LEAST_CAP;
 use placement::Placement;
-pub use settings::Protection;
+pub use settings::{Protection, Shuffle};
+use shuffle::Draw;
 pub(crate) use slo::Controller;
 use slo::Ladder;
 pub use slo::Signal;
@@ -30,6 +32,9 @@ pub(crate) struct Policies {
     pub allotment: Allotment,
     pub controllers: BTreeMap<GroupId, Controller>,
     pub accounts: BTreeMap<GroupId, Account>,
+    pub draw: Draw,
+    /// What a hand-over from a secret group has lately cost.
+    pub sanitising: Duration,
     placement: Placement,
     bandwidth: Option<f64>,
     /// Those that the allotment answers. `None` if something else has changed.
@@ -50,6 +55,8 @@ impl Policies {
             controllers: BTreeMap::new(),
             accounts: BTreeMap::new(),
             placement: Placement::default(),
+            draw: Draw::default(),
+            sanitising: Duration::ZERO,
             bandwidth: None,
             claims: None,
         }
@@ -75,6 +82,9 @@ impl Policies {
         for (id, _) in self.accounts.extract_if(.., |id, _| !known.groups.contains_key(id)) {
             self.placement.forget(id);
         }
+        if self.settings.shuffle != Shuffle::On {
+            self.draw = Draw::default();
+        }
         if !self.settings.placement {
             self.placement = Placement::default();
         }
@@ -88,6 +98,10 @@ impl Policies {
         sample: &Sample,
     ) {
         self.bandwidth = sample.bandwidth;
+        if let Some(cost) = sample.sanitising {
+            // It follows a rise at once and a fall slowly, to stay under its limit.
+            self.sanitising = cost.max((self.sanitising * 3 + cost) / 4);
+        }
         let charges = offload::charges(sample);
         for (id, group) in &known.groups {
             let own = sample.groups.get(id).map_or(0.0, |reading| reading.cpu.as_secs_f64());
@@ -124,11 +138,19 @@ impl Policies {
     fn needs(&self, group: GroupId, spec: &GroupSpec) -> Vec<Claim> {
         let reserve =
             |cpus| Claim { want: Want::Reserve(cpus), group, reason: "it has reserved cores" };
-        spec.cpus.map(reserve).into_iter().collect()
+        let splits = spec.secure == Secure::Full && self.topology.ways.is_some();
+        let mut needs: Vec<Claim> =
+            spec.cpus.or(splits.then_some(1)).map(reserve).into_iter().collect();
+        // Its part of the cache is as its part of the CPUs.
+        let part = self.topology.ways.unwrap_or_default().count * spec.cpus.unwrap_or(1);
+        let want = Want::NeedWays((part / self.machine.cpus.len().max(1) as u32).max(COMMON_WAYS));
+        needs.extend(splits.then_some(Claim { want, group, reason: "it is secure" }));
+        needs
     }
 
     /// Says what is missing, if `spec` cannot be served beside the other groups.
     pub fn admit(&self, known: &Knowledge, id: GroupId, spec: &GroupSpec) -> Result<(), String> {
+        trust::admit(known, id, spec, self.topology.ways.is_some())?;
         let others = known.groups.iter().filter(|(other, _)| **other != id);
         let mut claims: BTreeSet<Claim> =
             others.flat_map(|(id, g)| self.needs(*id, &g.spec)).collect();
@@ -205,7 +227,20 @@ impl Policies {
             claim(*id, Want::Pen, "it is forking wildly");
             claim(*id, Want::Ways(1), "it is forking wildly");
         }
-        if self.settings.placement {
+        for (id, group) in &known.groups {
+            if group.spec.secure != Secure::Off {
+                claim(*id, Want::Secret, "it is secure");
+            }
+            for want in
+                [Want::Pen, Want::Ways(1), Want::Secret].into_iter().filter(|_| group.penalised)
+            {
+                claim(*id, want, "it is a suspect");
+            }
+        }
+        for (id, cpus) in &self.draw.places {
+            claim(*id, Want::Within(cpus.clone()), "it is shuffled");
+        }
+        if self.settings.placement && self.draw.places.is_empty() {
             let cores = self.topology.whole_cores(&self.allotment.pool);
             let wants = |id| known.groups.get(&id).map_or(0.0, |group| group.cpus().0);
             for (id, cpus) in self.placement.homes(&cores, wants) {
@@ -225,6 +260,13 @@ impl Policies {
         let allotment = self.stock().allot(known.groups.keys().copied(), &claims, &self.allotment);
         (self.claims, self.allotment) = (Some(claims), allotment);
         true
+    }
+
+    /// Whether a group has all the cores and cache ways that it needs to itself.
+    pub fn has_room(&self, id: GroupId) -> bool {
+        let share =
+            self.allotment.shares.get(&id).filter(|_| !self.allotment.short.contains_key(&id));
+        share.is_some_and(|share| share.own_cpus.is_some() && share.ways.is_some())
     }
 
     /// The machine that is left to the rota.

@@ -7,6 +7,19 @@ use serde::{Deserialize, Serialize};
 use crate::SettingError;
 use crate::settings::within;
 
+/// Whether who runs beside whom is measured, and randomised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// Neither.
+    Off,
+    /// It is only measured.
+    Measure,
+    /// Slots and places are drawn at random, instead of being searched for.
+    On,
+}
+
 /// The `[protect]` table of the config. `configs/consolidator.toml` explains each key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -14,6 +27,7 @@ use crate::settings::within;
 #[non_exhaustive]
 pub struct Protection {
     pub system_cpus: u32,
+    pub shuffle: Shuffle,
     pub accounting: bool,
     pub placement: bool,
     pub antagonism: f64,
@@ -40,6 +54,7 @@ impl Default for Protection {
     fn default() -> Self {
         Self {
             system_cpus: 1,
+            shuffle: Shuffle::Off,
             accounting: false,
             placement: false,
             antagonism: 1.15,

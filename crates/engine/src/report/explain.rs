@@ -79,10 +79,7 @@ impl View<'_> {
             trials[1..].sort_by(|a: &Trial, b| b.score.total_cmp(&a.score));
         }
         let exempt = self.groups().filter_map(|(_, group)| {
-            Some((
-                group.spec.name.clone(),
-                group.exemption(self.engine.now, &known.settings)?.to_owned(),
-            ))
+            Some((group.spec.name.clone(), self.exemption(group)?.to_owned()))
         });
         Explanation {
             reason: self.reason(),

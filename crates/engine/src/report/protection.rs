@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::View;
 use crate::policy::Controller;
-use crate::{Class, Cpus, GroupId, Share};
+use crate::{Class, Cpus, GroupId, Secure, Share, trust};
 
 /// How a service stands against its target.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,10 @@ pub struct SloStatus {
 pub struct Protected {
     /// Its class.
     pub class: Class,
+    /// How far it is kept from other tenants.
+    pub secure: Secure,
+    /// The tenant that it was registered under.
+    pub tenant: Option<String>,
     /// What it is held to. `None` if to nothing.
     pub share: Option<Share>,
     /// `None` if it has no target.
@@ -65,6 +69,8 @@ impl View<'_> {
         });
         Protected {
             class: spec.class,
+            secure: spec.secure,
+            tenant: spec.tenant.clone(),
             share: policies.allotment.shares.get(&id).cloned(),
             slo,
             cpu_cap: spec.cpu_cap,
@@ -74,12 +80,53 @@ impl View<'_> {
         }
     }
 
-    pub(super) fn protection_notes(&self) -> impl Iterator<Item = String> {
-        self.engine.policies.allotment.short.iter().filter_map(|(id, what)| {
-            Some(format!(
-                "{} has fewer {what} than it asked for: the machine has shrunk",
-                self.name(id)?
-            ))
-        })
+    pub(super) fn protection_notes(&self) -> Vec<String> {
+        let (known, now) = (&self.engine.known, self.engine.now);
+        let mut notes: Vec<String> = self
+            .engine
+            .policies
+            .allotment
+            .short
+            .iter()
+            .filter_map(|(id, what)| {
+                Some(format!(
+                    "{} has fewer {what} than it asked for: the machine has shrunk",
+                    self.name(id)?
+                ))
+            })
+            .collect();
+        let is_secure =
+            |(_, group): &(&GroupId, &crate::group::Group)| group.spec.secure != Secure::Off;
+        for (_, secure) in self.groups().filter(is_secure) {
+            let name = &secure.spec.name;
+            if !self.engine.enabled || known.settings.dry_run {
+                notes.push(format!("{name} is not isolated: the daemon is off, or on a dry run"));
+            }
+            let strangers = known.groups.iter().filter(|(_, other)| other.world != secure.world);
+            for (id, other) in strangers.filter(|_| secure.world.is_some()) {
+                let who = self.name(id).unwrap_or("another user's group".into());
+                let cause = other.escape(now).or(secure.escape(now));
+                notes.extend(
+                    cause.map(|cause| format!("{name} is not isolated from {who}: {cause}")),
+                );
+            }
+        }
+        notes
+    }
+
+    /// Adds the turns of the tenants that run alone to the slots of the commons, and their lengths.
+    pub(super) fn add_worlds(&self, slots: &mut Vec<Vec<GroupId>>, lengths: &mut Vec<f64>) {
+        let known = &self.engine.known;
+        let mut worlds = trust::worlds(known);
+        match worlds.remove(&None) {
+            Some(commons) if slots.len() == 1 => {
+                lengths[0] = trust::turn(known, &commons).as_secs_f64()
+            }
+            None if !worlds.is_empty() => (*slots, *lengths) = Default::default(),
+            _ => {}
+        }
+        slots.iter_mut().for_each(|slot| slot.retain(|id| known.groups[id].world.is_none()));
+        lengths.extend(worlds.values().map(|members| trust::turn(known, members).as_secs_f64()));
+        slots.extend(worlds.into_values());
     }
 }

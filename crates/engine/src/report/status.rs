@@ -143,12 +143,19 @@ fn word(meter: Meter) -> String {
 }
 
 impl Engine {
+    fn isolates(&self) -> bool {
+        self.known.groups.values().any(|group| group.world.is_some())
+    }
+
     /// What it is doing.
     pub fn phase(&self) -> Phase {
         let studying = self.study.open && self.known.settings.schedule.is_empty();
         match self.window.purpose {
             _ if !self.enabled => Phase::Off,
             _ if self.known.groups.is_empty() => Phase::Idle,
+            _ if self.study.rota.is_empty() && (self.isolates() || self.shuffles()) => {
+                Phase::Enforcing
+            }
             _ if self.study.rota.is_empty() => Phase::Observing,
             Purpose::Evaluate => Phase::Evaluating,
             _ if studying || self.survey > 0 => Phase::Trying,
@@ -167,10 +174,11 @@ impl View<'_> {
             slot.extend(known.groups.keys().filter(|id| study.rota.binary_search(id).is_err()));
             slot.sort();
         }
-        let lengths: Vec<f64> = match slots.len() {
+        let mut lengths: Vec<f64> = match slots.len() {
             0 | 1 => vec![1.0; slots.len()],
             _ => cycle::lengths(known, study).iter().map(|length| length.as_secs_f64()).collect(),
         };
+        self.add_worlds(&mut slots, &mut lengths);
         let shares: Vec<f64> = lengths.iter().map(|l| l / lengths.iter().sum::<f64>()).collect();
         let speed = |id: &GroupId| {
             let at = study.incumbent.iter().position(|slot| slot.contains(id))?;
@@ -200,6 +208,14 @@ impl View<'_> {
         }
     }
 
+    /// Trust overrules most reasons not to pause a group.
+    pub(super) fn exemption<'a>(&self, group: &'a Group) -> Option<&'a str> {
+        match self.engine.isolates() {
+            true => group.escape(self.engine.now),
+            false => group.exemption(self.engine.now, &self.engine.known.settings),
+        }
+    }
+
     fn describe(&self, id: GroupId, group: &Group, speed: Option<Speed>) -> GroupStatus {
         GroupStatus {
             id,
@@ -207,9 +223,7 @@ impl View<'_> {
             user: group.spec.user,
             weight: group.spec.weight,
             paused: group.paused_since.is_some(),
-            exempt: group
-                .exemption(self.engine.now, &self.engine.known.settings)
-                .map(str::to_owned),
+            exempt: self.exemption(group).map(str::to_owned),
             unpausable: group.failure(self.engine.now).is_some(),
             meter: group.is_evaluated().then(|| word(group.meter(&self.engine.known.settings))),
             allowed_cpus: group.allowed.clone(),
@@ -242,6 +256,10 @@ impl View<'_> {
                 "plain Linux is kept: these groups contend, but this is a dry run"
             }
             Phase::Observing => "plain Linux is kept: no two groups that may be paused contend",
+            _ if self.engine.shuffles() => "slots and places are drawn at random",
+            Phase::Enforcing if self.engine.isolates() => {
+                "tenants that distrust each other take turns"
+            }
             _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
             Phase::Evaluating => "the groups contend, so each is being measured alone",
             Phase::Trying => "the groups contend, so partitions are being tried",
@@ -258,7 +276,7 @@ impl View<'_> {
 
     fn notes(&self) -> Vec<String> {
         let known = &self.engine.known;
-        let mut notes: Vec<String> = self.protection_notes().collect();
+        let mut notes = self.protection_notes();
         if known.settings.dry_run {
             notes.push(
                 "a dry run sees who waits for a CPU, but cannot know speeds, the best partition \

@@ -1,0 +1,163 @@
+//! Feeds the detector, from counters or from a file of recorded counts, and raises its alerts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+
+use engine::{CacheCounts, CpuSet, Detection, Detector, Event, GroupId};
+use pmu::{CacheWatch, Description};
+use serde::Deserialize;
+
+use super::state::Daemon;
+use crate::{proc_root, sys_root};
+
+/// Of a replayed file, this much is read at a time.
+const MOST_BYTES: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+struct Replayed {
+    pid: i32,
+    #[serde(flatten)]
+    counts: CacheCounts,
+}
+
+enum Source {
+    Counters(CacheWatch),
+    /// With the part of a line that has been read so far.
+    Replay(BufReader<File>, Vec<u8>),
+}
+
+pub struct Watch {
+    source: Result<Source, String>,
+    detector: Detector,
+    /// Why the last replayed line was passed over.
+    fault: Option<String>,
+}
+
+impl Watch {
+    /// `None` unless it is configured.
+    pub fn open(settings: &Detection, cpus: &CpuSet) -> Option<Self> {
+        settings.thresholds?;
+        let source = match &settings.replay {
+            Some(path) if !path.is_file() => {
+                Err(format!("{} is not a regular file", path.display()))
+            }
+            Some(path) => File::open(path)
+                .map(|file| Source::Replay(BufReader::new(file), Vec::new()))
+                .map_err(|error| format!("cannot read {}: {error}", path.display())),
+            None => CacheWatch::open(
+                &Description::read(proc_root(), sys_root()),
+                cpus,
+                settings.least_window,
+            )
+            .map(Source::Counters),
+        };
+        let watch = Self { source, detector: Detector::default(), fault: None };
+        watch.note().inspect(|note| tracing::warn!("{note}"));
+        Some(watch)
+    }
+
+    /// `counters`, `replay` or `unavailable`.
+    pub fn state(&self) -> &'static str {
+        match self.source {
+            Ok(Source::Counters(_)) => "counters",
+            Ok(Source::Replay(..)) => "replay",
+            Err(_) => "unavailable",
+        }
+    }
+
+    pub fn note(&self) -> Option<String> {
+        match (&self.source, &self.fault) {
+            (Err(cause), _) => Some(format!("the detector is unavailable: {cause}")),
+            (_, Some(fault)) => Some(format!("the detector passed over a replayed line: {fault}")),
+            (Ok(Source::Replay(..)), _) => {
+                Some("the detector reads replayed counts, and measures nothing".into())
+            }
+            _ => None,
+        }
+    }
+
+    fn read(&mut self, settings: &Detection) {
+        match &mut self.source {
+            Ok(Source::Counters(watch)) => {
+                watch.drain(|pid, counts| self.detector.add(pid as i32, counts, settings))
+            }
+            Ok(Source::Replay(file, line)) => {
+                let mut file = file.take(MOST_BYTES);
+                while file.read_until(b'\n', line).is_ok() && line.ends_with(b"\n") {
+                    match String::from_utf8_lossy(&std::mem::take(line))
+                        .trim_start_matches('\u{feff}')
+                        .trim()
+                    {
+                        "" => {}
+                        text => match serde_json::from_str(text) {
+                            Ok(Replayed { pid, counts }) => {
+                                self.detector.add(pid, counts, settings)
+                            }
+                            Err(error) => self.fault = Some(error.to_string()),
+                        },
+                    }
+                }
+                line.truncate(MOST_BYTES as usize);
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+impl Daemon {
+    /// The caller enforces.
+    pub fn detect(&mut self) {
+        let mut suspects: BTreeMap<GroupId, i32> = BTreeMap::new();
+        if let Some(watch) = self.watch.as_mut().filter(|watch| watch.source.is_ok()) {
+            let members: Vec<(GroupId, Vec<i32>)> =
+                self.groups.keys().map(|id| (*id, self.host.pids(*id))).collect();
+            for (_, pids) in &members {
+                let earlier: Vec<i32> = pids
+                    .iter()
+                    .copied()
+                    .filter(|pid| watch.detector.is_suspected(*pid).is_some())
+                    .collect();
+                for pid in pids.iter().filter(|pid| !earlier.contains(pid)) {
+                    let parent = procfs::process::Process::new(*pid)
+                        .and_then(|p| p.stat())
+                        .map_or(0, |stat| stat.ppid);
+                    // An orphan could be anyone's, so it starts with the worst score of its group.
+                    let known = watch.detector.is_suspected(parent).is_some();
+                    watch
+                        .detector
+                        .watch(*pid, if known { std::slice::from_ref(&parent) } else { &earlier });
+                }
+            }
+            let live: BTreeSet<i32> = members.iter().flat_map(|(_, pids)| pids).copied().collect();
+            watch.detector.retain(|pid| live.contains(&pid));
+            watch.read(&self.config.detector);
+            for (id, pids) in members {
+                suspects.extend(
+                    pids.into_iter()
+                        .find(|pid| watch.detector.is_suspected(*pid) == Some(true))
+                        .map(|pid| (id, pid)),
+                );
+            }
+        }
+        let mut events = Vec::new();
+        for (id, group) in &mut self.groups {
+            let (name, suspect) = (&group.spec.name, suspects.get(id));
+            match (std::mem::replace(&mut group.suspect, suspect.is_some()), suspect) {
+                (false, Some(pid)) => {
+                    group.alerts += 1;
+                    tracing::warn!(
+                        "{name} is suspected of using a cache side channel, in process {pid}"
+                    );
+                }
+                (true, None) => tracing::info!("{name} is no longer suspected"),
+                _ => {}
+            }
+            let penalised = group.suspect && self.config.detector.mitigate;
+            if std::mem::replace(&mut group.penalised, penalised) != penalised {
+                events.push(Event::Suspect(*id, penalised));
+            }
+        }
+        events.into_iter().for_each(|event| self.step(event));
+    }
+}

@@ -1,0 +1,48 @@
+//! The daemon's part in keeping tenants apart: what a secure group needs of this machine, and the
+//! mark by which the end of its isolation is reported.
+
+use engine::{GroupSpec, Secure};
+
+use super::state::Daemon;
+use crate::input::bad;
+use crate::runtime;
+
+/// Refuses a guarantee that cannot be given here.
+pub fn check_means(spec: &GroupSpec) -> anyhow::Result<()> {
+    match (spec.secure == Secure::Full).then(shim::Shim::open) {
+        Some(Err(error)) => Err(bad(format!(
+            "--secure full needs the shim, to sanitise cores and caches, and {error}; load it, or use --secure time"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+impl Daemon {
+    /// Keeps the names of the secure groups in a file, for whoever comes after this daemon.
+    pub fn mark_isolation(&mut self) {
+        let secure = self.groups.values().filter(|group| group.spec.secure != Secure::Off);
+        let names = secure.map(|group| group.spec.name.as_str()).collect::<Vec<_>>().join(", ");
+        if self.marked.as_ref() != Some(&names) {
+            self.marked = runtime::mark_isolation(&self.dir, &names).ok().map(|()| names);
+        }
+    }
+
+    /// For an operator's `status`.
+    pub fn trust_notes(&self) -> Vec<String> {
+        let mut notes: Vec<String> = self.lost_isolation.iter().cloned().collect();
+        notes.extend(self.watch.as_ref().and_then(|watch| watch.note()));
+        notes.extend(self.survey.as_ref().and_then(|survey| survey.as_ref().err()).cloned());
+        let needs =
+            self.groups.values().any(|group| group.spec.secure == Secure::Full || group.penalised);
+        let unsanitised = self.host.handovers().unsanitised.iter().filter(|_| needs);
+        notes.extend(
+            unsanitised
+                .map(|cause| format!("cores and caches are handed over unsanitised: {cause}")),
+        );
+        let suspects = self.groups.values().filter(|group| group.suspect);
+        notes.extend(suspects.map(|group| {
+            format!("{} is suspected of using a cache side channel", group.spec.name)
+        }));
+        notes
+    }
+}

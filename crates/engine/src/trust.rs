@@ -1,0 +1,149 @@
+//! Keeps tenants apart in time. Each tenant that needs it is a world, and all other groups are the
+//! commons, in which the rota is made. One world runs at a time, so no partition that the search
+//! can propose puts two together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::cycle::{Cycle, SHORTEST, Window};
+use crate::group::Group;
+use crate::knowledge::Knowledge;
+use crate::{GroupId, GroupSpec, Secure};
+
+/// Named after its oldest group. `None` is the commons.
+pub(crate) type World = Option<GroupId>;
+
+/// Slots are lengthened until sanitising takes this part of the time: 2%, less a margin.
+const SANITISING: f64 = 0.016;
+/// A world that wants next to no CPU gets this part of a slot.
+const IDLE_SLOT: f64 = 0.1;
+
+/// Puts each group in its world. `has_room` says that a group has cores and cache ways of its own.
+pub(crate) fn divide(known: &mut Knowledge, active: bool, has_room: impl Fn(GroupId) -> bool) {
+    let mut tenants: BTreeMap<String, GroupId> = BTreeMap::new();
+    for (id, group) in &mut known.groups {
+        let secure = group.spec.needs_time(has_room(*id));
+        let first = |tenant: &String| *tenants.entry(tenant.clone()).or_insert(*id);
+        group.world = match group.penalised {
+            true if group.spec.may_pause() => Some(*id),
+            _ => secure.then(|| group.spec.tenant.as_ref().map_or(*id, first)),
+        };
+    }
+    for group in known.groups.values_mut().filter(|group| group.world.is_none()) {
+        group.world = group.spec.tenant.as_ref().and_then(|tenant| tenants.get(tenant).copied());
+    }
+    let mut worlds = known.groups.values().map(|group| group.world);
+    let first = worlds.next();
+    if !active || worlds.all(|world| Some(world) == first) {
+        known.groups.values_mut().for_each(|group| group.world = None);
+    }
+}
+
+impl GroupSpec {
+    /// Where a cache cannot be split, a fully secure group takes turns instead.
+    pub(crate) fn needs_time(&self, has_room: bool) -> bool {
+        self.secure == Secure::Time || self.secure == Secure::Full && !has_room
+    }
+}
+
+/// Refuses to set trust against a group that may not be paused.
+pub(crate) fn admit(
+    known: &Knowledge,
+    id: GroupId,
+    spec: &GroupSpec,
+    splits: bool,
+) -> Result<(), String> {
+    if spec.secure != Secure::Off && known.settings.dry_run {
+        return Err("a dry run keeps nobody apart; start the daemon without it".into());
+    }
+    let others =
+        known.groups.iter().filter(|(other, _)| **other != id).map(|(_, group)| &group.spec);
+    let all = || others.clone().chain([spec]);
+    let secure = all().find(|spec| spec.needs_time(splits));
+    match secure.zip(all().find(|spec| !spec.may_pause())) {
+        Some((secure, fixed)) if [&secure.name, &fixed.name].contains(&&spec.name) => Err(format!(
+            "{} must run alone at times, for which every group must be pausable, and {} is never \
+             to be paused; unregister one, or use --secure full where resctrl can split the cache",
+            secure.name, fixed.name
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The members of each world. It is empty while nobody is kept apart.
+pub(crate) fn worlds(known: &Knowledge) -> BTreeMap<World, Vec<GroupId>> {
+    let mut worlds: BTreeMap<World, Vec<GroupId>> = BTreeMap::new();
+    if known.groups.values().any(|group| group.world.is_some()) {
+        known
+            .groups
+            .iter()
+            .for_each(|(id, group)| worlds.entry(group.world).or_default().push(*id));
+    }
+    worlds
+}
+
+/// A world's turn: a slot for each of its groups that is busy.
+pub(crate) fn turn(known: &Knowledge, members: &[GroupId]) -> Duration {
+    let busy = |id: &&GroupId| {
+        known.groups[id].demand.is_none_or(|cpus| cpus.0 >= known.settings.min_cpus)
+    };
+    let slots = (members.iter().filter(busy).count() as f64).max(IDLE_SLOT);
+    known.settings.gamma.mul_f64(slots).max(SHORTEST * 2)
+}
+
+/// Adds the other worlds' turns to a cycle of the commons. `sanitising` is what each of them costs.
+pub(crate) fn surround(
+    known: &Knowledge,
+    rota: &[GroupId],
+    mut cycle: Cycle,
+    sanitising: Duration,
+) -> Cycle {
+    let mut worlds = worlds(known);
+    if worlds.is_empty() {
+        return cycle;
+    }
+    let commons = worlds.remove(&None).unwrap_or_default();
+    cycle.retain(|_| !commons.is_empty());
+    if let [only] = cycle.make_contiguous() {
+        only.length = only.length.min(turn(known, &commons));
+    }
+    let beside: Vec<GroupId> =
+        commons.into_iter().filter(|id| rota.binary_search(id).is_err()).collect();
+    cycle.iter_mut().for_each(|window| window.beside.clone_from(&beside));
+    let least = sanitising.div_f64(SANITISING) * worlds.len() as u32;
+    for (world, beside) in worlds {
+        cycle.push_back(Window {
+            length: turn(known, &beside),
+            world,
+            beside,
+            ..Window::default()
+        });
+    }
+    let stretch = least.div_duration_f64(cycle.iter().map(|window| window.length).sum()).max(1.0);
+    cycle.iter_mut().for_each(|window| window.length = window.length.mul_f64(stretch));
+    cycle
+}
+
+/// Whom to pause so that one world runs alone, and when the first of those pauses must end. If a
+/// pause has reached its limit, that group's world runs instead of the one that was `planned`.
+pub(crate) fn rule(
+    now: Duration,
+    known: &Knowledge,
+    planned: World,
+) -> (World, BTreeSet<GroupId>, Duration) {
+    let deadline = |group: &Group| {
+        group.paused_since.unwrap_or(now) + group.pause_budget(&known.settings, known.lateness)
+    };
+    let outside = |world: World| {
+        known
+            .groups
+            .iter()
+            .filter(move |(_, group)| group.world != world && group.escape(now).is_none())
+    };
+    let gone = known.groups.values().all(|group| group.world != planned);
+    let urgent = outside(planned).map(|(_, group)| (deadline(group), group.world)).min();
+    let overdue = urgent.filter(|(due, _)| gone || *due <= now + SHORTEST / 5);
+    let world = overdue.map_or(planned.filter(|_| !gone), |(_, world)| world);
+    let until = outside(world).map(|(_, group)| deadline(group)).min().unwrap_or(Duration::MAX);
+    (world, outside(world).map(|(id, _)| *id).collect(), until.max(now + SHORTEST / 5))
+}

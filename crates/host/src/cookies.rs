@@ -1,0 +1,61 @@
+//! Core scheduling: the kernel runs tasks on a core's threads together only if they have the same
+//! cookie. That keeps even unregistered processes from a secure group's sibling threads.
+
+use std::io;
+
+use rustix::process::Pid;
+use rustix::thread::{
+    CoreSchedulingScope as Scope, core_scheduling_cookie, create_core_scheduling_cookie, gettid,
+    push_core_scheduling_cookie,
+};
+
+use crate::knobs::Knobs;
+use crate::process::Identity;
+use crate::procs::Procs;
+use crate::undo::{Change, UndoLog};
+
+/// Whether the kernel has it, and the machine has SMT.
+pub fn core_scheduling() -> io::Result<()> {
+    core_scheduling_cookie(gettid(), Scope::Thread).map(drop).map_err(|error| match error {
+        rustix::io::Errno::NODEV => io::Error::other("this machine has no SMT"),
+        _ => io::Error::other("this kernel lacks CONFIG_SCHED_CORE"),
+    })
+}
+
+/// Gives these processes the calling thread's cookie. One that has ended needs none.
+fn push(pids: &[i32]) -> io::Result<()> {
+    pids.iter().filter_map(|pid| Pid::from_raw(*pid)).try_for_each(|pid| {
+        match push_core_scheduling_cookie(pid, Scope::ThreadGroup) {
+            Err(rustix::io::Errno::SRCH) => Ok(()),
+            pushed => Ok(pushed?),
+        }
+    })
+}
+
+/// Gives these processes one new cookie, which their children inherit.
+pub(crate) fn give(
+    procs: &Procs,
+    log: &mut UndoLog,
+    knobs: &mut Knobs,
+    pids: &[i32],
+) -> io::Result<()> {
+    for stat in
+        pids.iter().filter_map(|pid| procs.stat(*pid)).filter(|stat| !pids.contains(&stat.ppid))
+    {
+        knobs.record(log, Change::Cookie(Identity { pid: stat.pid, start: stat.starttime }))?;
+    }
+    // A cookie can be passed on only by a thread that has it.
+    let giver = || {
+        create_core_scheduling_cookie(gettid(), Scope::Thread)
+            .map_err(Into::into)
+            .and_then(|()| push(pids))
+    };
+    std::thread::scope(|scope| scope.spawn(giver).join())
+        .unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
+}
+
+/// The caller has no cookie, so to pass its own on is to take theirs away.
+pub(crate) fn take_back(procs: &Procs, who: Identity) -> io::Result<bool> {
+    let alive = procs.stat(who.pid).is_some_and(|stat| stat.starttime == who.start);
+    alive.then(|| push(&procs.tree(who.pid, &[]))).transpose().map(|_| alive)
+}

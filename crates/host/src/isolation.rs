@@ -1,0 +1,204 @@
+//! Hands the machine from one tenant to the next: makes sure that the last has left every CPU,
+//! and has the shim clear what it left behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use engine::{CpuSet, GroupId, Plan};
+use shim::Shim;
+
+use crate::group::Group;
+use crate::procs::{Procs, text};
+use crate::{Host, affinity, cgroups, masks, topology};
+
+/// Well within the time that the guardian allows a switch.
+const PATIENCE: Duration = Duration::from_millis(300);
+const LOOK_EVERY: Duration = Duration::from_micros(100);
+
+/// What has been done to keep tenants apart.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Handovers {
+    /// Times that a tenant was seen off the CPUs.
+    pub confirmed: u64,
+    /// Times that one was not, so that the next had to wait.
+    pub late: u64,
+    /// Times that the shim cleared up after one.
+    pub sanitised: u64,
+    /// The time that took.
+    pub sanitising_s: f64,
+    /// Why it could not, the last time.
+    pub unsanitised: Option<String>,
+}
+
+/// The CPUs and cache ways that a secret group has had the use of.
+type Traces = BTreeMap<GroupId, (CpuSet, Option<u64>)>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Isolation {
+    pub handovers: Handovers,
+    /// Those that are paused for trust's sake, and have been seen to be.
+    settled: BTreeSet<GroupId>,
+    /// Those that have not, in the time allowed.
+    pub late: BTreeSet<GroupId>,
+    traces: Traces,
+    shim: Option<Shim>,
+}
+
+/// Whether a thread is off the CPUs, and will run none of its own code until it is resumed. A frozen
+/// one shows as asleep. Its state is set just before it leaves, and reading `syscall` waits for that.
+fn is_still(procs: &Procs, pid: i32, tid: i32, frozen: bool) -> bool {
+    let Some(stat) = procs.file(pid, &format!("task/{tid}/stat")) else { return true };
+    let state = stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next());
+    let halted = state != Some('R') && (frozen || state != Some('S'));
+    halted
+        && procs
+            .file(pid, &format!("task/{tid}/syscall"))
+            .is_none_or(|call| !call.starts_with("running"))
+}
+
+fn is_quiet(procs: &Procs, group: &Group) -> bool {
+    let is_keeper = |pid: &i32| group.family.members.get(pid).is_some_and(|member| member.keeper);
+    let live: BTreeSet<i32> = group.all_pids().into_iter().collect();
+    // A child that is ending has left the group, and may not have left its CPU.
+    let ending = live.iter().flat_map(|pid| procs.children(*pid)).filter(|pid| {
+        !live.contains(pid)
+            && procs.stat(*pid).is_some_and(|stat| stat.flags & libc::PF_EXITING as u32 != 0)
+    });
+    live.iter().copied().filter(|pid| !is_keeper(pid)).chain(ending).all(|pid| {
+        let frozen = !group.family.members.contains_key(&pid);
+        procs.threads(pid).into_iter().all(|tid| is_still(procs, pid, tid, frozen))
+    })
+}
+
+fn cache_bytes(cache: &Path) -> u64 {
+    let kibibytes = text(cache.join("size"))
+        .and_then(|size| size.trim().strip_suffix('K')?.parse::<u64>().ok());
+    kibibytes.unwrap_or(0) << 10
+}
+
+impl Host {
+    /// What has been done to keep tenants apart.
+    pub fn handovers(&self) -> &Handovers {
+        &self.isolation.handovers
+    }
+
+    /// Waits for the groups that are paused for trust's sake to leave the CPUs. Returns whether all did.
+    pub(crate) fn see_off(&mut self, plan: &Plan) -> bool {
+        self.isolation.settled.retain(|id| plan.isolated.contains(id));
+        let faulty = |id: &GroupId| self.faults.iter().any(|(faulty, _)| faulty == id);
+        let leaving = plan
+            .isolated
+            .difference(&self.isolation.settled)
+            .filter(|id| self.groups.contains_key(id) && !faulty(id));
+        let leaving: Vec<GroupId> = leaving.copied().collect();
+        // One that has been late is not waited for again, or every request would take that long.
+        let patient = leaving.iter().any(|id| !self.isolation.late.contains(id));
+        let (began, mut was_quiet) = (Instant::now(), false);
+        while !leaving.is_empty() {
+            self.follow_forks();
+            for id in &leaving {
+                self.update(*id);
+                let Some(Group { stops, family, .. }) = self.groups.get_mut(id) else { continue };
+                if let Err(error) = stops.catch_up(&self.procs, family, &mut self.log) {
+                    self.faults.push((*id, error.to_string()));
+                }
+            }
+            let loud = leaving.iter().filter(|id| !is_quiet(&self.procs, &self.groups[id]));
+            let loud: BTreeSet<GroupId> = loud.copied().collect();
+            match loud.is_empty() {
+                // A child's last act is to wake its parent, so one quiet look is not enough.
+                true if was_quiet => {
+                    self.isolation.handovers.confirmed += 1;
+                    break;
+                }
+                false if !patient || began.elapsed() > PATIENCE => {
+                    self.isolation.handovers.late += u64::from(patient);
+                    self.isolation.late = loud;
+                    return false;
+                }
+                false => std::thread::sleep(LOOK_EVERY),
+                true => {}
+            }
+            was_quiet = loud.is_empty();
+        }
+        self.isolation.settled.extend(leaving);
+        self.isolation.late.clear();
+        true
+    }
+
+    fn traces(&self, plan: &Plan) -> Traces {
+        let running =
+            plan.shares.iter().filter(|(id, share)| share.secret && !plan.isolated.contains(id));
+        let all = || topology::cpus(&self.commons.sys_root, "online");
+        running
+            .map(|(id, share)| (*id, (share.cpus.clone().unwrap_or_else(all), share.ways)))
+            .collect()
+    }
+
+    /// Whether this plan takes anything from a secret group.
+    pub(crate) fn is_handover(&self, plan: &Plan) -> bool {
+        !self.isolation.traces.is_empty() && self.isolation.traces != self.traces(plan)
+    }
+
+    /// Clears the CPUs and the cache ways that secret groups have left. Call it once they have,
+    /// and before anyone else is let in.
+    pub(crate) fn sanitise(&mut self, plan: &Plan) {
+        let now = self.traces(plan);
+        let before = std::mem::replace(&mut self.isolation.traces, now.clone());
+        let (began, mut outcome) = (Instant::now(), None);
+        let mut done = CpuSet::default();
+        for (id, (cpus, ways)) in before {
+            let (kept_cpus, kept_ways) = now.get(&id).cloned().unwrap_or_default();
+            let ways = ways.filter(|ways| ways & !kept_ways.unwrap_or(0) != 0);
+            let cpus = if ways.is_some() { cpus } else { cpus.without(&kept_cpus).without(&done) };
+            if !cpus.is_empty() {
+                outcome = Some(outcome.unwrap_or(Ok(())).and(self.clear(&cpus, ways.map(|_| id))));
+                done.extend(cpus.iter());
+            }
+        }
+        let handovers = &mut self.isolation.handovers;
+        if let Some(outcome) = outcome {
+            handovers.sanitised += u64::from(outcome.is_ok());
+            handovers.sanitising_s +=
+                outcome.as_ref().map_or(0.0, |()| began.elapsed().as_secs_f64());
+            handovers.unsanitised = outcome.err().map(|error| error.to_string());
+        }
+        self.isolation.shim.take_if(|_| plan.shares.values().all(|share| !share.secret));
+    }
+
+    /// The shim works on the CPU, and in the cache ways, of its caller. So we go to each CPU, and
+    /// join the resctrl group of the `ways`' owner.
+    fn clear(&mut self, cpus: &CpuSet, ways: Option<GroupId>) -> io::Result<()> {
+        let class = ways.map(|id| self.commons.resctrl.class(&self.name_for(id)));
+        let (sys_root, us) = (&self.commons.sys_root, rustix::thread::gettid().as_raw_pid());
+        let shim = self.isolation.shim.take().map_or_else(Shim::open, Ok)?;
+        let (online, mut cores) =
+            (topology::cpus(sys_root, "online"), topology::read(sys_root).cores);
+        let home = affinity::of(0).filter(|home| !online.is_within(home));
+        cores.retain(|core| core.cpus.shared(cpus) > 0);
+        class.iter().try_for_each(|class| cgroups::write(class, "tasks", us))?;
+        let outcome = cores.iter().enumerate().try_for_each(|(at, core)| {
+            // Each write-back empties the shared cache too, so that is overwritten after the last.
+            let last = core
+                .cpus
+                .and(cpus)
+                .iter()
+                .last()
+                .filter(|_| cores[at + 1..].iter().all(|c| c.cache != core.cache));
+            core.cpus.and(cpus).iter().try_for_each(|cpu| {
+                let cache = topology::last_cache(sys_root, cpu).filter(|_| last == Some(cpu));
+                masks::set(0, Some(&[cpu].into_iter().collect()))?;
+                shim.sanitise(cpu, cache.map_or(0, |cache| cache_bytes(&cache)))
+            })
+        });
+        self.isolation.shim = Some(shim);
+        let left = class
+            .iter()
+            .filter_map(|class| class.parent())
+            .try_for_each(|root| cgroups::write(root, "tasks", us));
+        masks::set(0, home.as_ref()).and(left).and(outcome)
+    }
+}
