@@ -12,7 +12,7 @@ atomic_t cons_sanitised;
 /* For a CPU without IBPB: enough jumps to displace the branch targets. */
 static noinline void displace_branches(void)
 {
-	asm volatile(".rept 8192; jmp 1f; .balign 8, 0xcc; 1: .endr");
+	asm volatile(".rept 8192\n jmp 1f\n .balign 8, 0xcc\n1:\n.endr");
 }
 
 int cons_sanitise(struct cons_session *s, const struct cons_sanitise *req)
