@@ -108,8 +108,10 @@ class Bench:
                 arguments = f"{port} {load.seconds} {load.low} {load.high} {self.scratch}/latency"
                 if start(f"{service} {self.scratch}/load {arguments}", "report").wait():
                     raise SystemExit((self.scratch / "report").read_text())
+                # `exec` may have warned that the file of latencies is not there yet.
                 lines = (self.scratch / "report").read_text().splitlines()
-                return [[float(word) for word in line.split()] for line in lines]
+                figures = [line for line in lines if line[0].isdigit()]
+                return [[float(word) for word in line.split()] for line in figures]
 
             memcached = start(f"{service} memcached -u nobody -l 127.0.0.1 -p {port} -t 1", "log")
             if options:

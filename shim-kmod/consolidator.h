@@ -18,7 +18,7 @@
 #define CONS_MAX_PIDS		65536
 #define CONS_MAX_RECORDS	262144
 #define CONS_MAX_TRACES		4096
-#define CONS_MAX_OVERWRITE	(1 << 30)
+#define CONS_MAX_OVERWRITE	0x40000000
 
 struct cons_info {
 	__u32 version;

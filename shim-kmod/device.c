@@ -40,6 +40,7 @@ static int cons_open(struct inode *inode, struct file *file)
 		return -ENOMEM;
 	}
 	mutex_init(&s->mutex);
+	mutex_init(&s->gate);
 	INIT_LIST_HEAD(&s->members);
 	INIT_DELAYED_WORK(&s->lease, cons_lapse);
 	xa_init(&s->traces);
@@ -73,7 +74,7 @@ static int serve(struct cons_session *s, unsigned int cmd, union request *req)
 			.tsc_khz = tsc_khz,
 			.members = cons_members_count(),
 			.missed = READ_ONCE(s->missed),
-			.lapses = s->lapses,
+			.lapses = READ_ONCE(s->lapses),
 			.sanitised = atomic_read(&cons_sanitised),
 		};
 		return 0;

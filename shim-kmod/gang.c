@@ -127,13 +127,12 @@ int cons_gang_switch(struct cons_session *s, const struct cons_switch *req)
 	bitmap_from_arr64(wanted, req->paused, CONS_GROUPS);
 	if (req->nr_spared > CONS_MAX_PIDS || !req->lease_ms || req->lease_ms > S32_MAX)
 		return -EINVAL;
+	spared = vmemdup_user(u64_to_user_ptr(req->spared), req->nr_spared * sizeof(*spared));
+	if (IS_ERR(spared))
+		return PTR_ERR(spared);
+	mutex_lock(&s->gate);
 	if (bitmap_andnot(fresh, wanted, s->paused, CONS_GROUPS)) {
-		spared = vmemdup_user(u64_to_user_ptr(req->spared),
-				      req->nr_spared * sizeof(*spared));
-		if (IS_ERR(spared))
-			return PTR_ERR(spared);
 		mark_due(s, fresh, spared, req->nr_spared);
-		kvfree(spared);
 		while (stop_due(s, time_before(jiffies, deadline)))
 			usleep_range(50, 100);
 	}
@@ -143,6 +142,8 @@ int cons_gang_switch(struct cons_session *s, const struct cons_switch *req)
 	}
 	s->expires = jiffies + msecs_to_jiffies(req->lease_ms);
 	mod_delayed_work(system_highpri_wq, &s->lease, msecs_to_jiffies(req->lease_ms));
+	mutex_unlock(&s->gate);
+	kvfree(spared);
 	return 0;
 }
 
@@ -150,12 +151,12 @@ void cons_lapse(struct work_struct *work)
 {
 	struct cons_session *s = container_of(work, struct cons_session, lease.work);
 
-	mutex_lock(&s->mutex);
+	mutex_lock(&s->gate);
 	/* It may have been renewed while we waited for the mutex. */
 	if (time_after_eq(jiffies, s->expires) && !bitmap_empty(s->paused, CONS_GROUPS)) {
 		bitmap_zero(s->paused, CONS_GROUPS);
 		resume_unpaused(s);
 		s->lapses++;
 	}
-	mutex_unlock(&s->mutex);
+	mutex_unlock(&s->gate);
 }

@@ -29,6 +29,7 @@ struct cons_session {
 	struct list_head members;	/* oldest first, under cons_lock */
 	u32 missed;
 
+	struct mutex gate;	/* never held while user memory is touched */
 	DECLARE_BITMAP(paused, CONS_GROUPS);
 	struct delayed_work lease;
 	unsigned long expires;

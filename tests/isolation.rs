@@ -82,7 +82,23 @@ fn an_idle_tenant_is_paused_too_its_own_are_not_and_a_crash_is_reported() {
     assert_eq!(sandbox.status()["schedule"], json!([["other"], ["secret", "friend"]]));
     [secret, friend, other].into_iter().for_each(|pid| see_turns(pid, 2));
 
+    let newcomer = sandbox.start(IDLE);
+    until("a newcomer to be paused with its group", || {
+        until("a pause", || is_paused(other));
+        sandbox.ok(&format!("register other --pid {newcomer}"));
+        let paused = [other, newcomer, other].map(is_paused);
+        assert_ne!(paused, [true, false, true]);
+        paused[1]
+    });
+    assert_eq!(sandbox.status()["isolation_lost"], false);
+    until("an escape to be reported", || {
+        kill(other, Signal::SIGCONT);
+        sandbox.status()["isolation_lost"] == true
+    });
+    sandbox.ok("off");
     let late = sandbox.start(IDLE);
+    sandbox.refuses(&format!("register late --pid {late} --secure time"), "the daemon is off");
+    sandbox.ok("on");
     for options in ["--never-pause", "--class latency"] {
         sandbox.refuses(
             &format!("register late --pid {late} {options}"),

@@ -8,6 +8,8 @@ mod errors;
 mod experiments;
 mod groups;
 mod isolation;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod metrics;
 mod pausing;
 mod protect;
@@ -17,6 +19,7 @@ mod rules;
 mod run;
 mod sandbox;
 mod scheduling;
+mod slurm;
 mod soak;
 mod terminal;
 mod vms;

@@ -81,6 +81,20 @@ fn a_reserved_core_is_its_groups_alone_until_it_leaves_or_the_daemon_dies() {
 }
 
 #[test]
+fn a_job_that_pins_itself_while_it_is_held_keeps_that_pinning() {
+    let (_machine, Some(all)) = (share_machine(), machine()) else { return };
+    let mut sandbox = Sandbox::ordinary();
+    sandbox.daemon("auto", "");
+    let (job, service) = (sandbox.job("job", IDLE), sandbox.start(IDLE));
+    sandbox.ok(&format!("register service --pid {service} --cpus 1"));
+    let last = all.iter().last().unwrap();
+    sandbox.shell(&format!("taskset -cp {last} {job}")).output().unwrap();
+    until("it to be moved off the reserved core", || !allowed(job).contains(last));
+    sandbox.ok("unregister service");
+    assert_eq!(allowed(job).to_string(), last.to_string());
+}
+
+#[test]
 fn a_group_and_its_helper_together_keep_to_the_cap() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
     if !is_root() {
@@ -135,6 +149,11 @@ fn a_service_gets_cores_when_it_misses_or_falls_silent_and_returns_them() {
         until("the batch's CPUs", || (allowed(batch) != all) == protected);
         assert_eq!(allowed(service), all);
     }
+    sandbox.ok(&format!("register service --pid {service} --slo 0s"));
+    assert_eq!(
+        (&group(&sandbox.status(), "service")["class"], allowed(batch)),
+        (&"batch".into(), all)
+    );
 }
 
 #[test]

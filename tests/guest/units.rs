@@ -91,3 +91,34 @@ fn a_users_jobs_and_units_join_the_service_and_stay_under_their_own_manager() {
     }
     sh("systemctl stop user@1001");
 }
+
+#[test]
+fn limits_on_units_and_launched_jobs_leave_weights_pins_and_others_quotas_as_they_were() {
+    let _machine = Machine::with("");
+    let bystander = service("bystander", "exec taskset -c 0 sleep 600");
+    let [_, batch] = ["web", "batch"].map(|name| service(name, IDLE));
+    sh("systemctl set-property --runtime job-batch CPUWeight=20");
+    service("run", "exec consolidator exec launched -- sleep 600");
+    let launched = pid_of("launched");
+    let file = |pid, name| std::fs::read_to_string(cgroup(pid).unwrap().join(name)).unwrap();
+    sh("consolidator register batch --unit job-batch
+        consolidator register web --unit job-web --slo 1ms --slo-source /run/silent");
+    until("the limits", || {
+        [batch, launched].iter().all(|pid| {
+            file(*pid, "cpuset.cpus") == "0\n" && !file(*pid, "cpu.max").starts_with("max")
+        })
+    });
+    assert_eq!(file(batch, "cpu.idle"), "1\n");
+    sh("consolidator unregister launched; systemctl set-property --runtime job-bystander CPUQuota=50%
+        consolidator unregister web");
+    assert!(
+        cgroup(launched).unwrap().to_string_lossy().ends_with(".scope")
+            && status()["restore_failures"] == 0
+    );
+    let now = [file(batch, "cpu.weight"), file(batch, "cpu.idle"), file(bystander, "cpu.max")];
+    assert_eq!(now, ["20\n", "0\n", "50000 100000\n"]);
+    assert_eq!(
+        [bystander, batch, launched].map(|pid| allowed(pid).to_string()),
+        ["0", "0-1", "0-1"]
+    );
+}

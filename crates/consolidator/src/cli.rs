@@ -100,6 +100,9 @@ pub enum Command {
         #[arg(long, hide = true)]
         on_demand: bool,
     },
+    /// Make groups of a Kubernetes node's annotated pods
+    #[cfg(feature = "kubernetes")]
+    Kubernetes(crate::kubernetes::AgentArgs),
     /// List the partitions that exhaustive search would try
     Plan {
         /// Each group's CPU usage alone, as a fraction of the machine
@@ -131,6 +134,8 @@ pub enum Command {
         #[arg(required = true, last = true)]
         command: Vec<OsString>,
     },
+    #[command(hide = true)]
+    SlurmTask,
     #[command(hide = true)]
     Witness,
     #[command(hide = true)]

@@ -9,6 +9,8 @@ mod experiment;
 mod guardian;
 mod input;
 mod keeper;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
 mod mitigation;
 mod options;
 mod output;
@@ -80,6 +82,9 @@ fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
         Command::Keeper(args) => keeper::main(&args)?,
         Command::Manuals { dir } => manuals::main(&dir)?,
+        #[cfg(feature = "kubernetes")]
+        Command::Kubernetes(args) => kubernetes::main(&args)?,
+        Command::SlurmTask => commands::slurm::main()?,
         Command::Witness => witness::main()?,
         Command::Workload { threads, steps } => workload::main(threads, steps)?,
     }

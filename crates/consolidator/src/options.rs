@@ -55,7 +55,7 @@ macro_rules! with_options {
 pub(crate) use with_options;
 
 #[derive(clap::Args, Clone, Default, PartialEq)]
-#[command(next_help_heading = "Protection (all but --class are for root and admin_group)")]
+#[command(next_help_heading = "Protection (for root, admin_group, and a daemon of your own)")]
 pub struct Options {
     /// A latency group is never paused [default: batch, or with --slo, latency]
     #[arg(long, value_parser = crate::cli::word::<Class>(&["latency", "batch"]))]
@@ -96,8 +96,13 @@ impl Options {
         spec.cpus = self.cpus.or(spec.cpus).filter(|cpus| *cpus != 0);
         spec.cpu_cap = self.cpu_cap.map(Cpus).or(spec.cpu_cap).filter(|cap| cap.0 != 0.0);
         spec.helpers = self.helpers.unwrap_or(std::mem::take(&mut spec.helpers));
-        spec.slo = self.slo.or(spec.slo).filter(|target| !target.is_zero());
-        spec.slo_source = self.slo_source.or(spec.slo_source.take().filter(|_| spec.slo.is_some()));
+        spec.slo_source = self.slo_source.or(spec.slo_source.take());
+        if self.slo == Some(Duration::ZERO) {
+            spec.class = spec.slo.take().map_or(spec.class, |_| Class::Batch);
+            spec.slo_source = None;
+        } else {
+            spec.slo = self.slo.or(spec.slo);
+        }
         spec.slo_quantile = self.slo_quantile.or(spec.slo_quantile);
         spec.peak_load = self.peak_load.or(spec.peak_load);
         spec.secure = self.secure.unwrap_or(spec.secure);
@@ -105,9 +110,10 @@ impl Options {
         spec.class = self.class.or(spec.slo.map(|_| Class::Latency)).unwrap_or(spec.class);
     }
 
-    /// All but the class take from other groups, or have the daemon read something.
+    /// Each takes from other groups, escapes what they are held to, or has the daemon read something.
     pub fn are_an_operators(&self) -> bool {
-        *self != Self { class: self.class, ..Self::default() }
+        *self
+            != Self { class: self.class.filter(|class| *class == Class::Batch), ..Self::default() }
     }
 }
 

@@ -62,6 +62,10 @@ pub struct Registration {
     pub pids: Vec<i32>,
     /// The processes are keepers.
     pub keepers: bool,
+    /// They are in another manager's cgroups, and must stay there, so signals pause them.
+    pub in_place: bool,
+    /// They are part of a job that has processes on other machines too.
+    pub spans_nodes: bool,
     pub weight: Option<f64>,
     #[serde(with = "humantime_serde")]
     pub max_pause: Option<Duration>,
@@ -79,6 +83,7 @@ impl Registration {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
+        spec.spans_nodes |= self.spans_nodes;
         self.options().onto(&mut spec);
         crate::options::check(&spec).map_err(crate::input::bad)?;
         Ok(spec)
@@ -139,7 +144,7 @@ pub struct Report {
     /// The last reload was refused.
     #[serde(default)]
     pub config_refused: bool,
-    /// The last daemon ended while it kept groups apart. `on` clears this.
+    /// A secure group has not always been kept apart. `on` clears this.
     #[serde(default)]
     pub isolation_lost: bool,
     /// These three are for operators only.

@@ -20,6 +20,8 @@ pub(crate) const COMMON_WAYS: u32 = 2;
 pub struct Share {
     /// Where it may run.
     pub cpus: Option<CpuSet>,
+    /// They only keep it off other groups' cores.
+    pub floats: bool,
     /// Those of them that no other group may use.
     pub own_cpus: Option<CpuSet>,
     /// The most CPU time that its own processes may use.
@@ -103,7 +105,10 @@ impl Stock<'_> {
         let taken: CpuSet = owned.values().chain([&pen]).flat_map(CpuSet::iter).collect();
         out.pool = self.cpus.without(&taken);
         for group in groups.filter(|_| !taken.is_empty()) {
-            out.shares.entry(group).or_default().cpus = Some(out.pool.clone());
+            out.shares.insert(
+                group,
+                Share { cpus: Some(out.pool.clone()), floats: true, ..Share::default() },
+            );
         }
         let mut reserved = BTreeSet::new();
         for Claim { want, group, reason } in claims {
@@ -112,11 +117,11 @@ impl Stock<'_> {
             share.own_cpus = owned.get(group).cloned();
             match (want, &share.own_cpus) {
                 (Want::Reserve(_), Some(own)) => {
-                    share.cpus = Some(own.clone());
+                    (share.cpus, share.floats) = (Some(own.clone()), false);
                     reserved.insert(*group);
                 }
                 (Want::Pen, None) if !pen.is_empty() => {
-                    share.cpus = Some(pen.clone());
+                    (share.cpus, share.floats) = (Some(pen.clone()), false);
                     out.penned.insert(*group);
                 }
                 (Want::Cores(_), Some(own)) if !reserved.contains(group) => {
@@ -124,7 +129,9 @@ impl Stock<'_> {
                 }
                 (Want::Within(wanted), None) if !out.penned.contains(group) => {
                     let within = share.cpus.as_ref().unwrap_or(&out.pool).and(wanted);
-                    share.cpus = Some(within).filter(|cpus| !cpus.is_empty()).or(share.cpus.take());
+                    if !within.is_empty() {
+                        (share.cpus, share.floats) = (Some(within), false);
+                    }
                 }
                 (Want::Cap(thousandths), _) => {
                     share.cap.get_or_insert(Cpus(f64::from(*thousandths) / 1000.0));
@@ -174,13 +181,24 @@ impl Stock<'_> {
         let quiet = |core: &Core| owned.values().flatten().all(|other| other.cache != core.cache);
         let pen = (0..free.len()).max_by_key(|&at| quiet(&free[at])).filter(|_| penned);
         let pen = pen.map(|at| free.remove(at).cpus).unwrap_or_default();
-        for Claim { want, group, .. } in claims {
-            let Want::Cores(cores) = *want else { continue };
-            let own = owned.entry(*group).or_default();
-            for left in (1..=cores as usize).rev() {
-                let kept = free.iter().rposition(|core| had(group, core));
-                own.extend(kept.or_else(|| choose(&free, own, left)).map(|at| free.remove(at)));
-            }
+        // Services take a core each in turn, and each its old ones first.
+        let wanted = claims.iter().filter_map(|claim| match claim.want {
+            Want::Cores(cores) => Some((claim.group, cores as usize)),
+            _ => None,
+        });
+        let mut turns: Vec<(usize, GroupId, usize)> = wanted
+            .flat_map(|(group, cores)| (0..cores).map(move |turn| (turn, group, cores - turn)))
+            .collect();
+        turns.sort();
+        turns.truncate(free.len());
+        for keeping in [true, false] {
+            turns.retain(|(_, group, left)| {
+                let own = owned.entry(*group).or_default();
+                let kept = || free.iter().rposition(|core| had(group, core));
+                let at = if keeping { kept() } else { choose(&free, own, *left) };
+                own.extend(at.map(|at| free.remove(at)));
+                at.is_none()
+            });
         }
         let cpus = |cores: Vec<Core>| cores.iter().flat_map(|core| core.cpus.iter()).collect();
         let owned = owned.into_iter().filter(|(_, cores)| !cores.is_empty());
@@ -268,6 +286,16 @@ mod tests {
         let third = allot(&stock, &[(1, Want::Reserve(6)), (2, Want::Reserve(9))], &second);
         assert_eq!((own(&third, 1), own(&third, 0)), (own(&second, 1), "0,8".into()));
         assert_eq!(third.short, [(GroupId(2), "cores")].into());
+    }
+
+    #[test]
+    fn one_service_cannot_take_all_of_anothers_cores() {
+        let stock = Stock { cpus: &(0..7).collect(), topology: &topology(1, 7, 1), system_cpus: 1 };
+        let first =
+            allot(&stock, &[(1, Want::Cores(2)), (2, Want::Cores(2))], &Allotment::default());
+        let second = allot(&stock, &[(1, Want::Cores(6)), (2, Want::Cores(2))], &first);
+        let own = |all: &Allotment, group| all.shares[&GroupId(group)].own_cpus.clone().unwrap();
+        assert_eq!((own(&second, 1).len(), own(&second, 2)), (4, own(&first, 2)));
     }
 
     fn want() -> impl Strategy<Value = Want> {

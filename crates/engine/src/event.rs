@@ -76,6 +76,9 @@ pub struct GroupSpec {
     pub max_pause: Option<Duration>,
     /// It is never paused.
     pub never_pause: bool,
+    /// It has processes on other machines too, so it is never paused.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spans_nodes: bool,
     /// Its class.
     #[serde(skip_serializing_if = "is_default")]
     pub class: Class,
@@ -116,6 +119,7 @@ impl Default for GroupSpec {
             weight: 1.0,
             max_pause: None,
             never_pause: false,
+            spans_nodes: false,
             class: Class::Batch,
             cpus: None,
             cpu_cap: None,
@@ -137,7 +141,7 @@ impl GroupSpec {
     }
 
     pub(crate) fn may_pause(&self) -> bool {
-        !self.never_pause && self.class == Class::Batch
+        !self.never_pause && !self.spans_nodes && self.class == Class::Batch
     }
 
     /// Checks the name and the values. Names are plain, so they are safe in any report.

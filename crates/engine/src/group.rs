@@ -211,6 +211,9 @@ impl Group {
     pub fn escape(&self, now: Duration) -> Option<&str> {
         match self.failure(now) {
             _ if self.spec.never_pause => Some("registered as never to be paused"),
+            _ if self.spec.spans_nodes => {
+                Some("it spans several nodes, and its ranks on the others would wait")
+            }
             _ if self.spec.class == Class::Latency => Some("it is latency-critical"),
             _ if self.migrating == Some(true) => Some("it is migrating, or may be"),
             failure => failure,

@@ -37,6 +37,8 @@ pub struct Engine {
     pub(crate) survey: usize,
     pub(crate) now: Duration,
     pub(crate) plan: Plan,
+    /// The last cycle was too short for what sanitising costs.
+    pub(crate) cramped: bool,
     cycle: Cycle,
     /// The window has not run as planned, so it teaches nothing.
     spoiled: bool,
@@ -57,6 +59,7 @@ impl Engine {
             plan: Plan::default(),
             cycle: Cycle::new(),
             spoiled: false,
+            cramped: false,
         }
     }
 
@@ -349,6 +352,7 @@ impl Engine {
             let cycle =
                 trust::surround(&self.known, &self.study.rota, cycle, self.policies.sanitising);
             self.cycle = cycle::fit(self.now, &self.known, cycle);
+            self.cramped = trust::is_cramped(&self.cycle, self.policies.sanitising);
         }
         self.window = self.cycle.pop_front().unwrap_or_default();
         self.spoiled = false;

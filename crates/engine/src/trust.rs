@@ -13,8 +13,9 @@ use crate::{GroupId, GroupSpec, Secure};
 /// Named after its oldest group. `None` is the commons.
 pub(crate) type World = Option<GroupId>;
 
-/// Slots are lengthened until sanitising takes this part of the time: 2%, less a margin.
-const SANITISING: f64 = 0.016;
+const MOST_SANITISING: f64 = 0.02;
+/// Slots are lengthened until sanitising takes this part of the time.
+const SANITISING: f64 = 0.8 * MOST_SANITISING;
 /// A world that wants next to no CPU gets this part of a slot.
 const IDLE_SLOT: f64 = 0.1;
 
@@ -122,6 +123,13 @@ pub(crate) fn surround(
     let stretch = least.div_duration_f64(cycle.iter().map(|window| window.length).sum()).max(1.0);
     cycle.iter_mut().for_each(|window| window.length = window.length.mul_f64(stretch));
     cycle
+}
+
+/// Whether sanitising takes more of this cycle than it should.
+pub(crate) fn is_cramped(cycle: &Cycle, sanitising: Duration) -> bool {
+    let handovers = cycle.iter().filter(|window| window.world.is_some()).count() as u32;
+    sanitising * handovers
+        > cycle.iter().map(|window| window.length).sum::<Duration>().mul_f64(MOST_SANITISING)
 }
 
 /// Whom to pause so that one world runs alone, and when the first of those pauses must end. If a

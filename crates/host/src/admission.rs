@@ -40,6 +40,9 @@ pub struct Root {
     pub pid: i32,
     /// It is one of our keepers: the job is its child, and it is not itself signalled.
     pub keeper: bool,
+    /// It is never moved to a cgroup of ours in order to be paused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_place: bool,
     /// The start time that it must have, in clock ticks since boot.
     pub(crate) start: Option<u64>,
     /// An operator's rule found it, so its user will see no warning.
@@ -50,7 +53,7 @@ pub struct Root {
 impl Root {
     /// Whichever process has this PID when it is registered.
     pub fn new(pid: i32) -> Self {
-        Self { pid, keeper: false, start: None, unasked: false }
+        Self { pid, keeper: false, in_place: false, start: None, unasked: false }
     }
 }
 
@@ -209,6 +212,9 @@ impl Door<'_> {
         }
         self.check_free(&procs.tree(pid, self.protected), &[])?;
 
+        if root.in_place {
+            return Ok(Admitted { process, root, freezer: false, risk: None });
+        }
         let shell = shell_of(procs, &stat).filter(|_| !root.keeper);
         let risk = shell.as_ref().map(|shell| {
             format!(

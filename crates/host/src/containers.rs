@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -30,6 +30,27 @@ pub(crate) fn identify(dir: &Path) -> Option<(Runtime, &str)> {
         None => (Runtime::Docker, name),
     };
     (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some((runtime, id))
+}
+
+/// A pod's UID, from its cgroup under either of the kubelet's drivers.
+fn pod_uid(dir: &Path) -> Option<String> {
+    let name = cgroups::name(dir);
+    let uid = match name.strip_suffix(".slice") {
+        Some(slice) => slice.rsplit_once("-pod").filter(|(above, _)| above.contains("kubepods"))?.1,
+        None => name.strip_prefix("pod").filter(|_| dir.iter().any(|up| up == "kubepods"))?,
+    };
+    Some(uid.replace('_', "-"))
+}
+
+/// The cgroup of each pod that has a process, by its UID. `root` is a cgroup's path.
+pub fn pod_cgroups(proc_root: &Path, root: &str) -> BTreeMap<String, PathBuf> {
+    // What is inside a pod may be of its own making.
+    let enter = |dir: &Path| {
+        pod_uid(dir).is_none() && !["system.slice", "user.slice"].contains(&cgroups::name(dir))
+    };
+    let dirs = Procs::new(proc_root).cgroup_dir("", root).map(|top| cgroups::walk(&top, enter));
+    let pods = dirs.into_iter().flatten().filter_map(|dir| Some((pod_uid(&dir)?, dir)));
+    pods.filter(|(_, dir)| cgroups::is(dir, "populated")).collect()
 }
 
 /// Podman has no daemon to ask. A container's parent is `conmon`, with the name in its arguments.

@@ -38,6 +38,8 @@ impl Host {
         let door = Door { procs, gate: self.gate, user, protected, taken: &taken };
         let (mut new, mut admitted) = (Group::new(name), Vec::new());
         new.family.user = user;
+        new.family.in_place =
+            targets.iter().any(|target| matches!(target, Target::Process(root) if root.in_place));
         let mut held = self.groups.get(&id).map(Group::all_pids).unwrap_or_default();
         for target in targets {
             match target {
@@ -92,6 +94,7 @@ impl Host {
         }
         self.search(id);
         self.doubt_limits();
+        self.doubt_pause(id);
         warnings.extend(self.seat(id).err().filter(|_| self.gate == Gate::Shim).map(|error| {
             format!("{name} is paused by plain signals, as the shim cannot be used: {error}")
         }));

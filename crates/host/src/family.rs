@@ -33,6 +33,8 @@ pub(crate) struct Family {
     pub members: BTreeMap<i32, Member>,
     /// The ordinary user who registered it, for whom nobody else's process may be stopped.
     pub user: Option<u32>,
+    /// It was registered to stay in its own cgroups.
+    pub in_place: bool,
     /// Descendants that have moved into another group's cgroup.
     pub ceded: BTreeSet<i32>,
     /// Time that has been counted once, and will show again as a parent's reaped children's.

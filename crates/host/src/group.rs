@@ -82,7 +82,9 @@ impl Group {
 
     /// The processes to register for the same group again, its registered cgroups apart.
     pub fn roots(&self, procs: &Procs) -> Vec<Root> {
-        let root = |pid, keeper, start| Root { keeper, start: Some(start), ..Root::new(pid) };
+        let in_place = self.family.in_place;
+        let root =
+            |pid, keeper, start| Root { keeper, in_place, start: Some(start), ..Root::new(pid) };
         let tops = self.family.tops();
         let mut roots: Vec<Root> =
             tops.map(|top| root(top.identity.pid, top.keeper, top.identity.start)).collect();
@@ -137,13 +139,17 @@ impl Group {
     pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         let gathered = self.gather(procs);
         self.paused_at = Some(Instant::now());
+        self.freeze(log)?;
+        gathered?;
+        self.stops.pause(procs, &self.family, log)
+    }
+
+    pub fn freeze(&mut self, log: &mut UndoLog) -> io::Result<()> {
         if !self.freezers.is_empty() {
             log.check()?;
         }
         self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
-        self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))?;
-        gathered?;
-        self.stops.pause(procs, &self.family, log)
+        self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))
     }
 
     pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {

@@ -16,7 +16,6 @@ use crate::foreign::Writes;
 use crate::forks::Forks;
 use crate::gang::{Gang, Seat};
 use crate::group::Group;
-use crate::limits::Limit;
 use crate::process::Process;
 use crate::procs::Procs;
 use crate::shares::Commons;
@@ -119,7 +118,7 @@ impl Host {
 
     /// Resumes a group, undoes every change to it, and forgets it.
     pub fn release(&mut self, id: GroupId) {
-        self.limit(id, &Limit::default(), false);
+        self.unlimit(id);
         if let Some(group) = self.groups.remove(&id) {
             group.release(&self.procs, &mut self.log);
         }
@@ -252,7 +251,12 @@ impl Host {
         match self.groups.get(&id).map(|g| (g.has_freezer(), g.family.members.is_empty())) {
             Some((true, true)) => "freezer",
             Some((true, false)) => "mixed",
-            _ if self.groups.get(&id).is_some_and(|group| group.stops.seat.is_some()) => "shim",
+            _ if self.groups.get(&id).is_some_and(|group| {
+                group.stops.seat.as_ref().is_some_and(|seat| seat.in_step)
+            }) =>
+            {
+                "shim"
+            }
             _ => "signal",
         }
     }
@@ -267,18 +271,18 @@ impl Host {
             self.share_out(plan);
         }
         // Pauses go first, so that two slots never overlap.
-        self.pause(plan);
-        if !plan.isolated.is_empty() || handover {
+        let strict = handover.then(|| self.for_handover(plan));
+        let strict = strict.as_ref().unwrap_or(plan);
+        self.pause(strict);
+        if !strict.isolated.is_empty() || handover {
             self.switch_gang();
         }
-        let clear = self.see_off(plan);
-        if clear {
-            self.sanitise(plan);
-            if handover {
-                self.share_out(plan);
-            }
+        self.see_off(&strict.isolated);
+        self.sanitise(plan);
+        if handover {
+            self.share_out(plan);
         }
-        self.resume(|id| clear && !plan.paused.contains(id));
+        self.resume(|id| !plan.paused.contains(id));
         for (id, group) in &mut self.groups {
             if let Err(error) = group.place(&self.procs, &mut self.log, plan.moves.get(id)) {
                 tracing::warn!("cannot move {} to other CPUs: {error}", group.name);

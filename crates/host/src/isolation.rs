@@ -13,8 +13,8 @@ use crate::group::Group;
 use crate::procs::{Procs, text};
 use crate::{Host, affinity, cgroups, masks, topology};
 
-/// Well within the time that the guardian allows a switch.
-const PATIENCE: Duration = Duration::from_millis(300);
+/// Within the time that the guardian allows a switch.
+const PATIENCE: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_micros(100);
 
 /// What has been done to keep tenants apart.
@@ -23,8 +23,8 @@ const LOOK_EVERY: Duration = Duration::from_micros(100);
 pub struct Handovers {
     /// Times that a tenant was seen off the CPUs.
     pub confirmed: u64,
-    /// Times that one was not, so that the next had to wait.
-    pub late: u64,
+    /// Times that one was not in the time allowed, or was found running in another's turn.
+    pub breaches: u64,
     /// Times that the shim cleared up after one.
     pub sanitised: u64,
     /// The time that took.
@@ -85,39 +85,57 @@ impl Host {
         &self.isolation.handovers
     }
 
-    /// Waits for the groups that are paused for trust's sake to leave the CPUs. Returns whether all did.
-    pub(crate) fn see_off(&mut self, plan: &Plan) -> bool {
-        self.isolation.settled.retain(|id| plan.isolated.contains(id));
-        let faulty = |id: &GroupId| self.faults.iter().any(|(faulty, _)| faulty == id);
-        let leaving = plan
-            .isolated
-            .difference(&self.isolation.settled)
-            .filter(|id| self.groups.contains_key(id) && !faulty(id));
-        let leaving: Vec<GroupId> = leaving.copied().collect();
-        // One that has been late is not waited for again, or every request would take that long.
-        let patient = leaving.iter().any(|id| !self.isolation.late.contains(id));
+    /// Has the next plan pause a group's newcomers too, if it is paused for trust's sake.
+    pub(crate) fn doubt_pause(&mut self, id: GroupId) {
+        if self.isolation.settled.remove(&id)
+            && let Some(Err(error)) =
+                self.groups.get_mut(&id).map(|group| group.freeze(&mut self.log))
+        {
+            self.faults.push((id, error.to_string()));
+        }
+    }
+
+    /// Waits for the groups that are paused for trust's sake to leave the CPUs.
+    pub(crate) fn see_off(&mut self, isolated: &BTreeSet<GroupId>) {
+        let Isolation { settled, late, handovers, .. } = &mut self.isolation;
+        late.retain(|id| isolated.contains(id));
+        // Whoever may signal a process can lift its stop.
+        let has_escaped = |id: &GroupId| {
+            let signalled = self.groups.get(id).filter(|group| !group.family.members.is_empty());
+            !late.contains(id) && signalled.is_some_and(|group| !is_quiet(&self.procs, group))
+        };
+        settled.retain(|id| isolated.contains(id));
+        let mut escaped: BTreeSet<GroupId> = settled.extract_if(.., has_escaped).collect();
+        handovers.breaches += escaped.len() as u64;
+        let sound = |id: &&GroupId| {
+            self.groups.contains_key(id) && self.faults.iter().all(|(faulty, _)| faulty != *id)
+        };
+        let leaving: Vec<GroupId> = isolated.difference(settled).filter(sound).copied().collect();
         let (began, mut was_quiet) = (Instant::now(), false);
         while !leaving.is_empty() {
             self.follow_forks();
             for id in &leaving {
                 self.update(*id);
                 let Some(Group { stops, family, .. }) = self.groups.get_mut(id) else { continue };
-                if let Err(error) = stops.catch_up(&self.procs, family, &mut self.log) {
+                if let Err(error) =
+                    stops.catch_up(&self.procs, family, &mut self.log, escaped.remove(id))
+                {
                     self.faults.push((*id, error.to_string()));
                 }
             }
             let loud = leaving.iter().filter(|id| !is_quiet(&self.procs, &self.groups[id]));
-            let loud: BTreeSet<GroupId> = loud.copied().collect();
+            let loud: Vec<GroupId> = loud.copied().collect();
             match loud.is_empty() {
                 // A child's last act is to wake its parent, so one quiet look is not enough.
                 true if was_quiet => {
                     self.isolation.handovers.confirmed += 1;
                     break;
                 }
-                false if !patient || began.elapsed() > PATIENCE => {
-                    self.isolation.handovers.late += u64::from(patient);
-                    self.isolation.late = loud;
-                    return false;
+                // The next tenant has a pause limit too.
+                false if began.elapsed() > PATIENCE => {
+                    self.isolation.handovers.breaches += 1;
+                    self.isolation.late.extend(loud);
+                    break;
                 }
                 false => std::thread::sleep(LOOK_EVERY),
                 true => {}
@@ -125,17 +143,36 @@ impl Host {
             was_quiet = loud.is_empty();
         }
         self.isolation.settled.extend(leaving);
-        self.isolation.late.clear();
-        true
     }
 
     fn traces(&self, plan: &Plan) -> Traces {
-        let running =
-            plan.shares.iter().filter(|(id, share)| share.secret && !plan.isolated.contains(id));
+        // What is a group's own passes to nobody while it is paused.
+        let holds = |(id, share): &(&GroupId, &engine::Share)| {
+            share.secret
+                && (!plan.isolated.contains(id) || share.own_cpus.is_some() && share.ways.is_some())
+        };
         let all = || topology::cpus(&self.commons.sys_root, "online");
-        running
+        let holders = plan.shares.iter().filter(holds);
+        holders
             .map(|(id, share)| (*id, (share.cpus.clone().unwrap_or_else(all), share.ways)))
             .collect()
+    }
+
+    /// The plan, with the secret groups that lose cache ways paused too, lest they fill them again.
+    pub(crate) fn for_handover(&self, plan: &Plan) -> Plan {
+        let mut strict = plan.clone();
+        for (id, (_, ways)) in &self.isolation.traces {
+            let kept = plan
+                .shares
+                .get(id)
+                .filter(|share| share.secret)
+                .map(|share| share.ways.unwrap_or(0));
+            if ways.zip(kept).is_some_and(|(had, kept)| had & !kept != 0) {
+                strict.paused.insert(*id);
+                strict.isolated.insert(*id);
+            }
+        }
+        strict
     }
 
     /// Whether this plan takes anything from a secret group.

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::cgroups;
-use crate::procs::text;
+use engine::CpuSet;
+
+use crate::procs::{Procs, text};
 use crate::undo::{Change, UndoLog};
+use crate::{cgroups, masks};
 
 /// The changes that one owner has in force, oldest first.
 #[derive(Debug, Default)]
@@ -20,14 +22,39 @@ pub(crate) fn put_back(file: &Path, inode: u64, old: &[String]) -> io::Result<bo
     if !file.exists() || file.parent().and_then(cgroups::inode) != Some(inode) {
         return Ok(false);
     }
+    // A cgroup v1 cpuset takes no CPU that has gone offline.
+    let online = || {
+        let parent: CpuSet =
+            text(file.parent()?.parent()?.join("cpuset.effective_cpus"))?.parse().ok()?;
+        let both = old.first()?.parse::<CpuSet>().ok()?.and(&parent);
+        Some(if both.is_empty() { parent } else { both }.to_string())
+    };
+    let values = old.iter().cloned().chain(file.ends_with("cpuset.cpus").then(online).flatten());
     let first = Err(io::ErrorKind::InvalidData.into());
-    old.iter().fold(first, |done, value| done.or_else(|_| write(file, value))).map(|()| true)
+    values.fold(first, |done, value| done.or_else(|_| write(file, &value))).map(|()| true)
 }
 
-/// Switches a controller off for a cgroup's children. The kernel refuses if one of them has passed
-/// it on since, and then it is theirs.
-pub(crate) fn disable(dir: &Path, controller: &str) -> bool {
-    cgroups::write(dir, "cgroup.subtree_control", format!("-{controller}")).is_ok()
+fn switch(procs: &Procs, dir: &Path, sign: char, controller: &str) -> io::Result<()> {
+    let act = || cgroups::write(dir, "cgroup.subtree_control", format!("{sign}{controller}"));
+    if controller == "cpuset" { masks::keeping_pins(procs, act) } else { act() }
+}
+
+/// Switches a controller off for a cgroup's children, unless someone else has come to use it.
+pub(crate) fn disable(procs: &Procs, dir: &Path, controller: &str) -> bool {
+    let cpus = |file: PathBuf| text(file)?.parse::<CpuSet>().ok().filter(|cpus| !cpus.is_empty());
+    let is_used = |child: &PathBuf| match controller {
+        "cpuset" => {
+            let both = cpus(child.join("cpuset.cpus")).zip(cpus(dir.join("cpuset.cpus.effective")));
+            both.is_some_and(|(own, all)| !all.is_within(&own))
+                || cpus(child.join("cpuset.mems")).is_some()
+        }
+        _ => [("cpu.max", "max "), ("cpu.weight", "100\n")].iter().any(|(file, default)| {
+            text(child.join(file)).is_some_and(|value| !value.starts_with(default))
+        }),
+    };
+    // The kernel itself refuses if a child has passed it on.
+    !cgroups::walk(dir, |_| false)[1..].iter().any(is_used)
+        && switch(procs, dir, '-', controller).is_ok()
 }
 
 /// Removes a resctrl group of ours. Its tasks return to the default one.
@@ -49,16 +76,31 @@ impl Knobs {
         &self.0
     }
 
+    /// A unit that has restarted has the same files in a new cgroup, of which nothing is logged.
+    fn logged(&self, file: &Path) -> Option<&[String]> {
+        let now = file.parent().and_then(cgroups::inode)?;
+        self.0.iter().find_map(|change| match change {
+            Change::Value(other, inode, old) if other == file && *inode == now => Some(&old[..]),
+            _ => None,
+        })
+    }
+
     /// What a file held before we first wrote it.
     pub fn original(&self, file: &Path) -> Option<String> {
-        let logged = self.0.iter().find_map(|change| match change {
-            Change::Value(other, _, old) if other == file => old.first().cloned(),
-            _ => None,
-        });
+        let logged = self.logged(file).and_then(<[String]>::first).cloned();
         logged.or_else(|| Some(text(file)?.trim().to_owned()))
     }
 
-    /// `old` are the values to put back, best first. They matter only the first time.
+    /// Logs the values to put back, best first, unless some are logged already.
+    pub fn keep(&mut self, log: &mut UndoLog, file: &Path, old: Vec<String>) -> io::Result<()> {
+        if self.logged(file).is_some() {
+            return Ok(());
+        }
+        self.forget(log, |change| matches!(change, Change::Value(other, ..) if other == file));
+        let inode = file.parent().and_then(cgroups::inode).ok_or(io::ErrorKind::NotFound)?;
+        self.record(log, Change::Value(file.into(), inode, old))
+    }
+
     pub fn set(
         &mut self,
         log: &mut UndoLog,
@@ -69,16 +111,22 @@ impl Knobs {
         if text(&file).is_some_and(|now| now.trim() == value) {
             return Ok(());
         }
-        if !self.0.iter().any(|change| matches!(change, Change::Value(other, ..) if *other == file))
-        {
-            let inode = file.parent().and_then(cgroups::inode).ok_or(io::ErrorKind::NotFound)?;
-            self.record(log, Change::Value(file.clone(), inode, old))?;
-        }
-        write(&file, value)
+        self.keep(log, &file, old).and_then(|()| write(&file, value))
+    }
+
+    /// Drops the chosen changes, which need no undoing.
+    pub fn forget(&mut self, log: &mut UndoLog, chosen: impl Fn(&Change) -> bool) {
+        log.settle(&self.0.extract_if(.., |change| chosen(change)).collect::<Vec<_>>());
     }
 
     /// Has a cgroup v2 controller reach `dir`, from as far up as it takes.
-    pub fn enable(&mut self, log: &mut UndoLog, dir: &Path, controller: &str) -> io::Result<()> {
+    pub fn enable(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        dir: &Path,
+        controller: &str,
+    ) -> io::Result<()> {
         let offered = text(dir.join("cgroup.controllers"));
         let offered = offered
             .ok_or_else(|| io::Error::other(format!("there is no {controller} controller")))?;
@@ -87,18 +135,13 @@ impl Knobs {
         else {
             return Ok(());
         };
-        self.enable(log, parent, controller)?;
+        self.enable(procs, log, parent, controller)?;
         self.record(log, Change::Controller(parent.into(), controller.into()))?;
-        cgroups::write(parent, "cgroup.subtree_control", format!("+{controller}"))
+        switch(procs, parent, '+', controller)
     }
 
     /// Undoes the chosen changes, newest first. One that fails is kept for the next attempt.
-    pub fn undo(
-        &mut self,
-        procs: &crate::procs::Procs,
-        log: &mut UndoLog,
-        chosen: impl Fn(&Change) -> bool,
-    ) {
+    pub fn undo(&mut self, procs: &Procs, log: &mut UndoLog, chosen: impl Fn(&Change) -> bool) {
         for at in (0..self.0.len()).rev() {
             match chosen(&self.0[at]).then(|| crate::undo::undo_setting(procs, &self.0[at])) {
                 Some(Ok(_)) => log.settle(&[self.0.remove(at)]),

@@ -33,6 +33,7 @@ mod vms;
 mod workers;
 
 pub use admission::{Gate, Refusal, Root, Target, is_orphaned};
+pub use containers::pod_cgroups;
 pub use cookies::core_scheduling;
 pub use finder::{Finder, Kind, Match, Selector};
 pub use groups::{Host, controls};

@@ -9,8 +9,7 @@ use std::{fs, io};
 use engine::{CpuSet, Cpus};
 
 use crate::knobs::Knobs;
-use crate::masks::Masks;
-use crate::process::Identity;
+use crate::masks::{Masks, Pins};
 use crate::procs::{Procs, text};
 use crate::undo::{Change, UndoLog};
 use crate::{cgroups, machine, topology};
@@ -22,6 +21,8 @@ const LEAST_QUOTA_US: f64 = 1000.0;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Limit {
     pub cpus: Option<CpuSet>,
+    /// They only keep it off other groups' cores.
+    pub floats: bool,
     pub cap: Option<Cpus>,
     pub yields: bool,
 }
@@ -55,8 +56,23 @@ pub(crate) struct Limits {
     homes: BTreeMap<&'static str, BTreeSet<PathBuf>>,
     /// Cgroups in which no limit can be set.
     barred: BTreeSet<(&'static str, PathBuf)>,
-    /// What each process's affinity was when we first saw it.
-    masks: BTreeMap<i32, Masks>,
+    pins: Pins,
+    /// The CPUs that it was last held to.
+    held: Option<CpuSet>,
+}
+
+impl Members {
+    /// Whether a cgroup holds nothing but the group.
+    fn fill(&self, procs: &Procs, dir: &Path) -> bool {
+        let is_member = |pid: &i32| {
+            self.pids.contains(pid)
+                || procs.stat(*pid).is_none()
+                || procs.ancestors(*pid).any(|up| self.pids.contains(&up.pid))
+        };
+        self.dirs.iter().any(|own| own == dir)
+            || dir.ends_with(&self.name)
+            || cgroups::processes(dir).iter().all(is_member)
+    }
 }
 
 fn is_v2(dir: &Path) -> bool {
@@ -71,28 +87,21 @@ impl Limits {
     /// Sets what has changed; or with `recheck`, reads everything back and takes in newcomers.
     pub fn apply(&mut self, tools: &mut Tools, members: &Members, wanted: &Limit, recheck: bool) {
         let before = std::mem::replace(&mut self.in_force, wanted.clone());
-        if recheck || before.cpus != wanted.cpus {
-            let outcome = wanted
-                .cpus
-                .as_ref()
-                .map(|cpus| self.set_cpus(tools, members, cpus, before.cpus.as_ref()));
+        if recheck || (&before.cpus, before.floats) != (&wanted.cpus, wanted.floats) {
+            let outcome =
+                wanted.cpus.as_ref().map(|cpus| self.set_cpus(tools, members, cpus, wanted.floats));
             self.cpus_fault = outcome.and_then(Result::err).map(|error| error.to_string());
         }
         if recheck || (before.cap, before.yields) != (wanted.cap, wanted.yields) {
             self.cap_fault =
                 self.set_time(tools, members, wanted).err().map(|error| error.to_string());
         }
-        if wanted.cpus.is_none() && (before.cpus.is_some() || recheck) {
-            self.knobs.undo(tools.procs, tools.log, |change| is_file(change, &["cpuset.cpus"]));
+        let free = *wanted == Limit::default();
+        if wanted.cpus.is_none() && (before.cpus.is_some() || free) {
+            self.free_cpus(tools, members, free);
         }
-        if *wanted == Limit::default() {
-            self.knobs.undo(tools.procs, tools.log, |change| matches!(change, Change::Pen(_)));
+        if free {
             (self.homes, self.barred) = Default::default();
-        }
-        // Last, since leaving a cpuset overwrites affinity too.
-        if wanted.cpus.is_none() && !self.masks.is_empty() {
-            self.knobs.undo(tools.procs, tools.log, |change| matches!(change, Change::Masks(_)));
-            self.masks.clear();
         }
     }
 
@@ -105,7 +114,13 @@ impl Limits {
     ) -> (Vec<PathBuf>, BTreeSet<i32>) {
         let procs = tools.procs;
         let mut homes = self.homes.remove(controller).unwrap_or_default();
-        homes.retain(|dir| dir.exists());
+        for lost in homes.extract_if(.., |dir| !dir.exists() || !members.fill(procs, dir)) {
+            self.knobs.undo(
+                procs,
+                tools.log,
+                |change| matches!(change, Change::Value(file, ..) if file.parent() == Some(&lost)),
+            );
+        }
         let inside: BTreeSet<i32> = homes.iter().flat_map(|dir| cgroups::processes(dir)).collect();
         let mut strays = &members.pids - &inside;
         let mut by_dir: BTreeMap<PathBuf, Vec<i32>> = BTreeMap::new();
@@ -137,7 +152,7 @@ impl Limits {
         }
         // systemd switches a controller off again if none of its own units wants it.
         homes.retain(|dir| {
-            !is_v2(dir) || tools.controllers.enable(tools.log, dir, controller).is_ok()
+            !is_v2(dir) || tools.controllers.enable(tools.procs, tools.log, dir, controller).is_ok()
         });
         if !strays.is_empty() {
             homes
@@ -160,15 +175,16 @@ impl Limits {
         pids: &[i32],
     ) -> io::Result<PathBuf> {
         rustix::fs::access(dir.join("cgroup.procs"), rustix::fs::Access::WRITE_OK)?;
-        let is_ours = |pid: &i32| {
-            members.pids.contains(pid)
-                || tools.procs.ancestors(*pid).any(|up| members.pids.contains(&up.pid))
-        };
-        let whole = members.dirs.iter().any(|own| own == dir)
-            || cgroups::processes(dir).iter().all(is_ours);
-        if whole {
+        // Nothing more could be started in a unit or a container that passed a controller on.
+        let is_ours = |dir: &Path| cgroups::name(dir).starts_with(cgroups::PREFIX);
+        if is_ours(dir)
+            && dir.parent().is_some_and(|up| !is_ours(up) && up.join("cgroup.type").exists())
+        {
+            return Err(io::Error::other("its parent is another manager's"));
+        }
+        if members.fill(tools.procs, dir) {
             return is_v2(dir)
-                .then(|| tools.controllers.enable(tools.log, dir, controller))
+                .then(|| tools.controllers.enable(tools.procs, tools.log, dir, controller))
                 .transpose()
                 .map(|_| dir.into());
         }
@@ -180,7 +196,7 @@ impl Limits {
         self.knobs.record(tools.log, Change::Pen(pen.clone()))?;
         fs::create_dir_all(&pen)?;
         match is_v2(dir) {
-            true => tools.controllers.enable(tools.log, &pen, controller)?,
+            true => tools.controllers.enable(tools.procs, tools.log, &pen, controller)?,
             // A new v1 cpuset is empty, and takes no process until it is filled.
             false => {
                 for file in ["cpuset.mems", "cpuset.cpus"]
@@ -196,24 +212,34 @@ impl Limits {
         Ok(pen)
     }
 
-    fn remember_masks(&mut self, tools: &mut Tools, members: &Members, held: Option<&CpuSet>) {
-        let (procs, online) = (tools.procs, topology::cpus(tools.sys_root, "online"));
-        self.masks.retain(|pid, _| members.pids.contains(pid));
-        let ended = |change: &Change| matches!(change, Change::Masks(masks) if !members.pids.contains(&masks.who.pid));
-        self.knobs.undo(procs, tools.log, ended);
-        for &pid in &members.pids {
-            let (false, Some(stat)) = (self.masks.contains_key(&pid), procs.stat(pid)) else {
-                continue;
-            };
-            // What a newcomer has now may be our own doing, through its parent or its cgroup.
-            let ours = held.is_some_and(|held| {
-                crate::affinity::of(pid).is_some_and(|now| now.is_within(held))
-            });
-            let kin = self.masks.get(&stat.ppid).or(self.masks.values().next()).filter(|_| ours);
-            let inherited = kin.map(|kin| kin.inherited(Identity { pid, start: stat.starttime }));
-            self.masks.extend(
-                inherited.or_else(|| Masks::read(procs, pid, &online)).map(|masks| (pid, masks)),
-            );
+    /// Makes the log hold these masks, and no older ones.
+    fn log_masks<'a>(
+        &mut self,
+        log: &mut UndoLog,
+        masks: impl Iterator<Item = &'a Masks>,
+    ) -> io::Result<()> {
+        let changes: Vec<Change> = masks.cloned().map(Change::Masks).collect();
+        changes.iter().try_for_each(|change| self.knobs.record(log, change.clone()))?;
+        self.knobs
+            .forget(log, |change| matches!(change, Change::Masks(_)) && !changes.contains(change));
+        Ok(())
+    }
+
+    fn free_cpus(&mut self, tools: &mut Tools, members: &Members, leave_pens: bool) {
+        let online = topology::cpus(tools.sys_root, "online");
+        if let Some(held) = self.held.take() {
+            self.pins.read(tools.procs, &members.pids, &online, Some(&held));
+        }
+        self.knobs.undo(tools.procs, tools.log, |change| {
+            is_file(change, &["cpuset.cpus"]) || leave_pens && matches!(change, Change::Pen(_))
+        });
+        // Last, since leaving a cpuset overwrites affinity too.
+        match self.pins.release(&online) {
+            Ok(()) => self.knobs.forget(tools.log, |change| matches!(change, Change::Masks(_))),
+            Err(error) => {
+                tools.log.failures += 1;
+                tracing::warn!("cannot give a process its CPUs back: {error}");
+            }
         }
     }
 
@@ -222,10 +248,29 @@ impl Limits {
         tools: &mut Tools,
         members: &Members,
         cpus: &CpuSet,
-        held: Option<&CpuSet>,
+        floats: bool,
     ) -> io::Result<()> {
-        self.remember_masks(tools, members, held);
-        for masks in self.masks.values().filter(|masks| masks.is_pinned()) {
+        let online = topology::cpus(tools.sys_root, "online");
+        let masks = self.pins.read(tools.procs, &members.pids, &online, self.held.as_ref());
+        // CPUs that are not ours to give are not ours to take.
+        let beyond = crate::affinity::of(0)
+            .filter(|_| floats)
+            .map(|ours| self.pins.reach(&online).without(&ours));
+        let cpus: CpuSet = cpus.iter().chain(beyond.unwrap_or_default().iter()).collect();
+        let outcome = self.hold(tools, members, &cpus, &masks);
+        self.pins.note();
+        self.held = Some(cpus);
+        outcome
+    }
+
+    fn hold(
+        &mut self,
+        tools: &mut Tools,
+        members: &Members,
+        cpus: &CpuSet,
+        masks: &[Masks],
+    ) -> io::Result<()> {
+        for masks in masks.iter().filter(|masks| masks.is_pinned()) {
             self.knobs.record(tools.log, Change::Masks(masks.clone()))?;
         }
         let (homes, mut strays) = self.settle(tools, members, "cpuset");
@@ -243,25 +288,24 @@ impl Limits {
                 strays.extend(cgroups::processes(&dir));
             }
         }
-        let mut outcome = Ok(());
-        for (pid, masks) in &self.masks {
-            if strays.contains(pid) || masks.is_pinned() {
-                self.knobs.record(tools.log, Change::Masks(masks.clone()))?;
-                let cause = |error| {
-                    io::Error::other(format!(
-                        "process {pid} cannot be held to CPUs {cpus}: {error}"
-                    ))
-                };
-                outcome = outcome.and(masks.hold(tools.procs, cpus).map_err(cause));
-            }
-        }
-        outcome
+        let by_affinity =
+            || masks.iter().filter(|masks| masks.is_pinned() || strays.contains(&masks.who.pid));
+        self.log_masks(tools.log, by_affinity())?;
+        let hold = |masks: &Masks| {
+            masks.hold(tools.procs, cpus).map_err(|error| {
+                io::Error::other(format!(
+                    "process {} cannot be held to CPUs {cpus}: {error}",
+                    masks.who.pid
+                ))
+            })
+        };
+        by_affinity().map(hold).fold(Ok(()), Result::and)
     }
 
     fn set_time(&mut self, tools: &mut Tools, members: &Members, wanted: &Limit) -> io::Result<()> {
         self.knobs.undo(tools.procs, tools.log, |change| {
             wanted.cap.is_none() && is_file(change, &["cpu.max", "cpu.cfs_quota_us"])
-                || !wanted.yields && is_file(change, &["cpu.idle"])
+                || !wanted.yields && is_file(change, &["cpu.idle", "cpu.weight", "cpu.shares"])
         });
         if wanted.cap.is_none() && !wanted.yields {
             return Ok(());
@@ -271,6 +315,11 @@ impl Limits {
             // Kernels before 5.15 lack it. The controller then takes cores sooner.
             if let Some(old) = self.knobs.original(&dir.join("cpu.idle")).filter(|_| wanted.yields)
             {
+                // The kernel forgets the weight when that is set.
+                let weight = dir.join(if is_v2(dir) { "cpu.weight" } else { "cpu.shares" });
+                if let Some(value) = self.knobs.original(&weight).filter(|_| old == "0") {
+                    self.knobs.keep(tools.log, &weight, vec![value])?;
+                }
                 self.knobs.set(tools.log, dir.join("cpu.idle"), "1", vec![old])?;
             }
             let Some(Cpus(cap)) = wanted.cap else { continue };

@@ -1,7 +1,7 @@
 //! Holds processes to CPUs by their threads' affinity, and remembers what that was. A cpuset
 //! overwrites it too, so the record is needed either way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use engine::CpuSet;
@@ -34,19 +34,94 @@ pub(crate) fn set(tid: i32, cpus: Option<&CpuSet>) -> io::Result<()> {
     }
 }
 
+/// If all its own CPUs have gone offline, the kernel would let it run anywhere too.
+fn put(tid: i32, original: Option<&CpuSet>) -> io::Result<()> {
+    set(tid, original).or_else(|_| set(tid, None))
+}
+
+/// Does something that moves tasks between cpusets. Before Linux 6.2 that unpins them all.
+pub(crate) fn keeping_pins<T>(procs: &Procs, act: impl FnOnce() -> T) -> T {
+    let threads = procs.all().into_iter().flat_map(|pid| procs.threads(pid));
+    let before: Vec<(i32, CpuSet)> =
+        threads.filter_map(|tid| Some((tid, affinity::of(tid)?))).collect();
+    let outcome = act();
+    for (tid, cpus) in before {
+        if affinity::of(tid).is_some_and(|now| now != cpus) {
+            // One that we may not set, we could not have moved.
+            let _ = set(tid, Some(&cpus));
+        }
+    }
+    outcome
+}
+
+/// One group's threads: where each could run by its own choice, and where we left it.
+#[derive(Debug, Default)]
+pub(crate) struct Pins(BTreeMap<i32, (Option<CpuSet>, CpuSet)>);
+
+impl Pins {
+    /// Call before any change. A mask that we left, on this thread or on one that it may have
+    /// inherited it from, is ours, and so is the whole `held` set. Any other is the thread's own.
+    pub fn read(
+        &mut self,
+        procs: &Procs,
+        pids: &BTreeSet<i32>,
+        online: &CpuSet,
+        held: Option<&CpuSet>,
+    ) -> Vec<Masks> {
+        let before = std::mem::take(&mut self.0);
+        let read = |stat: procfs::process::Stat| {
+            let mut threads = BTreeMap::new();
+            for (tid, now) in procs
+                .threads(stat.pid)
+                .into_iter()
+                .filter_map(|tid| Some((tid, affinity::of(tid)?)))
+            {
+                let mut kin = [tid, stat.pid, stat.ppid]
+                    .into_iter()
+                    .filter_map(|id| before.get(&id))
+                    .chain(before.values());
+                let original = match kin.find(|(_, left)| left.and(online) == now) {
+                    Some((original, _)) => original.clone(),
+                    None if online.is_within(&now) || held == Some(&now) => None,
+                    None => Some(now.clone()),
+                };
+                threads.insert(tid, original.clone());
+                self.0.insert(tid, (original, now));
+            }
+            let rest = threads.get(&stat.pid).cloned().flatten();
+            threads.retain(|_, cpus| *cpus != rest);
+            Masks { who: Identity { pid: stat.pid, start: stat.starttime }, rest, threads }
+        };
+        pids.iter().filter_map(|pid| procs.stat(*pid)).map(read).collect()
+    }
+
+    /// Every CPU that some thread could run on by its own choice.
+    pub fn reach(&self, online: &CpuSet) -> CpuSet {
+        let distinct: BTreeSet<&CpuSet> =
+            self.0.values().map(|(own, _)| own.as_ref().unwrap_or(online)).collect();
+        distinct.into_iter().flat_map(CpuSet::iter).collect()
+    }
+
+    /// Call after a change.
+    pub fn note(&mut self) {
+        self.0
+            .iter_mut()
+            .for_each(|(tid, (_, left))| *left = affinity::of(*tid).unwrap_or_default());
+    }
+
+    /// Returns every thread to its own choice.
+    pub fn release(&mut self, online: &CpuSet) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for (tid, (original, _)) in std::mem::take(&mut self.0) {
+            if affinity::of(tid).is_some_and(|now| now != *original.as_ref().unwrap_or(online)) {
+                outcome = outcome.and(put(tid, original.as_ref()));
+            }
+        }
+        outcome
+    }
+}
+
 impl Masks {
-    pub fn read(procs: &Procs, pid: i32, online: &CpuSet) -> Option<Self> {
-        let of = |tid| affinity::of(tid).filter(|cpus| !online.is_within(cpus));
-        let (who, rest) = (Identity { pid, start: procs.stat(pid)?.starttime }, of(pid));
-        let threads = procs.threads(pid).into_iter().map(|tid| (tid, of(tid)));
-        Some(Self { who, threads: threads.filter(|(_, cpus)| *cpus != rest).collect(), rest })
-    }
-
-    /// For a child that was born while its parent was held.
-    pub fn inherited(&self, who: Identity) -> Self {
-        Self { who, rest: self.rest.clone(), threads: BTreeMap::new() }
-    }
-
     pub fn is_pinned(&self) -> bool {
         self.rest.is_some() || !self.threads.is_empty()
     }
@@ -59,22 +134,23 @@ impl Masks {
     pub fn hold(&self, procs: &Procs, cpus: &CpuSet) -> io::Result<()> {
         procs.threads(self.who.pid).into_iter().try_for_each(|tid| {
             let both = self.original(tid).map(|own| own.and(cpus)).filter(|both| !both.is_empty());
-            set(tid, Some(both.as_ref().unwrap_or(cpus)))
+            let wanted = both.as_ref().unwrap_or(cpus);
+            if affinity::of(tid).as_ref() == Some(wanted) { Ok(()) } else { set(tid, Some(wanted)) }
         })
     }
 
-    /// Puts its threads back, and its descendants where they still have what they inherited from it.
-    pub fn put_back(&self, procs: &Procs) -> io::Result<bool> {
+    /// After a crash: puts its threads back, and those of its descendants that have what they
+    /// inherited from it. The `recorded` ones speak for themselves.
+    pub fn put_back(&self, procs: &Procs, recorded: &[i32]) -> io::Result<bool> {
         if procs.stat(self.who.pid).is_none_or(|stat| stat.starttime != self.who.start) {
             return Ok(false);
         }
         let held = affinity::of(self.who.pid);
-        for pid in procs.tree(self.who.pid, &[]) {
+        for pid in procs.tree(self.who.pid, recorded) {
             let ours = |tid: &i32| pid == self.who.pid || affinity::of(*tid) == held;
             for tid in procs.threads(pid).into_iter().filter(ours) {
-                // If all its own CPUs have gone offline, the kernel would let it run anywhere too.
-                let outcome = set(tid, self.original(tid)).or_else(|_| set(tid, None));
-                outcome.or_else(|error| if pid == self.who.pid { Err(error) } else { Ok(()) })?;
+                put(tid, self.original(tid))
+                    .or_else(|error| if pid == self.who.pid { Err(error) } else { Ok(()) })?;
             }
         }
         Ok(true)

@@ -23,6 +23,7 @@ pub(crate) struct Status {
     pending: u64,
     ignored: u64,
     caught: u64,
+    blocked: u64,
 }
 
 fn has(mask: u64, signal: Signal) -> bool {
@@ -42,8 +43,9 @@ impl Status {
         has(self.ignored, signal)
     }
 
+    /// By a handler, or by blocking it, as one does who has a thread wait for it.
     pub fn catches(&self, signal: Signal) -> bool {
-        has(self.caught, signal)
+        has(self.caught | self.blocked, signal)
     }
 }
 
@@ -102,6 +104,7 @@ impl Procs {
                 "TracerPid" => status.traced = value != "0",
                 "Uid" => status.real_uid = value.split('\t').next()?.parse().ok()?,
                 "ShdPnd" => status.pending = mask()?,
+                "SigBlk" => status.blocked = mask()?,
                 "SigIgn" => status.ignored = mask()?,
                 "SigCgt" => status.caught = mask()?,
                 _ => {}

@@ -102,6 +102,18 @@ impl Host {
         group.limits.apply(&mut tools, &members, wanted, recheck);
     }
 
+    /// Lifts a departing group's limits. Its processes can return to their own cgroup only once
+    /// that passes no controller on.
+    pub(crate) fn unlimit(&mut self, id: GroupId) {
+        self.limit(id, &Limit::default(), false);
+        let freezers = self.groups.get(&id).into_iter().flat_map(|group| &group.freezers);
+        let homes = freezers.filter_map(|freezer| freezer.dir.parent());
+        let homes: Vec<&Path> = homes.filter(|home| home.join("cgroup.type").exists()).collect();
+        self.commons.controllers.undo(&self.procs, &mut self.log, |change| {
+            matches!(change, crate::undo::Change::Controller(dir, _) if homes.contains(&dir.as_path()) || !dir.exists())
+        });
+    }
+
     /// Takes groups off the CPUs that pass to a new owner, who must never find them there.
     pub(crate) fn vacate(&mut self, plan: &Plan) {
         let owned: engine::CpuSet =
@@ -112,7 +124,7 @@ impl Host {
             };
             let kept = now.cpus.as_ref().zip(share.cpus.as_ref()).map(|(old, new)| old.and(new));
             let cpus = kept.filter(|kept| !kept.is_empty()).or_else(|| share.cpus.clone());
-            self.limit(*id, &Limit { cpus, ..now }, false);
+            self.limit(*id, &Limit { cpus, floats: share.floats, ..now }, false);
         }
     }
 
@@ -128,7 +140,12 @@ impl Host {
             let share = plan.shares.get(&id).cloned().unwrap_or_default();
             self.limit(
                 id,
-                &Limit { cpus: share.cpus, cap: share.cap, yields: share.yields },
+                &Limit {
+                    cpus: share.cpus,
+                    floats: share.floats,
+                    cap: share.cap,
+                    yields: share.yields,
+                },
                 recheck,
             );
         }

@@ -34,6 +34,8 @@ pub(crate) struct Stops {
     pub seat: Option<Seat>,
     /// It sent those of the present pause.
     by_shim: bool,
+    /// Those that were stopped later in it, which the shim would not resume.
+    by_hand: BTreeSet<i32>,
 }
 
 /// Lifts a stop of ours, and returns whether it did.
@@ -145,21 +147,29 @@ impl Stops {
         Ok(())
     }
 
-    /// Stops the members that were born since the pause began. The shim does that by itself.
+    /// Stops the members that have come since the pause began; and `again`, those that someone has
+    /// resumed.
     pub fn catch_up(
         &mut self,
         procs: &Procs,
         family: &Family,
         log: &mut UndoLog,
+        again: bool,
     ) -> io::Result<()> {
-        for member in family.members.values().filter(|member| !member.keeper && !self.by_shim) {
+        for member in family.members.values().filter(|member| !member.keeper) {
             let change = Change::Stop(member.identity);
+            let logged = self.changes.contains(&change);
             let runs = |status: Status| !status.is_stopped() && status.state != 'Z';
-            if !self.changes.contains(&change)
-                && procs.status(member.identity.pid).is_some_and(runs)
-            {
-                log.record(std::slice::from_ref(&change))?;
-                self.changes.push(change);
+            if (again || !logged) && procs.status(member.identity.pid).is_some_and(runs) {
+                if !logged {
+                    log.record(std::slice::from_ref(&change))?;
+                    self.changes.push(change);
+                }
+                self.by_hand.insert(member.identity.pid);
+                // A stop may be under way. A second would stay pending, and pass for someone else's.
+                if logged || self.by_shim {
+                    member.process.signal(Signal::CONT)?;
+                }
                 member.process.signal(Signal::STOP)?;
             }
         }
@@ -210,10 +220,11 @@ impl Stops {
         changes.reverse();
         let seat = self.seat.as_ref().filter(|_| std::mem::take(&mut self.by_shim));
         let resumed = seat.is_some_and(|seat| seat.resume().is_ok());
+        let by_hand = std::mem::take(&mut self.by_hand);
         let (logged, mut supervisor_followed) = (changes.len(), false);
         changes.retain(|change| {
             let lifted = match change {
-                Change::Stop(_) if resumed => Ok(false),
+                Change::Stop(who) if resumed && !by_hand.contains(&who.pid) => Ok(false),
                 Change::Stop(who) => match family.members.get(&who.pid) {
                     Some(member) => lift(procs, &member.process).map(|_| false),
                     None => Ok(false),

@@ -268,9 +268,8 @@ fn read(procs: &Procs, path: &Path) -> Result<Vec<Change>, UndoError> {
 pub(crate) fn undo_setting(procs: &Procs, change: &Change) -> io::Result<bool> {
     match change {
         Change::Value(file, inode, old) => knobs::put_back(file, *inode, old),
-        Change::Controller(dir, controller) => Ok(knobs::disable(dir, controller)),
+        Change::Controller(dir, controller) => Ok(knobs::disable(procs, dir, controller)),
         Change::Pen(dir) => freezer::dissolve(dir),
-        Change::Masks(masks) => masks.put_back(procs),
         Change::Class(dir) => knobs::remove_class(dir),
         Change::Cookie(who) => crate::cookies::take_back(procs, *who),
         _ => Ok(false),
@@ -313,9 +312,14 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
             _ => tally(&mut restored.settings, change, undo_setting(&procs, change)),
         }
     }
-    // Last, since leaving a cpuset overwrites affinity; and parents first, who speak for children.
-    for change in open.iter().filter(|change| matches!(change, Change::Masks(_))) {
-        tally(&mut restored.affinities, change, undo_setting(&procs, change));
+    // Last, since leaving a cpuset overwrites affinity.
+    let masks = || {
+        open.iter()
+            .filter_map(|c| if let Change::Masks(masks) = c { Some((c, masks)) } else { None })
+    };
+    let recorded: Vec<i32> = masks().map(|(_, masks)| masks.who.pid).collect();
+    for (change, masks) in masks() {
+        tally(&mut restored.affinities, change, masks.put_back(&procs, &recorded));
     }
     if !failures.is_empty() {
         return Err(UndoError::Incomplete(path, failures.join("; ")));

@@ -36,6 +36,8 @@ struct Worker {
 #[derive(Debug, Default)]
 pub(crate) struct Workers {
     workers: BTreeMap<i32, Worker>,
+    /// Helpers that were named by a PID which is no longer theirs.
+    ended: BTreeSet<i32>,
     pub searched: Option<Instant>,
     softirq: Option<Duration>,
     /// Dedicated work that has not been handed over, as its group was paused.
@@ -62,6 +64,11 @@ impl Workers {
         let any_helpers = groups.values().any(|group| !group.helpers.is_empty());
         let candidates = if any_helpers { procs.all() } else { kernel.iter().copied().collect() };
         let mut before = std::mem::take(&mut self.workers);
+        self.ended.extend(
+            before.iter().filter(|(_, worker)| worker.process.has_ended()).map(|(pid, _)| *pid),
+        );
+        self.ended
+            .retain(|pid| groups.values().any(|group| group.helpers.contains(&pid.to_string())));
         for pid in candidates.into_iter().filter(|pid| !members.contains(pid)) {
             let name = procs.name(pid).unwrap_or_default();
             let owner = KERNEL_WORKERS
@@ -70,8 +77,14 @@ impl Workers {
             let owner = owner.filter(|_| kernel.contains(&pid));
             let serves = |group: &Client| {
                 let named = |helper: &String| match helper.parse::<i32>() {
-                    Ok(number) => number == pid,
-                    Err(_) => helper.bytes().take(NAME_BYTES).eq(name.bytes().take(NAME_BYTES)),
+                    Ok(number) => number == pid && !self.ended.contains(&pid),
+                    // Anyone can call a program anything, and must not run up another's bill.
+                    Err(_) => {
+                        let uid = |pid: &i32| procs.status(*pid).map(|status| status.real_uid);
+                        helper.bytes().take(NAME_BYTES).eq(name.bytes().take(NAME_BYTES))
+                            && (uid(&pid) == Some(0)
+                                || group.pids.iter().any(|member| uid(member) == uid(&pid)))
+                    }
                 };
                 let has = |tid: i32| {
                     group

@@ -37,6 +37,7 @@ pub enum Tracker {
     Userfaultfd,
     /// Exact. It installs a handler of SIGSEGV, which passes other faults on. A system call that
     /// writes to the region fails with EFAULT, unless its buffer comes from [`Region::edit`].
+    /// A thread that blocks SIGSEGV must write through that too, or the kernel ends the process.
     Mprotect,
     /// No faults, and exact only if the caller marks every write.
     Marks,

@@ -30,6 +30,11 @@ impl Marker {
         }
     }
 
+    pub(crate) fn covers(&self, bytes: &Range<usize>) -> bool {
+        let mut bits = bytes.start / self.unit..bytes.end.div_ceil(self.unit);
+        bits.all(|bit| self.words[bit / 64].load(Relaxed) >> (bit % 64) & 1 == 1)
+    }
+
     /// Hands over the marked ranges, and clears them.
     pub(crate) fn take(&self, mut each: impl FnMut(Range<usize>)) {
         for (at, word) in self.words.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0)

@@ -101,7 +101,9 @@ impl Mprotect {
 
     /// Makes these bytes writable ahead of time.
     pub fn open(&self, bytes: Range<usize>) {
-        self.0.open(bytes);
+        if !self.0.written.covers(&bytes) {
+            self.0.open(bytes);
+        }
     }
 
     pub fn take(&self, each: impl FnMut(Range<usize>)) -> io::Result<()> {

@@ -125,7 +125,7 @@ impl Region {
 
     /// Under the lossy tracker, the events that had left no record by the last checkpoint.
     pub fn lost(&self) -> Option<u64> {
-        if let Watcher::Sampled(watcher) = &self.watcher { Some(watcher.lost()) } else { None }
+        if let Watcher::Sampled(watcher) = &self.watcher { Some(watcher.lost) } else { None }
     }
 
     /// Brings `dirty` up to date, and then acts.

@@ -17,6 +17,8 @@ pub(crate) struct Sampled {
     span: Span,
     threads: Vec<i32>,
     received: u64,
+    /// As of the last take.
+    pub lost: u64,
 }
 
 impl Sampled {
@@ -24,7 +26,8 @@ impl Sampled {
     pub fn new(span: Span, source: Source) -> io::Result<Self> {
         let shim = Shim::open()?;
         let rings = shim.rings(RECORDS)?;
-        let mut tracker = Self { shim, rings, source, span, threads: Vec::new(), received: 0 };
+        let mut tracker =
+            Self { shim, rings, source, span, threads: Vec::new(), received: 0, lost: 0 };
         tracker.follow(rustix::thread::gettid().as_raw_pid()).map(|()| tracker)
     }
 
@@ -50,10 +53,7 @@ impl Sampled {
                 each(offset(base)..offset(base.saturating_add(size.into())));
             }
         });
-    }
-
-    pub fn lost(&self) -> u64 {
         let events = self.threads.iter().filter_map(|&tid| self.shim.events(tid).ok());
-        events.sum::<u64>().saturating_sub(self.received)
+        self.lost = events.sum::<u64>().saturating_sub(self.received);
     }
 }

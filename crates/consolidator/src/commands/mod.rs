@@ -9,4 +9,5 @@ pub mod manuals;
 pub mod offline;
 mod qemu;
 pub mod reports;
+pub mod slurm;
 pub mod workload;

@@ -30,6 +30,8 @@ enum Source {
 pub struct Watch {
     source: Result<Source, String>,
     detector: Detector,
+    /// Each group's processes at the last look.
+    members: BTreeMap<GroupId, Vec<i32>>,
     /// Why the last replayed line was passed over.
     fault: Option<String>,
 }
@@ -52,7 +54,8 @@ impl Watch {
             )
             .map(Source::Counters),
         };
-        let watch = Self { source, detector: Detector::default(), fault: None };
+        let watch =
+            Self { source, detector: Detector::default(), members: BTreeMap::new(), fault: None };
         watch.note().inspect(|note| tracing::warn!("{note}"));
         Some(watch)
     }
@@ -112,12 +115,9 @@ impl Daemon {
         if let Some(watch) = self.watch.as_mut().filter(|watch| watch.source.is_ok()) {
             let members: Vec<(GroupId, Vec<i32>)> =
                 self.groups.keys().map(|id| (*id, self.host.pids(*id))).collect();
-            for (_, pids) in &members {
-                let earlier: Vec<i32> = pids
-                    .iter()
-                    .copied()
-                    .filter(|pid| watch.detector.is_suspected(*pid).is_some())
-                    .collect();
+            let before = std::mem::replace(&mut watch.members, members.iter().cloned().collect());
+            for (id, pids) in &members {
+                let earlier = before.get(id).cloned().unwrap_or_default();
                 for pid in pids.iter().filter(|pid| !earlier.contains(pid)) {
                     let parent = procfs::process::Process::new(*pid)
                         .and_then(|p| p.stat())

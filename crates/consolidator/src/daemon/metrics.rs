@@ -128,7 +128,7 @@ fn schedule(page: &Page, report: &Report) -> prometheus::Result<()> {
     )?;
     page.one(
         "isolation_lost",
-        "1 if the last daemon ended while it kept groups apart.",
+        "1 if isolation has been lost since the last `on`.",
         f64::from(report.isolation_lost),
     )?;
     let worst = report.exposure.as_ref().and_then(|exposure| exposure.worst.as_ref());
@@ -144,9 +144,9 @@ fn schedule(page: &Page, report: &Report) -> prometheus::Result<()> {
     )?;
     if let Some(done) = &report.handovers {
         page.one(
-            "late_handovers_total",
-            "Times that a tenant was slow to leave the CPUs.",
-            done.late as f64,
+            "isolation_breaches_total",
+            "Times that a tenant was on a CPU in another's turn.",
+            done.breaches as f64,
         )?;
         page.one("sanitised_total", "Hand-overs that the shim sanitised.", done.sanitised as f64)?;
         page.one("sanitising_seconds_total", "The time that took.", done.sanitising_s)?;

@@ -104,15 +104,14 @@ impl Daemon {
     /// for itself cannot be had.
     pub fn confirm_share(&mut self, id: GroupId) -> anyhow::Result<()> {
         let spec = self.groups[&id].spec.clone();
-        if spec.cpus.is_none() && spec.cpu_cap.is_none() {
+        let full = spec.secure == engine::Secure::Full;
+        let needs = [spec.cpus.is_some() || full, spec.cpu_cap.is_some(), full];
+        if !needs.contains(&true) {
             return Ok(());
         }
         self.enforce();
-        let [cpus, cap, _] = self.host.limit_faults(id);
-        let fault = cpus
-            .filter(|_| spec.cpus.is_some())
-            .or(cap.filter(|_| spec.cpu_cap.is_some()))
-            .map(bad);
+        let faults = self.host.limit_faults(id).into_iter().zip(needs);
+        let fault = faults.filter(|(_, needed)| *needed).find_map(|(fault, _)| fault).map(bad);
         fault.inspect(|_| self.remove(id)).map_or(Ok(()), Err)
     }
 }

@@ -160,6 +160,7 @@ impl Daemon {
         user: Option<u32>,
     ) -> anyhow::Result<Vec<String>> {
         permit(&registration.options(), user)?;
+        self.check_on(registration.secure)?;
         let existing = self.find(&registration.name).map(|id| &self.groups[&id]);
         let is_new = existing.is_none();
         // An operator may add to a user's group. It stays that user's, and takes only what is theirs.
@@ -173,7 +174,7 @@ impl Daemon {
         }
         let target = |&pid| {
             let mut root = Root::new(pid);
-            root.keeper = registration.keepers;
+            (root.keeper, root.in_place) = (registration.keepers, registration.in_place);
             Target::Process(root)
         };
         let mut seen = BTreeSet::new();

@@ -138,6 +138,7 @@ impl Daemon {
 
     pub fn add_rule(&mut self, rule: Rule, user: Option<u32>) -> anyhow::Result<Vec<String>> {
         permit(&rule.options(), user)?;
+        self.check_on(rule.secure)?;
         let (given, mut new) = (rule.clone(), Standing::new(rule, user, false)?);
         if let Some(older) = self.rules.iter().find(|other| other.rule.name == given.name) {
             new.rule.update(&older.rule);

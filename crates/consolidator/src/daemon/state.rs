@@ -71,6 +71,8 @@ pub struct Daemon {
     /// What the mark of isolation says, if that is known.
     pub marked: Option<String>,
     pub lost_isolation: Option<String>,
+    /// The host's count of them, when it was last looked at.
+    pub breaches: u64,
     pub dir: PathBuf,
     epoch: Instant,
     next_guardian: Instant,
@@ -141,6 +143,7 @@ impl Daemon {
             survey: None,
             sanitised: (0, 0.0),
             marked: None,
+            breaches: 0,
             lost_isolation: crate::runtime::lost_isolation(dir),
             dir: dir.into(),
             epoch: Instant::now(),
@@ -282,6 +285,7 @@ impl Daemon {
         self.host.untangle();
         self.apply_rules();
         self.mark_isolation();
+        self.watch_isolation();
         self.detect();
         self.enforce();
     }

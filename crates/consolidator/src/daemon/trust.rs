@@ -1,6 +1,7 @@
 //! The daemon's part in keeping tenants apart: what a secure group needs of this machine, and the
 //! mark by which the end of its isolation is reported.
 
+use engine::report::Phase;
 use engine::{GroupSpec, Secure};
 
 use super::state::Daemon;
@@ -25,6 +26,35 @@ impl Daemon {
         if self.marked.as_ref() != Some(&names) {
             self.marked = runtime::mark_isolation(&self.dir, &names).ok().map(|()| names);
         }
+    }
+
+    /// A daemon that is off would accept the group, and keep nobody from it.
+    pub fn check_on(&self, secure: Option<Secure>) -> anyhow::Result<()> {
+        match secure.is_some_and(|level| level != Secure::Off) && self.engine.phase() == Phase::Off
+        {
+            true => {
+                Err(bad("the daemon is off, and keeps nobody apart; say `consolidator on` first"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// Logs and remembers the first sign that a secure group has not been kept apart.
+    pub fn watch_isolation(&mut self) {
+        let breaches = self.host.handovers().breaches;
+        let breached = std::mem::replace(&mut self.breaches, breaches) < breaches;
+        if self.lost_isolation.is_some() || self.marked.as_ref().is_none_or(String::is_empty) {
+            return;
+        }
+        let cause = match self.engine.view(None).breaches().into_iter().next() {
+            _ if self.guardian.is_none() => {
+                Some("nothing was paused, for want of a guardian".into())
+            }
+            None if breached => Some("a group was on a CPU in another tenant's turn".into()),
+            cause => cause,
+        };
+        self.lost_isolation = cause.map(|cause| format!("isolation was lost: {cause}"));
+        self.lost_isolation.iter().for_each(|loss| tracing::error!("{loss}"));
     }
 
     /// For an operator's `status`.

@@ -126,7 +126,10 @@ pub fn main(args: &WritesArgs) -> anyhow::Result<()> {
             Watch::Samples(stores) => {
                 stores.drain(&mut hit);
                 writes.lost_samples = Some(stores.lost());
-                stores.follow(&host::threads(proc_root(), pid as u32))?;
+                if let Err(error) = stores.follow(&host::threads(proc_root(), pid as u32)) {
+                    let note = format!("some threads were not followed: {error}");
+                    writes.notes.extend((!writes.notes.contains(&note)).then_some(note));
+                }
             }
             Watch::Pages(pages) if last || now >= due => match pages.take(&process) {
                 Ok(written) if !gone => written.into_iter().for_each(hit),

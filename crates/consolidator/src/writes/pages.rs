@@ -2,7 +2,6 @@
 //! bits, or else by comparing each page with what it held before.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::FileExt;
 
@@ -52,7 +51,7 @@ fn pages(process: &Process, test: fn(&PageInfo) -> bool) -> anyhow::Result<Vec<u
 
 pub enum Pages {
     SoftDirty,
-    Compare { memory: File, hasher: RandomState, digests: HashMap<u64, u64> },
+    Compare { hasher: RandomState, digests: HashMap<u64, u64> },
 }
 
 impl Pages {
@@ -65,8 +64,7 @@ impl Pages {
     }
 
     pub fn by_comparing(process: &Process) -> anyhow::Result<Self> {
-        let memory = process.mem().context("cannot read its memory")?;
-        Self::Compare { memory, hasher: RandomState::new(), digests: HashMap::new() }.begun(process)
+        Self::Compare { hasher: RandomState::new(), digests: HashMap::new() }.begun(process)
     }
 
     fn begun(mut self, process: &Process) -> anyhow::Result<Self> {
@@ -75,11 +73,13 @@ impl Pages {
 
     /// The pages written since the last call.
     pub fn take(&mut self, process: &Process) -> anyhow::Result<Vec<u64>> {
-        let Self::Compare { memory, hasher, digests } = self else {
+        let Self::Compare { hasher, digests } = self else {
             let written = pages(process, is_soft_dirty)?;
             std::fs::write(proc_root().join(format!("{}/clear_refs", process.pid)), "4")?;
             return Ok(written);
         };
+        // An open file would stay with the old memory if the process began a new program.
+        let memory = process.mem().context("cannot read its memory")?;
         let mut page = vec![0; procfs::page_size() as usize];
         let (blank, mut written) = (hasher.hash_one(&page), Vec::new());
         for address in pages(process, is_present)? {

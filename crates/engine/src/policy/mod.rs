@@ -187,6 +187,9 @@ impl Policies {
             known.groups[id].spec.class == Class::Batch && known.groups[id].spec.cpus.is_none()
         };
         let batch: Vec<GroupId> = known.groups.keys().copied().filter(is_batch).collect();
+        let is_busy =
+            |id: &&GroupId| known.groups[id].demand.is_none_or(|cpus| cpus.0 >= LEAST_CAP);
+        let busy = batch.iter().filter(is_busy).count();
         let (ladder, left) = match self.controllers.is_empty() {
             true => Default::default(),
             // Caps come only once every spare core has gone, so that only the system's are left.
@@ -216,7 +219,7 @@ impl Policies {
                     claim(*other, Want::Yield, "it gives way to a service");
                 }
                 if rung.cap < 1.0 {
-                    let each = Cpus(rung.cap * left as f64 / batch.len() as f64);
+                    let each = Cpus(rung.cap * left as f64 / busy.max(1) as f64);
                     claim(*other, Want::Cap(thousandths(each)), reason);
                 }
             }

@@ -81,7 +81,6 @@ impl View<'_> {
     }
 
     pub(super) fn protection_notes(&self) -> Vec<String> {
-        let (known, now) = (&self.engine.known, self.engine.now);
         let mut notes: Vec<String> = self
             .engine
             .policies
@@ -95,6 +94,18 @@ impl View<'_> {
                 ))
             })
             .collect();
+        notes.extend(self.breaches());
+        if self.engine.cramped {
+            notes.push(
+                "sanitising takes over 2% of the time, as pause limits keep the slots short".into(),
+            );
+        }
+        notes
+    }
+
+    /// Each way in which a secure group is not being kept apart now.
+    pub fn breaches(&self) -> Vec<String> {
+        let (known, now, mut notes) = (&self.engine.known, self.engine.now, Vec::new());
         let is_secure =
             |(_, group): &(&GroupId, &crate::group::Group)| group.spec.secure != Secure::Off;
         for (_, secure) in self.groups().filter(is_secure) {

@@ -224,11 +224,13 @@ mod tests {
     use super::*;
     use crate::experiment::agenda::Trial;
 
-    /// Composed trials: a strategy, and each workload's throughput under it.
-    fn figures(trials: &[(&str, &[(&str, f64)])]) -> MixFigures {
+    /// A strategy, and each workload's throughput under it.
+    type Composed<'a> = (&'a str, &'a [(&'a str, f64)]);
+
+    fn figures(trials: &[Composed]) -> MixFigures {
         let experiment = "steady = '1s'\n[[mix]]\nname = 'm'\n[[strategy]]\nname = 'linux'
             [[strategy]]\nname = 'bombed'\nuse = 'linux'\nneighbour = 'bomb'";
-        let outcome = |(at, (strategy, jobs)): (usize, &(&str, &[(&str, f64)]))| {
+        let outcome = |(at, (strategy, jobs)): (usize, &Composed)| {
             let workloads = jobs.iter().map(|(name, _)| name.to_string()).collect();
             let job = |(name, rate): &(&str, f64)| Job {
                 workload: name.to_string(),

@@ -1,0 +1,118 @@
+//! Jobs of a real Slurm, on loopback.
+
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::json;
+
+use crate::sandbox::*;
+
+struct Cluster(Sandbox);
+
+impl Cluster {
+    fn start() -> Option<Self> {
+        let mut sandbox = Sandbox::public();
+        let needs = "PATH=$PATH:/usr/sbin; for program in munged slurmctld slurmd sbatch; do command -v $program || exit; done; unshare --uts true";
+        if !is_root() || !sandbox.shell(needs).output().unwrap().status.success() {
+            skip("it needs root, munge, slurmctld, slurmd and slurm-client");
+            return None;
+        }
+        for (dir, mode) in [("runtime", 0o711), ("work", 0o777)] {
+            std::fs::create_dir(sandbox.path(dir)).unwrap();
+            std::fs::set_permissions(sandbox.path(dir), PermissionsExt::from_mode(mode)).unwrap();
+        }
+        sandbox.start(concat!(
+            "exec ",
+            env!("CARGO_MANIFEST_DIR"),
+            "/../../tests/slurm-cluster slurm $C >slurm.log 2>&1"
+        ));
+        sandbox.pid_in("slurm/ready");
+        Some(Self(sandbox))
+    }
+
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        let output = self
+            .0
+            .shell(&format!("cd work; {script}"))
+            .env("SLURM_CONF", self.0.path("slurm/slurm.conf"))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{script}: {}", stderr(&output));
+        stdout(&output).trim().into()
+    }
+
+    /// As an ordinary user. Returns the job's id.
+    fn submit(&self, options: &str, script: &str) -> String {
+        self.sh(&format!("setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups sbatch --parsable -p shared {options} --wrap '{script}'"))
+    }
+
+    fn wait(&self, job: &str, state: &str) {
+        until(state, || self.sh(&format!("squeue -h -t all -j {job} -o %T")) == state);
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}\n{}", self.0.read("slurm.log"), self.0.status());
+        }
+    }
+}
+
+#[test]
+fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
+    let _machine = share_machine();
+    let Some(mut cluster) = Cluster::start() else { return };
+    let first = cluster.submit("", "echo ran");
+    cluster.wait(&first, "COMPLETED");
+    assert_eq!(cluster.0.read("work/slurm-1.out"), "ran\n");
+
+    let daemon = cluster
+        .0
+        .daemon("auto", "schedule = [['slurm:2'], ['slurm:3', 'slurm:4']]\ngamma = '100ms'\n");
+    let ticking = |name| {
+        format!(
+            "echo $$ >{name}; trap \"echo clean >{name}.end; exit\" TERM; while sleep 0.05; do echo >>{name}.ticks; done"
+        )
+    };
+    cluster.0.write("work/step", ticking("b"));
+    let jobs = [cluster.submit("-w n1", &ticking("a")), cluster.submit("-w n1", "srun sh step")];
+    let [a, b] = ["work/a", "work/b"].map(|name| cluster.0.pid_in(name));
+    let before = cgroup(a);
+    [a, b].into_iter().for_each(|pid| see_turns(pid, 5));
+    let status = cluster.0.status();
+    assert!(pids(&status, "slurm:3").contains(&b) && group(&status, "slurm:2")["user"] == NOBODY);
+    assert_eq!(
+        (cgroup(a), &status["notes"], cluster.0.read("work/slurm-3.out")),
+        (before, &json!([]), String::new())
+    );
+
+    let wide = cluster.submit("-N 2", "srun sleep 600");
+    let why = find("the reason", || {
+        cluster.0.json("explain")["exempt"]["slurm:4"].as_str().map(String::from)
+    });
+    assert!(why.contains("spans several nodes"), "{why}");
+
+    until("a pause", || is_paused(a));
+    cluster.sh(&format!("scontrol suspend {}", jobs[0]));
+    // Slurm's SIGSTOP follows its SIGTSTP by two seconds.
+    see_turns(b, 20);
+    let ticks = cluster.0.read("work/a.ticks");
+    see_turns(b, 10);
+    assert_eq!((state(a), cluster.0.read("work/a.ticks")), (Some('T'), ticks.clone()));
+    cluster.sh(&format!("scontrol resume {}", jobs[0]));
+    until("it to go on", || cluster.0.read("work/a.ticks") != ticks);
+    assert_eq!(group(&cluster.0.status(), "slurm:4")["paused_s"], 0.0);
+
+    until("a pause", || is_paused(b));
+    cluster.sh(&format!("scancel {} {} {wide}", jobs[0], jobs[1]));
+    cluster.0.status_when("the groups to leave", |status| status["groups"] == json!([]));
+    assert_eq!(["work/a.end", "work/b.end"].map(|name| cluster.0.read(name)), ["clean\n"; 2]);
+
+    kill(daemon, Signal::SIGSTOP);
+    let last = cluster.submit("", "echo ran");
+    cluster.wait(&last, "COMPLETED");
+    until("both nodes to be idle, and neither drained", || {
+        cluster.sh("sinfo -h -o %D:%T") == "2:idle"
+    });
+}
