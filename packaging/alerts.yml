@@ -56,3 +56,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The daemon uses over a tenth of a CPU.
+
+      - alert: ConsolidatorIsolationLost
+        expr: consolidator_isolation_lost == 1
+        labels: {severity: critical}
+        annotations:
+          summary: A secure group has run beside another tenant. `consolidator status` says why.
+
+      - alert: ConsolidatorSuspect
+        expr: consolidator_group_suspect == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.group }} is suspected of using a cache side channel."
+
+      - alert: ConsolidatorLatencyUnread
+        expr: consolidator_group_slo_stale == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The latency of {{ $labels.group }} cannot be read, so batch work is being held back."
