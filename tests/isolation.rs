@@ -82,14 +82,14 @@ fn an_idle_tenant_is_paused_too_its_own_are_not_and_a_crash_is_reported() {
     assert_eq!(sandbox.status()["schedule"], json!([["other"], ["secret", "friend"]]));
     [secret, friend, other].into_iter().for_each(|pid| see_turns(pid, 2));
 
-    let newcomer = sandbox.start(IDLE);
-    until("a newcomer to be paused with its group", || {
-        until("a pause", || is_paused(other));
+    // Whoever's turn it is, a newcomer does not run beside the secure group once it is registered.
+    for waiting in [other, secret] {
+        let newcomer = sandbox.start(IDLE);
+        until("a pause", || is_paused(waiting));
         sandbox.ok(&format!("register other --pid {newcomer}"));
-        let paused = [other, newcomer, other].map(is_paused);
-        assert_ne!(paused, [true, false, true]);
-        paused[1]
-    });
+        assert_ne!([secret, newcomer, secret].map(is_paused), [false; 3]);
+        see_turns(newcomer, 1);
+    }
     assert_eq!(sandbox.status()["isolation_lost"], false);
     until("an escape to be reported", || {
         kill(other, Signal::SIGCONT);
