@@ -19,7 +19,7 @@ UNHOOKED = f"{ROOM};/^TaskProlog/d"
 STRATEGIES = {
     "consolidator": ROOM,
     "oversubscribed": UNHOOKED,
-    "Slurm's gang": f"{UNHOOKED};s/^DefMemPerCPU.*/&\\nPreemptMode=GANG\\nSchedulerTimeSlice=5/",
+    "Slurm's gang": f"{UNHOOKED};s/^SelectType=.*/&\\nPreemptMode=GANG\\nSchedulerTimeSlice=5/",
 }
 
 

@@ -118,7 +118,7 @@ fn restore_or_the_next_daemon_undoes_what_daemon_and_guardian_left() {
             sandbox.ok("restore");
             assert_eq!(
                 sandbox.json("restore"),
-                json!({"resumed": 0, "cgroups": 0, "affinities": 0})
+                json!({"resumed": 0, "cgroups": 0, "affinities": 0, "settings": 0})
             );
         } else {
             // So that it does not take the job up again, and make it a new cgroup.
@@ -203,7 +203,7 @@ fn a_reused_pid_or_another_boots_record_is_never_signalled() {
     };
     assert_eq!(restore(1, &boot, start - 1), (true, true));
     assert_eq!(restore(1, "another boot", start), (true, true));
-    assert_eq!(restore(3, &boot, start), (false, true));
+    assert_eq!(restore(99, &boot, start), (false, true));
     assert!(sandbox.path("runtime/undo.jsonl").exists());
     assert_eq!(restore(1, &boot, start), (true, false));
 }

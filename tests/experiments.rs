@@ -157,6 +157,7 @@ fn a_workload_that_hangs_fails_or_passes_a_cap_costs_only_its_own_trial() {
         ("true", None),
         ("sleep 600", Some("within the timeout of 3s")),
         ("no-such-program", Some("lacks a program")),
+        ("kill -KILL $(ps -o ppid= $PPID); sleep 600", Some("within the timeout")),
         ("echo sorry; exit 3", Some("status 3 after \"sorry\"")),
         ("perl -e '$x = 1 x 3e7; sleep 600'", Some("MiB of memory")),
         ("for f in a b c; do head -c 900000 /dev/zero >$f; done; sleep 600", Some("MiB of disk")),
@@ -168,7 +169,8 @@ fn a_workload_that_hangs_fails_or_passes_a_cap_costs_only_its_own_trial() {
     }
     sandbox.write("e.toml", file);
     let output = sandbox.cli("experiment run e.toml");
-    assert!(output.status.code() == Some(1) && stderr(&output).contains("5 trials failed"));
+    assert!(stderr(&output).contains("6 trials failed"), "{}", stderr(&output));
+    assert_eq!(output.status.code(), Some(1));
     assert_eq!(saved(&sandbox).len(), cases.len());
     for (outcome, (_, cause)) in saved(&sandbox).iter().zip(cases) {
         let failure = outcome["failure"].as_str();

@@ -14,6 +14,8 @@ const API_SERVER: &str = "exec kube-apiserver --etcd-servers $ETCD --bind-addres
     --service-account-signing-key-file key --service-cluster-ip-range 10.0.0.0/24 --allow-privileged \
     --disable-admission-plugins ServiceAccount >>api.log 2>&1";
 
+const AGENT: &str = "KUBECONFIG=agent exec $C kubernetes --node here --cpu-manager-state cpus";
+
 struct Node {
     sandbox: Sandbox,
     /// Begins each script.
@@ -141,8 +143,7 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
     }
     let settings = "schedule = [['k8s:default:a'], ['k8s:default:b']]\ngamma = '1500ms'\n";
     let daemon = node.sandbox.daemon("auto", settings);
-    let agent =
-        node.spawn("KUBECONFIG=agent exec $C kubernetes --node here --cpu-manager-state cpus");
+    let agent = node.spawn(AGENT);
 
     let systemd = "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-podU_I_D.slice/cri-containerd-1.scope";
     let (batch, all) = (json!({"consolidator/class": "batch"}), allowed(std::process::id()));
@@ -161,8 +162,13 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
         |status: &Value| group(status, "k8s:default:a")["longest_pause_s"].as_f64().unwrap();
     let turns = |status: &Value| group(status, "k8s:default:a")["paused_s"].as_f64() > Some(2.0);
     let longest = longest(&node.sandbox.status_when("some turns", turns));
-    assert!((0.2..1.0).contains(&longest), "a probe times out in 1 s, and a pause took {longest}");
+    assert!((0.1..1.0).contains(&longest), "a probe times out in 1 s, and a pause took {longest}");
     assert_eq!(node.sh("kubectl get events -o jsonpath={..involvedObject.name}"), "bad");
+
+    if !std::path::Path::new(shim::DEVICE).exists() {
+        node.pod("vain", "here", json!({"consolidator/secure": "full"}), systemd);
+        node.is_told("vain", "needs the shim");
+    }
 
     node.sh("kubectl annotate pod a consolidator/cpu-policy=strict");
     until("a core of its own", || allowed(a).shared(&allowed(b)) == 0);
@@ -205,7 +211,26 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
     [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL));
     node.sandbox.wait(daemon);
     until("the agent to resume the pods", || !any_frozen());
+
+    // An agent that never knew the dead daemon does the same.
+    kill(agent, Signal::SIGTERM);
+    node.sandbox.wait(agent);
+    let daemon = node.sandbox.daemon_again();
+    let guardian = node.sandbox.status()["guardian_pid"].as_u64().unwrap() as u32;
+    kill(guardian, Signal::SIGSTOP);
+    until("a pause that stays", || {
+        kill(daemon, Signal::SIGCONT);
+        until("a pause", any_frozen);
+        kill(daemon, Signal::SIGSTOP);
+        until("the daemon to stop", || state(daemon) == Some('T'));
+        any_frozen()
+    });
+    [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL));
+    node.sandbox.wait(daemon);
+    node.spawn(&format!("{AGENT} --trust other"));
+    until("the new agent to resume the pods", || !any_frozen());
     node.sandbox.daemon_again();
+    node.is_told("a", "this namespace may ask only for the batch class");
     node.sh("kubectl delete pod b --force --grace-period 0; kubectl annotate pod bad consolidator/weight-");
     node.has_groups(&["a"]);
 }

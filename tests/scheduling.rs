@@ -285,7 +285,7 @@ fn a_replay_makes_the_recorded_decisions_and_notices_an_edit() {
     assert_eq!(sandbox.json("replay saved"), replay);
     sandbox.write("edited", trace.replace("\"150ms\"", "\"100ms\""));
     assert!(stderr(&sandbox.cli("replay edited")).contains("first differs at line"));
-    sandbox.write("later", trace.replace("\"trace_version\":3", "\"trace_version\":99"));
+    sandbox.write("later", trace.replace("\"trace_version\":4", "\"trace_version\":99"));
     sandbox.refuses("replay later", "version 99");
     sandbox.write("other", "{}\n");
     sandbox.refuses("replay other", "no trace header");

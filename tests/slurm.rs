@@ -116,3 +116,17 @@ fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
         cluster.sh("sinfo -h -o %D:%T") == "2:idle"
     });
 }
+
+#[test]
+fn a_job_of_short_steps_is_no_newcomer_at_each() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    sandbox
+        .daemon("auto", "schedule = [['slurm:1'], ['slurm:2']]\ngamma = '100ms'\ngrace = '2s'\n");
+    let jobs = [1, 2].map(|id| {
+        sandbox.start(&format!(
+            "export SLURM_JOB_ID={id} SLURM_JOB_NUM_NODES=1 SLURM_TASK_PID=$$
+             while $C slurm-task; do sleep 0.1; done"
+        ))
+    });
+    jobs.into_iter().for_each(|job| see_turns(job, 3));
+}

@@ -71,8 +71,9 @@ spec:
           volumeMounts:
             - {name: runtime, mountPath: /run/consolidator}
             - {name: sys, mountPath: /sys}
-            # The directory, because the kubelet replaces its state file.
-            - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: true}
+            # The directory, because the kubelet replaces its state file. Without propagation we
+            # would keep other pods' volumes mounted after they have gone.
+            - {name: kubelet, mountPath: /var/lib/kubelet, readOnly: true, mountPropagation: HostToContainer}
       volumes:
         # The undo log must outlive the pod.
         - name: runtime

@@ -77,9 +77,14 @@ impl Client {
 
     /// Call when the daemon has gone: its guardian may have been killed with it.
     pub fn clear_up(self) {
+        Self::clear_up_in(&self.dir);
+    }
+
+    /// Resumes what a dead daemon left paused in `dir`. It leaves a live one alone.
+    pub fn clear_up_in(dir: &Path) {
         // Another user's directory is for that user, or for systemd, to clear.
-        if runtime::check_owner(&self.dir).is_ok()
-            && let Err(error) = runtime::clean_if_dead(&self.dir)
+        if runtime::check_owner(dir).is_ok()
+            && let Err(error) = runtime::clean_if_dead(dir)
         {
             warn(format!("{error}; try `consolidator restore`"));
         }

@@ -54,6 +54,9 @@ macro_rules! with_options {
 }
 pub(crate) use with_options;
 
+/// What an SLO is for, unless it says otherwise.
+pub const QUANTILE: f64 = 0.95;
+
 #[derive(clap::Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Protection (for root, admin_group, and a daemon of your own)")]
 pub struct Options {
@@ -79,7 +82,7 @@ pub struct Options {
     /// The quantile that --slo is for [default: 0.95]
     #[arg(long, value_name = "Q")]
     pub slo_quantile: Option<f64>,
-    /// The most requests a second that it can serve
+    /// The most requests a second that it can serve; 0 if that is unknown
     #[arg(long, value_name = "RATE")]
     pub peak_load: Option<f64>,
     /// Never run it at the same time as another tenant; or share no core and no cache with one
@@ -104,7 +107,7 @@ impl Options {
             spec.slo = self.slo.or(spec.slo);
         }
         spec.slo_quantile = self.slo_quantile.or(spec.slo_quantile);
-        spec.peak_load = self.peak_load.or(spec.peak_load);
+        spec.peak_load = self.peak_load.or(spec.peak_load).filter(|rate| *rate != 0.0);
         spec.secure = self.secure.unwrap_or(spec.secure);
         spec.tenant = self.tenant.or(spec.tenant.take());
         spec.class = self.class.or(spec.slo.map(|_| Class::Latency)).unwrap_or(spec.class);

@@ -18,7 +18,7 @@ pub fn is_vm(proc_root: &Path, pid: i32) -> bool {
 }
 
 /// Whether this QEMU is sending or receiving a migration. `None` if its threads have no names to
-/// tell by: that takes `-name debug-threads=on`, which libvirt always gives.
+/// tell by: before QEMU 11 that takes `-name debug-threads=on`, which libvirt gives.
 pub fn is_migrating(proc_root: &Path, pid: i32) -> Option<bool> {
     let procs = Procs::new(proc_root);
     let mut vcpus = Vec::new();
@@ -67,7 +67,8 @@ pub(crate) fn domains(
         let pid = text(entry.path())?.trim().parse().ok()?;
         // A pidfile outlasts a crash, and is written before QEMU has started.
         let guest = format!("guest={},", name.replace(',', ",,"));
-        has_argument(procs, pid, |word| word.starts_with(&guest)).then_some((name, pid))
+        has_argument(procs, pid, |word| format!("{word},").starts_with(&guest))
+            .then_some((name, pid))
     };
     let entries = std::fs::read_dir(pid_dir(user)).into_iter().flatten().flatten();
     entries.take(MOST_FILES).filter_map(domain).collect()

@@ -145,12 +145,19 @@ impl Daemon {
         enrolment: Enrolment,
         qmp: Option<Qmp>,
     ) -> anyhow::Result<Vec<String>> {
+        // One more task of a cluster manager's job is no more news than a fork is. A job of short
+        // steps would otherwise never leave its grace period.
+        let is_task = |target: &Target| matches!(target, Target::Process(root) if root.in_place);
+        let routine = enrolment.targets.iter().all(is_task)
+            && self.groups.values().any(|group| group.spec == enrolment.spec);
         let (id, warnings) = self.enrol(enrolment)?;
         self.groups.entry(id).and_modify(|group| {
             group.by_pid = true;
             group.monitor = qmp.map(|qmp| Monitor::start(qmp, group.by)).or(group.monitor.take());
         });
-        self.announce(id);
+        if !routine {
+            self.announce(id);
+        }
         Ok(warnings)
     }
 

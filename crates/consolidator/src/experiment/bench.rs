@@ -258,6 +258,7 @@ impl<'a> Bench<'a> {
         let ran = self.perform(trial, &mut cast, &mut outcome);
         let measured = cast.subjects.iter().take(trial.workloads.len());
         outcome.jobs = measured.map(|subject| subject.job.clone()).collect();
+        outcome.neighbour = cast.subjects.get(trial.workloads.len()).map(|it| it.job.clone());
         drop(cast);
         // What cannot be removed now stops the next trial, which says why.
         let _ = std::fs::remove_dir_all(self.store.dir.join("scratch"));

@@ -236,6 +236,12 @@ pub enum Method {
 }
 
 impl Strategy {
+    /// Whether they differ in nothing but their names and neighbours.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.method(), &self.scheduler, &self.mitigate, &self.append)
+            == (other.method(), &other.scheduler, &other.mitigate, &other.append)
+    }
+
     fn named_method(&self) -> Option<Method> {
         let name = IntoDeserializer::<serde::de::value::Error>::into_deserializer(&*self.name);
         self.method.or(Method::deserialize(name).ok())

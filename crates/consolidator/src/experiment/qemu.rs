@@ -76,11 +76,13 @@ fn device(bus: Bus, number: usize) -> String {
     }
 }
 
-/// Shell commands that make a bare guest fit to work in. One that has booted fully refuses them,
-/// and is none the worse.
+/// Shell commands that make a bare guest fit to work in. One that has booted fully has its
+/// file systems already, and keeps them.
 pub fn setup(vm: &Vm, has_files: bool) -> String {
-    let mut script = "export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/tmp TMPDIR=/tmp
-        { stty -echo; mkdir -p /proc /sys /dev /tmp; mount -t proc proc /proc
+    let mut script = "export PATH=${PATH:+$PATH:}/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+        export HOME=/tmp TMPDIR=/tmp
+        stty -echo 2>/dev/null
+        [ -e /proc/self ] || { mkdir -p /proc /sys /dev /tmp; mount -t proc proc /proc
           mount -t sysfs sys /sys; mount -t devtmpfs dev /dev; mkdir -p /dev/shm
           mount -t tmpfs shm /dev/shm; mount -t tmpfs tmp /tmp; ip link set lo up; } 2>/dev/null
         cd /tmp\n"
@@ -105,8 +107,11 @@ pub fn command(
         Accelerator::Kvm => ("kvm", "host"),
         _ => ("tcg,thread=multi", "max,vendor=GenuineIntel,la57=off"),
     };
+    // From version 11, threads always have names, and the option is on its way out.
+    let major = version().and_then(|version| version.split('.').next()?.parse::<u32>().ok());
+    let names = if major < Some(11) { " -name debug-threads=on" } else { "" };
     let mut line = format!(
-        "{QEMU} -name debug-threads=on -accel {accelerator} -cpu {cpu} -smp {} -m {}M -nodefaults \
+        "{QEMU}{names} -accel {accelerator} -cpu {cpu} -smp {} -m {}M -nodefaults \
          -display none -serial stdio -no-reboot",
         vm.cpus,
         vm.memory.as_u64() >> 20

@@ -42,7 +42,17 @@ pub struct Outcome {
     pub joules: Option<f64>,
     pub throttling: Throttling,
     pub jobs: Vec<Job>,
+    /// The strategy's unmeasured neighbour.
+    pub neighbour: Option<Job>,
     pub seen: Option<Seen>,
+}
+
+impl Outcome {
+    /// What the kernels of all its guests reported.
+    pub fn stalls(&self) -> impl Iterator<Item = (&Job, &String)> {
+        let jobs = self.jobs.iter().chain(&self.neighbour);
+        jobs.flat_map(|job| job.stalls.iter().map(move |line| (job, line)))
+    }
 }
 
 /// How one workload of a trial went.
@@ -118,6 +128,15 @@ impl Results {
             let mut essence = experiment.clone();
             (essence.repeats, essence.timeout, essence.takes) = Default::default();
             (essence.title, essence.about, essence.paper, essence.needs) = Default::default();
+            let guests = essence.workloads.iter_mut().filter_map(|workload| workload.vm.as_mut());
+            guests.for_each(|vm| vm.boot_timeout = Default::default());
+            // A cap is only patience, unless a command sizes itself by it.
+            let text = serde_json::to_string(&essence)?;
+            for (name, cap) in [("MEMORY", &mut essence.memory), ("DISK", &mut essence.disk)] {
+                if !text.contains(name) {
+                    *cap = Default::default();
+                }
+            }
             serde_json::to_value(essence)
         };
         let header: Header = read(&dir.join(HEADER))?;

@@ -17,7 +17,7 @@ use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use procfs::WithCurrentSystemInfo;
 use regex_lite::Regex;
-use rustix::process::{Resource, Rlimit};
+use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, waitid};
 
 use super::file::{Mitigation, Throughput, Workload};
 use super::results::Job;
@@ -189,12 +189,25 @@ impl Subject {
         self.began.is_some()
     }
 
-    /// The CPU seconds of all its processes, past and present, and the bytes that they hold.
+    fn processes(&self) -> impl Iterator<Item = procfs::process::Process> {
+        let pids = host::descendants(proc_root(), &[self.pid()]).into_iter();
+        pids.filter_map(|pid| procfs::process::Process::new(pid as i32).ok())
+    }
+
+    /// The bytes that it holds, with shared pages counted once. This is slow to read.
+    fn own_bytes(&self) -> u64 {
+        let share = |process: procfs::process::Process| {
+            let rollup = process.smaps_rollup().ok().map(|rollup| rollup.memory_map_rollup);
+            let share = rollup.and_then(|maps| maps.0.first()?.extension.map.get("Pss").copied());
+            share.or_else(|| Some(process.stat().ok()?.rss_bytes().get()))
+        };
+        self.processes().filter_map(share).sum()
+    }
+
+    /// The CPU seconds of all its processes, past and present, and their resident bytes.
     fn usage(&self) -> (f64, u64) {
-        let processes = host::descendants(proc_root(), &[self.pid()]).into_iter();
-        let processes = processes.filter_map(|pid| procfs::process::Process::new(pid as i32).ok());
         let (mut ticks, mut bytes) = (0, 0);
-        for stat in processes.filter_map(|process| process.stat().ok()) {
+        for stat in self.processes().filter_map(|process| process.stat().ok()) {
             ticks += stat.utime + stat.stime + (stat.cutime + stat.cstime) as u64;
             bytes += stat.rss_bytes().get();
         }
@@ -218,7 +231,7 @@ impl Subject {
             // A guest's memory is its own cap.
             Some(_) => {}
             None => ensure!(
-                self.usage().1 <= memory.as_u64(),
+                self.usage().1 <= memory.as_u64() || self.own_bytes() <= memory.as_u64(),
                 self.fault(format!("used more than its {memory} of memory"))
             ),
         }
@@ -322,6 +335,10 @@ impl AsFd for Subject {
 impl Drop for Subject {
     fn drop(&mut self) {
         self.dismiss();
+        // If it was killed, its descendants are left. Until it is waited for, their group is its own.
+        let warden = rustix::process::Pid::from_child(&self.warden);
+        let _ = waitid(WaitId::Pid(warden), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
+        let _ = rustix::process::kill_process_group(warden, rustix::process::Signal::KILL);
         let _ = self.warden.wait();
     }
 }

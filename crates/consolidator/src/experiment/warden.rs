@@ -11,7 +11,9 @@ use anyhow::Context;
 use host::Process;
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use rustix::io::Errno;
-use rustix::process::{WaitOptions, getpid, set_child_subreaper, wait};
+use rustix::process::{
+    WaitOptions, getpid, set_child_subreaper, set_parent_process_death_signal, wait,
+};
 
 use crate::proc_root;
 use crate::signals::{RELAYED, Signals, shell_code};
@@ -47,8 +49,13 @@ pub fn main(command: &[OsString]) -> anyhow::Result<u8> {
     // If memory runs out, the workload is what should go.
     let _ = std::fs::write(proc_root().join("self/oom_score_adj"), "1000");
     let mut child = Command::new(&command[0]);
-    // SAFETY: between fork and exec this only calls pthread_sigmask, which is async-signal-safe.
-    unsafe { child.args(&command[1..]).pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
+    // A guest must end even if we are killed along with the launcher.
+    let prepare = || {
+        set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: between fork and exec this only makes system calls.
+    unsafe { child.args(&command[1..]).pre_exec(prepare) };
     let child = child.spawn().with_context(|| format!("cannot run {}", command[0].display()))?.id();
     let mut code = None;
     while code.is_none() && signals.wait(&[], None).is_ok() && signals.take() != Some(END) {

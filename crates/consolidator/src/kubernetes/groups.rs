@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::AgentArgs;
+use super::api::Pod;
 use super::pods::{self, CpuManager, STEM};
 use crate::client::Client;
 use crate::input::BadInput;
@@ -14,11 +15,16 @@ use crate::protocol::{Report, Request};
 use crate::rule::Rule;
 use crate::{proc_root, runtime};
 
+/// The daemon lifts its pauses to consider a rule, so one that it has refused is seldom sent again.
+const RETRY: Duration = Duration::from_secs(30);
+
 #[derive(Default)]
 pub struct Groups {
     client: Option<Client>,
     /// What this daemon has accepted from us.
     sent: BTreeMap<String, Rule>,
+    /// What it has refused lately, when, and why.
+    refused: Vec<(Rule, Instant, String)>,
 }
 
 impl Groups {
@@ -28,13 +34,18 @@ impl Groups {
         pods: Option<Vec<Arc<Pod>>>,
         args: &AgentArgs,
     ) -> anyhow::Result<Vec<(Arc<Pod>, String)>> {
-        let mut client = self.client.take().map_or_else(|| Client::connect(&runtime::dir()), Ok)?;
-        let outcome = self.update(&mut client, pods, args);
-        match outcome {
-            Ok(_) => self.client = Some(client),
-            Err(_) => {
-                self.sent.clear();
-                client.clear_up();
+        let dir = runtime::dir();
+        let client = self.client.take().map_or_else(|| Client::connect(&dir), Ok);
+        let outcome = client.and_then(|mut client| {
+            let refusals = self.update(&mut client, pods, args)?;
+            self.client = Some(client);
+            Ok(refusals)
+        });
+        if outcome.is_err() {
+            *self = Self::default();
+            // Without a socket it has been cleared up after, or is only starting.
+            if dir.join(runtime::SOCKET).exists() {
+                Client::clear_up_in(&dir);
             }
         }
         outcome
@@ -67,6 +78,7 @@ impl Groups {
             }
         }
         self.sent.retain(|name, _| standing.contains(name));
+        self.refused.retain(|(_, when, _)| when.elapsed() < RETRY);
         let (manager, mut refusals) = (CpuManager::read(&args.cpu_manager_state), Vec::new());
         let cgroups =
             std::cell::LazyCell::new(|| host::pod_cgroups(proc_root(), &args.cgroup_root));
@@ -84,10 +96,15 @@ impl Groups {
             // Until its containers start, it has none.
             rule.cgroup =
                 known.or_else(|| cgroups.get(&pod.uid()?).map(|dir| dir.display().to_string()));
-            if rule.cgroup.is_some() && self.sent.get(&rule.name) != Some(&rule) {
+            if let Some((.., cause)) = self.refused.iter().find(|(refused, ..)| *refused == rule) {
+                refusals.push((pod, cause.clone()));
+            } else if rule.cgroup.is_some() && self.sent.get(&rule.name) != Some(&rule) {
                 match client.ask::<Vec<String>>(Request::Rule(rule.clone())) {
                     Ok(_) => drop(self.sent.insert(rule.name.clone(), rule)),
-                    Err(error) if error.is::<BadInput>() => refusals.push((pod, error.to_string())),
+                    Err(error) if error.is::<BadInput>() => {
+                        refusals.push((pod, error.to_string()));
+                        self.refused.push((rule, Instant::now(), error.to_string()));
+                    }
                     Err(error) => return Err(error),
                 }
             }

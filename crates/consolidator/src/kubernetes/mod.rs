@@ -1,5 +1,6 @@
 //! `kubernetes`: watches this node's pods, and has the daemon make a group of each that opts in.
 
+mod api;
 mod groups;
 mod pods;
 
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::{Event, EventSource, Pod};
+use k8s_openapi::api::core::v1::{Event, EventSource};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, Resource, ResourceExt};
@@ -17,6 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::input::bad;
 use crate::output::warn;
+use api::Pod;
 use groups::Groups;
 
 /// How often the daemon is looked at, and pods that have not started yet are looked for.
@@ -28,7 +30,7 @@ pub struct AgentArgs {
     /// This node's name
     #[arg(long)]
     node: String,
-    /// Allow cpu-policy, slo and secure only in these namespaces [default: in all]
+    /// Allow more than the batch class and a weight up to 1 only in these namespaces [default: in all]
     #[arg(long, value_name = "NAMESPACE", value_delimiter = ',')]
     trust: Vec<String>,
     /// The cgroup below which the kubelet's are
@@ -47,7 +49,7 @@ async fn tell(client: &kube::Client, node: &str, pod: &Pod, cause: &str) -> anyh
             generate_name: Some("consolidator-".into()),
             ..ObjectMeta::default()
         },
-        involved_object: pod.object_ref(&()),
+        involved_object: pod.object_ref(&api::pods()),
         type_: Some("Warning".into()),
         reason: Some("Refused".into()),
         message: Some(cause.into()),
@@ -67,8 +69,9 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
         .map_err(|error| bad(format!("cannot find the API server: {error}")))?;
     let ours = watcher::Config::default().fields(&format!("spec.nodeName={}", args.node));
     // After an outage or an expired watch it lists again, and the store changes only once that is whole.
-    let (store, writer) = reflector::store();
-    let changes = watcher(Api::<Pod>::all(client.clone()), ours).default_backoff().reflect(writer);
+    let writer = reflector::store::Writer::new(api::pods());
+    let (store, all) = (writer.as_reader(), Api::<Pod>::all_with(client.clone(), &api::pods()));
+    let changes = watcher(all, ours).default_backoff().reflect(writer);
     let (mut changes, mut ticks) = (std::pin::pin!(changes), tokio::time::interval(TICK));
     let mut terminate = signal(SignalKind::terminate())?;
     let (mut groups, mut told, mut trouble) = (Groups::default(), BTreeMap::new(), None);

@@ -1,16 +1,16 @@
 //! What a pod asks for, by its annotations and its specification.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use engine::{Class, Secure};
-use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, value};
 
+use super::api::{Container, Pod, Status};
 use crate::rule::Rule;
 
 const PREFIX: &str = "consolidator/";
@@ -52,27 +52,26 @@ pub fn group_name(pod: &Pod) -> String {
 
 /// Those that run for as long as the pod does.
 fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
-    let inits = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
-    let sidecars = inits.filter(|container| container.restart_policy.as_deref() == Some("Always"));
-    pod.spec.iter().flat_map(|spec| &spec.containers).chain(sidecars)
+    let sidecars = pod.spec.init_containers.iter().filter(|init| init.restart_policy == "Always");
+    pod.spec.containers.iter().chain(sidecars)
 }
 
-/// Half of its shortest probe's timeout, which leaves the other half for the answer.
+/// A quarter of its shortest probe's timeout: an answer may take more than one turn.
 fn longest_pause(pod: &Pod) -> Option<Duration> {
     let probes = containers(pod)
         .flat_map(|c| [&c.liveness_probe, &c.readiness_probe, &c.startup_probe])
         .flatten();
     let seconds = probes.map(|probe| probe.timeout_seconds.unwrap_or(1).clamp(1, 1200)).min()?;
-    Some(Duration::from_secs(seconds as u64) / 2)
+    Some(Duration::from_secs(seconds as u64) / 4)
 }
 
 /// The API server gives a quantity in its shortest form: whole CPUs, or thousandths.
 fn requested_cpus(pod: &Pod) -> Result<u32, String> {
-    let requests = containers(pod)
-        .filter_map(|container| container.resources.as_ref()?.requests.as_ref()?.get("cpu"));
-    let thousandths = requests.map(|request| match request.0.strip_suffix('m') {
+    let requests =
+        containers(pod).filter_map(|container| container.resources.requests.cpu.as_ref());
+    let thousandths = requests.map(|request| match request.strip_suffix('m') {
         Some(number) => number.parse::<u32>().ok().map(u64::from),
-        None => request.0.parse::<u32>().ok().map(|cpus| u64::from(cpus) * 1000),
+        None => request.parse::<u32>().ok().map(|cpus| u64::from(cpus) * 1000),
     });
     let all = thousandths.sum::<Option<u64>>().filter(|all| *all > 0);
     all.and_then(|all| all.div_ceil(1000).try_into().ok())
@@ -89,11 +88,10 @@ fn source(pod: &Pod, text: &str) -> Result<Option<String>, String> {
         .ok_or(form)?;
     let (port, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     let port: u16 = port.parse().map_err(|_| form)?;
-    if pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)) {
+    if pod.spec.host_network {
         return Err("the ports of a pod with hostNetwork are the node's".into());
     }
-    let address =
-        pod.status.as_ref().and_then(|status| status.pod_ip.as_ref()?.parse::<IpAddr>().ok());
+    let address = pod.status.as_ref().and_then(Status::address);
     Ok(address.map(|address| format!("{scheme}://{}{path}", SocketAddr::new(address, port))))
 }
 
@@ -111,6 +109,8 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
         max_pause: longest_pause(pod),
         cpus: Some(0),
         slo: Some(Duration::ZERO),
+        slo_quantile: Some(crate::options::QUANTILE),
+        peak_load: Some(0.0),
         secure: Some(Secure::Off),
         tenant: pod.namespace(),
         ..Rule::default()
@@ -152,8 +152,11 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
         rule.cpus = Some(0);
     }
     let takes_cores = has_slo || rule.cpus != Some(0) || rule.secure == Some(Secure::Full);
-    if !trusted && (takes_cores || rule.secure != Some(Secure::Off)) {
-        return Err("cpu-policy, slo and secure are not allowed in this namespace".into());
+    let takes_time = rule.secure != Some(Secure::Off)
+        || rule.class == Some(Class::Latency)
+        || rule.weight > Some(1.0);
+    if !trusted && (takes_cores || takes_time) {
+        return Err("this namespace may ask only for the batch class, and a weight up to 1".into());
     }
     if takes_cores && manager.policy_name == "static" {
         return Err(

@@ -18,7 +18,6 @@ use tokio::sync::mpsc;
 use super::socket::Message;
 use scrape::{Page, Series};
 
-const QUANTILE: f64 = 0.95;
 const PATIENCE: Duration = Duration::from_secs(1);
 const PROBE_EVERY: Duration = Duration::from_millis(5);
 const LARGEST_PAGE: u64 = 8 << 20;
@@ -184,7 +183,8 @@ impl Listener {
         poll: Duration,
         inbox: &mpsc::Sender<Message>,
     ) -> Option<Self> {
-        let terms = (spec.slo_source.clone()?, spec.slo_quantile.unwrap_or(QUANTILE), poll);
+        let terms =
+            (spec.slo_source.clone()?, spec.slo_quantile.unwrap_or(crate::options::QUANTILE), poll);
         if old.as_ref().is_some_and(|old| old.terms == terms) {
             return old;
         }

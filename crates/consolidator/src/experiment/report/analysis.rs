@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::numbered;
 use super::stats::{Interval, rank_correlation};
-use crate::experiment::file::{ALONE, Experiment, Mix};
+use crate::experiment::file::{ALONE, Experiment, Mix, Throughput};
 use crate::experiment::results::{Job, Outcome, Results};
 
 /// The terms of the daemon's score.
@@ -93,7 +93,7 @@ struct Trials<'a> {
 }
 
 impl Trials<'_> {
-    /// For a strategy of many partitions, that is plain Linux's, which comes first.
+    /// The trial of the same round that passes `test`.
     fn beside(&self, outcome: &Outcome, test: impl Fn(&Outcome) -> bool) -> Option<&Outcome> {
         self.all
             .iter()
@@ -116,7 +116,8 @@ impl Trials<'_> {
             let alone = self.alone(outcome, job)?;
             let speed = match self.experiment.steady {
                 Some(_) => self.speed(outcome, job)?,
-                None => alone.seconds? / outcome.wall_s,
+                // It idles once it has ended, and what it did until then is all that counts.
+                None => self.speed(outcome, job)? * job.seconds? / outcome.wall_s,
             };
             Some(speed * alone.cpus?)
         };
@@ -125,10 +126,18 @@ impl Trials<'_> {
 
     /// Work in a second, in whatever unit this mix has.
     fn rate(&self, outcome: &Outcome) -> Option<f64> {
+        // One that gives a rate may run for a fixed time, whatever it gets done.
+        let is_timed = |job: &Job| {
+            self.experiment
+                .workload(&job.workload)
+                .is_some_and(|w| w.throughput == Throughput::Time)
+        };
         match &outcome.jobs[..] {
             [only] => only.throughput,
-            _ if self.experiment.steady.is_some() => self.true_throughput(outcome),
-            _ => Some(1.0 / outcome.wall_s),
+            all if self.experiment.steady.is_none() && all.iter().all(is_timed) => {
+                Some(1.0 / outcome.wall_s)
+            }
+            _ => self.true_throughput(outcome),
         }
     }
 
@@ -137,7 +146,12 @@ impl Trials<'_> {
         outcome: &Outcome,
         of: impl Fn(&Outcome) -> Option<f64>,
     ) -> Option<f64> {
-        Some(of(outcome)? / of(self.beside(outcome, |o| o.trial.strategy == self.baseline)?)?)
+        // Of many partitions, it is plain Linux's.
+        let is_baseline = |o: &Outcome| {
+            o.trial.strategy == self.baseline
+                && o.trial.partition.as_ref().is_none_or(|slots| slots.len() == 1)
+        };
+        Some(of(outcome)? / of(self.beside(outcome, is_baseline)?)?)
     }
 
     /// Against the same way of scheduling without the neighbour.
@@ -146,8 +160,7 @@ impl Trials<'_> {
         let faulty = strategy(outcome).filter(|strategy| strategy.neighbour.is_some())?;
         let normal = self.beside(outcome, |other| {
             other.trial.partition == outcome.trial.partition
-                && strategy(other)
-                    .is_some_and(|s| s.neighbour.is_none() && s.method() == faulty.method())
+                && strategy(other).is_some_and(|s| s.neighbour.is_none() && s.is_like(faulty))
         })?;
         index(
             outcome.jobs.iter().zip(&normal.jobs).map(|(a, b)| Some(a.throughput? / b.throughput?)),
@@ -178,7 +191,7 @@ impl Trials<'_> {
             performance_isolation: over(&|o| index(o.jobs.iter().map(|job| self.speed(o, job)))),
             fault_isolation: over(&|o| self.fault_isolation(o)),
             terms: Terms::of(&rounds.iter().filter_map(|o| scored(o)).collect::<Vec<_>>()),
-            stalls: rounds.iter().flat_map(|o| &o.jobs).map(|job| job.stalls.len()).sum(),
+            stalls: rounds.iter().map(|o| o.stalls().count()).sum(),
             workloads: trial.workloads.iter().enumerate().map(member).collect(),
         }
     }
@@ -230,11 +243,18 @@ mod tests {
     fn figures(trials: &[Composed]) -> MixFigures {
         let experiment = "steady = '1s'\n[[mix]]\nname = 'm'\n[[strategy]]\nname = 'linux'
             [[strategy]]\nname = 'bombed'\nuse = 'linux'\nneighbour = 'bomb'";
+        figures_of(experiment, trials)
+    }
+
+    /// Every job takes ten seconds, and the machine's one CPU.
+    fn figures_of(experiment: &str, trials: &[Composed]) -> MixFigures {
         let outcome = |(at, (strategy, jobs)): (usize, &Composed)| {
             let workloads = jobs.iter().map(|(name, _)| name.to_string()).collect();
             let job = |(name, rate): &(&str, f64)| Job {
                 workload: name.to_string(),
                 throughput: Some(*rate),
+                seconds: Some(10.0),
+                cpus: Some(1.0),
                 ..Job::default()
             };
             let trial = Trial {
@@ -243,14 +263,28 @@ mod tests {
                 workloads,
                 ..Trial::default()
             };
-            (
-                at.to_string(),
-                Outcome { trial, jobs: jobs.iter().map(job).collect(), ..Outcome::default() },
-            )
+            let jobs = jobs.iter().map(job).collect();
+            let mut outcome = Outcome { trial, jobs, wall_s: 10.0, ..Outcome::default() };
+            outcome.machine.cpus = 1;
+            (at.to_string(), outcome)
         };
         let outcomes = trials.iter().enumerate().map(outcome).collect();
         let results = Results { experiment: toml::from_str(experiment).unwrap(), outcomes };
         MixFigures::of(&results, &results.experiment.mixes[0]).unwrap()
+    }
+
+    #[test]
+    fn workloads_that_run_for_a_fixed_time_are_judged_by_their_rates() {
+        let experiment = "[[workload]]\nname = 'w'\ncommand = ':'\nthroughput = 'stress-ng'
+            [[mix]]\nname = 'm'\n[[strategy]]\nname = 'linux'\n[[strategy]]\nname = 'turns'";
+        let trials: [Composed; 3] = [
+            ("linux", &[("w", 20.0), ("w", 30.0)]),
+            ("turns", &[("w", 50.0), ("w", 50.0)]),
+            (ALONE, &[("w", 100.0)]),
+        ];
+        let rows = figures_of(experiment, &trials).rows;
+        assert_eq!(rows[0].true_throughput.unwrap().mean, 0.5);
+        assert_eq!(rows[1].speedup.unwrap().mean, 2.0);
     }
 
     #[test]

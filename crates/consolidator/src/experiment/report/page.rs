@@ -172,11 +172,7 @@ pub fn preface(results: &Results) -> Markup {
         all().filter_map(|o| Some((o, o.failure.as_ref()?))).collect();
     let hypervisors: BTreeSet<&String> =
         all().filter_map(|o| o.machine.hypervisor.as_ref()).collect();
-    let stalls = || {
-        all().flat_map(|o| {
-            o.jobs.iter().flat_map(move |job| job.stalls.iter().map(move |line| (o, job, line)))
-        })
-    };
+    let stalls = || all().flat_map(|o| o.stalls().map(move |(job, line)| (o, job, line)));
     html! {
         p { (results.experiment.about) }
         p {

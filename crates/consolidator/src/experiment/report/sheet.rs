@@ -20,6 +20,7 @@ pub fn csv(results: &Results) -> anyhow::Result<Vec<u8>> {
         let ended = outcome.failure.is_none();
         for (at, workload) in trial.workloads.iter().enumerate() {
             let job = outcome.jobs.get(at).filter(|_| ended).unwrap_or(&unstarted);
+            let stalls = outcome.jobs.get(at).map_or(0, |job| job.stalls.len());
             let partition = trial.partition.as_deref().map(super::numbered);
             sheet.serialize((
                 (
@@ -30,7 +31,7 @@ pub fn csv(results: &Results) -> anyhow::Result<Vec<u8>> {
                     at + 1,
                     text(workload),
                 ),
-                (job.runs, job.seconds, job.throughput, job.cpus, job.stalls.len()),
+                (job.runs, job.seconds, job.throughput, job.cpus, stalls),
                 (
                     ended.then_some(outcome.wall_s),
                     outcome.joules,
