@@ -1,6 +1,6 @@
 //! Secure groups, the shuffler and the detector, on real processes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
 use serde_json::{Value, json};
@@ -11,14 +11,25 @@ use crate::sandbox::*;
 const FORKING: &str = "while :; do (i=0; while [ $i -lt 300 ]; do i=$((i + 1)); done); done";
 
 /// From `perf script`: how many turns on a CPU each of two programs had, and how many of them began
-/// while the other was on one.
+/// while the other was on one. A process that has exited is the kernel's to clear away, and may
+/// have been reaped, and be out of sight, before it leaves its CPU.
 fn overlaps(script: &str) -> ([u32; 2], Vec<&str>) {
     let (mut running, mut turns, mut overlaps) = (BTreeMap::new(), [0; 2], Vec::new());
-    for line in script.lines().filter(|line| line.contains("PERF_RECORD_SWITCH_CPU_WIDE")) {
-        let cpu = line.split(['[', ']']).nth(1).unwrap();
+    let mut exited = BTreeSet::new();
+    for line in script.lines().filter(|line| line.contains("PERF_RECORD_")) {
+        let [task, cpu] = [0, 1].map(|at| line.split(['[', ']']).nth(at).unwrap());
+        let pid = task.split_whitespace().last().unwrap();
+        if let Some((_, child)) = line.split_once("PERF_RECORD_FORK(") {
+            exited.remove(child.split(':').next().unwrap());
+        }
+        if line.contains("PERF_RECORD_EXIT") {
+            exited.insert(pid);
+        } else if !line.contains("PERF_RECORD_SWITCH_CPU_WIDE") {
+            continue;
+        }
         let who = ["secret ", "other "].iter().position(|name| line.trim_start().starts_with(name));
         running.remove(cpu);
-        if let Some(who) = who.filter(|_| line.contains(" IN ")) {
+        if let Some(who) = who.filter(|_| line.contains(" IN ") && !exited.contains(pid)) {
             overlaps.extend(running.values().any(|other| *other != who).then_some(line));
             running.insert(cpu, who);
             turns[who] += 1;
@@ -48,7 +59,7 @@ fn perf_sees_no_overlap_with_another_tenant_over_a_thousand_changes_of_slot() {
             sandbox.status_when("the slots to pass", until);
             kill(perf, Signal::SIGINT);
             sandbox.wait(perf);
-            let script = "rm ready; perf script -i perf.data --show-switch-events --show-lost-events -F comm,cpu,time";
+            let script = "rm ready; perf script -i perf.data --show-switch-events --show-task-events --show-lost-events -F comm,tid,cpu,time";
             stdout(&sandbox.shell(script).output().unwrap())
         };
         let worked = |status: &Value| group(status, "other")["own_cpu_s"].as_f64() > Some(1.0);

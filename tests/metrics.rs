@@ -89,10 +89,14 @@ fn every_alert_has_its_metric_once_there_is_a_gain() {
         value(&page, "group_speed_ratio{group=\"a\"}").is_some_and(|speed| speed > 0.2),
         "{page}"
     );
+    let service = sandbox.start(IDLE);
+    sandbox.ok(&format!("register service --pid {service} --slo 1ms --slo-source latency"));
+    let both = page.clone()
+        + &find("an SLO", || Some(scrape(&address)).filter(|page| page.contains("slo_stale")));
     let alerts = std::fs::read_to_string(format!("{REPOSITORY}/packaging/alerts.yml")).unwrap();
     let words = alerts.split(|c: char| !c.is_alphanumeric() && c != '_');
     for metric in words.filter(|word| word.starts_with("consolidator_")) {
-        assert!(page.contains(&format!("# TYPE {metric} ")), "{metric}");
+        assert!(both.contains(&format!("# TYPE {metric} ")), "{metric}");
     }
     sandbox.write("page", &page);
     promtool(&sandbox, "check metrics <page");

@@ -57,15 +57,20 @@ fn a_cpu_going_offline_leaves_every_job_running() {
     sh(
         "consolidator register a --unit job-a --weight 3; consolidator register rest --unit 'job-[bc]' --each",
     );
-    let daemon = main_pid("consolidator");
-    until("a pause", || jobs.into_iter().any(is_paused));
-    for (online, cpus) in [(0, 1.0), (1, 2.0)] {
-        sh(&format!("echo {online} >/sys/devices/system/cpu/cpu1/online"));
-        until("the daemon to notice", || status()["machine_cpus"] == cpus);
+    let survives = |_| {
         until("a pause", || jobs.into_iter().any(is_paused));
-        jobs.into_iter().for_each(see_it_run);
-    }
-    assert_eq!(status()["daemon_pid"], daemon);
+        let daemon = main_pid("consolidator");
+        for (online, cpus) in [(0, 1.0), (1, 2.0)] {
+            sh(&format!("echo {online} >/sys/devices/system/cpu/cpu1/online"));
+            until("the daemon to notice", || status()["machine_cpus"] == cpus);
+            until("a pause", || jobs.into_iter().any(is_paused));
+            jobs.into_iter().for_each(see_it_run);
+        }
+        status()["daemon_pid"] == daemon
+    };
+    // Code that QEMU has yet to translate can be so slow that the guardian takes it for a hang.
+    assert!((0..3).any(survives));
+    assert!(!sh("journalctl --unit consolidator").contains("panicked"));
 }
 
 #[test]

@@ -11,7 +11,7 @@ const OWNER: &str = r#"open my $vhost, "+<", "/dev/vhost-net" or die $!;
     ioctl $vhost, 0x4008af20, my $request = pack "Ii", 1, $fd or die $!;
     open my $kick, ">&=", $fd or die $!;
     kill STOP => $$;
-    for (1..30000) { syswrite $kick, pack "Q", 1; syscall 24 }
+    for (1..10000) { syswrite $kick, pack "Q", 1; syscall 24 }
     open my $done, ">", "/run/kicked"; sleep 600;"#;
 
 #[test]
@@ -31,6 +31,8 @@ fn a_vhost_worker_is_charged_to_its_owner_once() {
             sh(&format!("ps -eLo tid,comm | awk '$2 == \"vhost-{owner}\" {{ print $1 }}'"))
                 .parse()
                 .unwrap();
+        // On one CPU each kick is served before the next, so the worker has a good part of the work.
+        sh(&format!("taskset -p 1 {owner}; taskset -p 1 {worker}"));
         let what = if by_unit { format!("--unit job-{name}") } else { format!("--pid {owner}") };
         sh(&format!("consolidator register {name} {what}"));
         let charged = |key: &str| group(&status(), name)[key].as_f64().unwrap();

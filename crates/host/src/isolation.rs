@@ -15,6 +15,9 @@ use crate::{Host, affinity, cgroups, masks, topology};
 
 /// Within the time that the guardian allows a switch.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// A thread that is blocked in the kernel finishes its work there when it wakes, paused or not. So
+/// it is waited for, but briefly: it may be waiting for a paused child, or a dead disk.
+const BLOCKED_PATIENCE: Duration = Duration::from_millis(20);
 const LOOK_EVERY: Duration = Duration::from_micros(100);
 
 /// What has been done to keep tenants apart.
@@ -49,17 +52,22 @@ pub(crate) struct Isolation {
 
 /// Whether a thread is off the CPUs, and will run none of its own code until it is resumed. A frozen
 /// one shows as asleep. Its state is set just before it leaves, and reading `syscall` waits for that.
-fn is_still(procs: &Procs, pid: i32, tid: i32, frozen: bool) -> bool {
+fn is_still(procs: &Procs, pid: i32, tid: i32, frozen: bool, strict: bool) -> bool {
     let Some(stat) = procs.file(pid, &format!("task/{tid}/stat")) else { return true };
     let state = stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next());
-    let halted = state != Some('R') && (frozen || state != Some('S'));
+    let halted = match state {
+        Some('R') => false,
+        Some('S') => frozen,
+        Some('D') => !strict,
+        _ => true,
+    };
     halted
         && procs
             .file(pid, &format!("task/{tid}/syscall"))
             .is_none_or(|call| !call.starts_with("running"))
 }
 
-fn is_quiet(procs: &Procs, group: &Group) -> bool {
+fn is_quiet(procs: &Procs, group: &Group, strict: bool) -> bool {
     let is_keeper = |pid: &i32| group.family.members.get(pid).is_some_and(|member| member.keeper);
     let live: BTreeSet<i32> = group.all_pids().into_iter().collect();
     // A child that is ending has left the group, and may not have left its CPU.
@@ -69,7 +77,7 @@ fn is_quiet(procs: &Procs, group: &Group) -> bool {
     });
     live.iter().copied().filter(|pid| !is_keeper(pid)).chain(ending).all(|pid| {
         let frozen = !group.family.members.contains_key(&pid);
-        procs.threads(pid).into_iter().all(|tid| is_still(procs, pid, tid, frozen))
+        procs.threads(pid).into_iter().all(|tid| is_still(procs, pid, tid, frozen, strict))
     })
 }
 
@@ -102,7 +110,8 @@ impl Host {
         // Whoever may signal a process can lift its stop.
         let has_escaped = |id: &GroupId| {
             let signalled = self.groups.get(id).filter(|group| !group.family.members.is_empty());
-            !late.contains(id) && signalled.is_some_and(|group| !is_quiet(&self.procs, group))
+            !late.contains(id)
+                && signalled.is_some_and(|group| !is_quiet(&self.procs, group, false))
         };
         settled.retain(|id| isolated.contains(id));
         let mut escaped: BTreeSet<GroupId> = settled.extract_if(.., has_escaped).collect();
@@ -123,7 +132,8 @@ impl Host {
                     self.faults.push((*id, error.to_string()));
                 }
             }
-            let loud = leaving.iter().filter(|id| !is_quiet(&self.procs, &self.groups[id]));
+            let strict = began.elapsed() < BLOCKED_PATIENCE;
+            let loud = leaving.iter().filter(|id| !is_quiet(&self.procs, &self.groups[id], strict));
             let loud: Vec<GroupId> = loud.copied().collect();
             match loud.is_empty() {
                 // A child's last act is to wake its parent, so one quiet look is not enough.
