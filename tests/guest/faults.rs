@@ -11,7 +11,7 @@ const READ_ONLY: &str = "$C off; rm runtime/undo.jsonl; mount --bind -o ro runti
 fn on_a_small_disk(sandbox: &mut Sandbox) -> (u32, [u32; 2]) {
     sandbox.binary = INSTALLED.into();
     sh(&format!(
-        "cd {}; mke2fs -q -F -t ext4 -m 0 -b 1024 -O ^has_journal /dev/nvme0n3; mkdir runtime; mount /dev/nvme0n3 runtime",
+        "cd {}; mke2fs -q -F -t ext4 -m 0 -b 1024 -O ^has_journal /dev/nvme0n2; mkdir runtime; mount /dev/nvme0n2 runtime",
         sandbox.path("").display()
     ));
     let daemon = sandbox.daemon("auto", &TURNS.replace("60ms", "300ms"));

@@ -2,6 +2,7 @@
 //! four share a cache.
 
 use engine::CpuSet;
+use serde_json::Value;
 
 use crate::machine::*;
 use crate::sandbox::*;
@@ -105,18 +106,25 @@ fn nine_pinned_groups_on_four_cpus_are_shuffled_to_within_ten_points_of_the_boun
     sandbox.status_when("the daemon", |status| !status.is_null());
     let spinners = [4, 5, 5, 6, 6, 6, 7, 7, 7].map(Spinner::on);
     spinners.iter().for_each(|job| drop(sandbox.ok(&format!("register job{0} --pid {0}", job.0))));
-    let worst_after = |mode, slots: u64| {
+    let worst = |exposure: &Value| exposure["worst"]["share"].as_f64().unwrap_or(0.0);
+    let survey = |mode, done: &dyn Fn(&Value) -> bool| {
         sandbox.write("config.toml", config(mode));
         kill(daemon, Signal::SIGHUP);
         let exposure = within(std::time::Duration::from_secs(600), "the slots", || {
             std::thread::sleep(std::time::Duration::from_secs(2));
-            Some(sandbox.status()["exposure"].take())
-                .filter(|exposure| exposure["slots"].as_u64() >= Some(slots))
+            Some(sandbox.status()["exposure"].take()).filter(done)
         });
         note(&format!("{mode}: {} after {} slots", exposure["worst"], exposure["slots"]));
         assert_eq!(exposure["bound"], 0.375);
-        exposure["worst"]["share"].as_f64().unwrap()
+        exposure
     };
-    assert!(worst_after("measure", 5) > 0.9);
-    assert!(worst_after("on", 1000) < 0.475);
+    // The job that has a CPU to itself is seen only from its first switch, so make it have some.
+    survey("measure", &|exposure| {
+        let mut its = rustix::thread::CpuSet::new();
+        its.set(4);
+        [its, ours].iter().for_each(|cpu| rustix::thread::sched_setaffinity(None, cpu).unwrap());
+        worst(exposure) > 0.9
+    });
+    let shuffled = survey("on", &|exposure| exposure["slots"].as_u64() >= Some(1000));
+    assert!((0.1..0.475).contains(&worst(&shuffled)));
 }
