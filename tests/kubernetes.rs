@@ -205,28 +205,27 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
     let frozen = |pid| cgroup(pid).unwrap().parent().unwrap().join("cgroup.freeze");
     let any_frozen =
         || [a, b].iter().any(|pid| std::fs::read_to_string(frozen(*pid)).unwrap() == "1\n");
-    let guardian = node.sandbox.status()["guardian_pid"].as_u64().unwrap() as u32;
-    until("a pause", any_frozen);
-    [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGSTOP));
-    [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL));
-    node.sandbox.wait(daemon);
+    let kill_in_a_pause = |sandbox: &mut Sandbox, daemon| {
+        let guardian = sandbox.status()["guardian_pid"].as_u64().unwrap() as u32;
+        kill(guardian, Signal::SIGSTOP);
+        until("a pause that stays", || {
+            kill(daemon, Signal::SIGCONT);
+            until("a pause", any_frozen);
+            kill(daemon, Signal::SIGSTOP);
+            until("the daemon to stop", || state(daemon) == Some('T'));
+            any_frozen()
+        });
+        [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL));
+        sandbox.wait(daemon);
+    };
+    kill_in_a_pause(&mut node.sandbox, daemon);
     until("the agent to resume the pods", || !any_frozen());
 
     // An agent that never knew the dead daemon does the same.
     kill(agent, Signal::SIGTERM);
     node.sandbox.wait(agent);
     let daemon = node.sandbox.daemon_again();
-    let guardian = node.sandbox.status()["guardian_pid"].as_u64().unwrap() as u32;
-    kill(guardian, Signal::SIGSTOP);
-    until("a pause that stays", || {
-        kill(daemon, Signal::SIGCONT);
-        until("a pause", any_frozen);
-        kill(daemon, Signal::SIGSTOP);
-        until("the daemon to stop", || state(daemon) == Some('T'));
-        any_frozen()
-    });
-    [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL));
-    node.sandbox.wait(daemon);
+    kill_in_a_pause(&mut node.sandbox, daemon);
     node.spawn(&format!("{AGENT} --trust other"));
     until("the new agent to resume the pods", || !any_frozen());
     node.sandbox.daemon_again();

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use anyhow::Context;
 
@@ -49,8 +50,11 @@ pub fn make_disk(dir: &Path, bytes: u64, image: &Path) -> anyhow::Result<()> {
 }
 
 pub fn version() -> Option<String> {
-    let output = Command::new(QEMU).arg("--version").output().ok()?;
-    Some(String::from_utf8_lossy(&output.stdout).split_whitespace().nth(3)?.to_owned())
+    static VERSION: LazyLock<Option<String>> = LazyLock::new(|| {
+        let output = Command::new(QEMU).arg("--version").output().ok()?;
+        Some(String::from_utf8_lossy(&output.stdout).split_whitespace().nth(3)?.to_owned())
+    });
+    VERSION.clone()
 }
 
 /// Fills in the default guest, makes paths absolute, and checks that the files are there.
