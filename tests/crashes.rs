@@ -94,6 +94,27 @@ fn jobs_survive_a_hang_at_100_moments() {
     strike_often(Signal::SIGSTOP, MAX_PAUSE + SECOND, 5);
 }
 
+#[test]
+fn a_daemon_that_stalls_within_the_pause_limit_is_spared() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    let daemon = sandbox.daemon("signal", &format!("{TURNS}max_pause = '20s'"));
+    let jobs = [sandbox.job("a", IDLE), sandbox.job("b", IDLE)];
+    until("it to stop in a pause", || {
+        kill(daemon, Signal::SIGCONT);
+        until("a pause", || jobs.into_iter().any(is_paused));
+        kill(daemon, Signal::SIGSTOP);
+        until("it to stop", || state(daemon) == Some('T'));
+        jobs.into_iter().any(is_paused)
+    });
+    let stalled = Instant::now();
+    until("many slots to pass", || {
+        assert!(is_alive(daemon));
+        stalled.elapsed() > 2 * SECOND
+    });
+    kill(daemon, Signal::SIGCONT);
+    jobs.into_iter().for_each(|job| see_turns(job, 2));
+}
+
 /// A daemon that has a job paused and will keep it so, and that job.
 fn long_pause(sandbox: &mut Sandbox, gate: &str) -> (u32, u32, u32) {
     let daemon = sandbox.daemon(gate, &(TURNS.replace("60ms", "60s") + "max_pause = '600s'"));

@@ -89,7 +89,10 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     find(what, || holds().then_some(()));
 }
 
+#[track_caller]
 pub fn kill(pid: u32, signal: Signal) {
+    // systemd gives 0 for a unit with no process, and to kill(2) that means the tests themselves.
+    assert_ne!(pid, 0, "there is no process to signal");
     nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), signal).unwrap();
 }
 

@@ -14,7 +14,7 @@ fn on_a_small_disk(sandbox: &mut Sandbox) -> (u32, [u32; 2]) {
         "cd {}; mke2fs -q -F -t ext4 -m 0 -b 1024 -O ^has_journal /dev/nvme0n2; mkdir runtime; mount /dev/nvme0n2 runtime",
         sandbox.path("").display()
     ));
-    let daemon = sandbox.daemon("auto", &TURNS.replace("60ms", "300ms"));
+    let daemon = sandbox.daemon("auto", &(TURNS.replace("60ms", "300ms") + UNHURRIED));
     let jobs = [sandbox.job("a", TICKING), service("b", TICKING)];
     sandbox.ok("register b --unit job-b");
     jobs.into_iter().for_each(|job| see_turns(job, 1));
@@ -52,25 +52,20 @@ fn a_full_or_read_only_runtime_directory_leaves_every_job_running() {
 
 #[test]
 fn a_cpu_going_offline_leaves_every_job_running() {
-    let _machine = Machine::with("");
+    let _machine = Machine::with(&format!("[scheduler]\n{UNHURRIED}"));
     let jobs = ["a", "b", "c"].map(|name| service(name, BUSY));
     sh(
         "consolidator register a --unit job-a --weight 3; consolidator register rest --unit 'job-[bc]' --each",
     );
-    let survives = |_| {
+    until("a pause", || jobs.into_iter().any(is_paused));
+    let daemon = main_pid("consolidator");
+    for (online, cpus) in [(0, 1.0), (1, 2.0)] {
+        sh(&format!("echo {online} >/sys/devices/system/cpu/cpu1/online"));
+        until("the daemon to notice", || status()["machine_cpus"] == cpus);
         until("a pause", || jobs.into_iter().any(is_paused));
-        let daemon = main_pid("consolidator");
-        for (online, cpus) in [(0, 1.0), (1, 2.0)] {
-            sh(&format!("echo {online} >/sys/devices/system/cpu/cpu1/online"));
-            until("the daemon to notice", || status()["machine_cpus"] == cpus);
-            until("a pause", || jobs.into_iter().any(is_paused));
-            jobs.into_iter().for_each(see_it_run);
-        }
-        status()["daemon_pid"] == daemon
-    };
-    // Code that QEMU has yet to translate can be so slow that the guardian takes it for a hang.
-    assert!((0..3).any(survives));
-    assert!(!sh("journalctl --unit consolidator").contains("panicked"));
+        jobs.into_iter().for_each(see_it_run);
+    }
+    assert_eq!(status()["daemon_pid"], daemon);
 }
 
 #[test]

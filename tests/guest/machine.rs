@@ -14,6 +14,9 @@ pub const INSTALLED: &str = "/usr/bin/consolidator";
 /// Uses a little CPU, so that it can be seen to run.
 pub const TICKING: &str = "while :; do sleep 0.2; done";
 
+/// Emulation can stall the daemon for seconds, which under the usual limit would pass for a hang.
+pub const UNHURRIED: &str = "max_pause = '10s'\n";
+
 pub fn try_sh(script: &str) -> Output {
     Command::new("sh").args(["-ec", script]).output().unwrap()
 }
@@ -103,7 +106,7 @@ impl Machine {
     /// The slots take turns, and each pause is long enough to act in.
     pub fn taking_turns(slots: &str) -> Self {
         Self::with(&format!(
-            "[scheduler]\nschedule = {slots}\ngrace = '0s'\ngamma = '1500ms'\nmax_pause = '10s'\n"
+            "[scheduler]\nschedule = {slots}\ngrace = '0s'\ngamma = '1500ms'\n{UNHURRIED}"
         ))
     }
 }

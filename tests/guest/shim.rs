@@ -147,7 +147,7 @@ fn killing_or_stopping_daemon_and_guardian_together_leaves_nothing_stopped() {
         let mut sandbox = Sandbox::new();
         sandbox.binary = "/usr/bin/consolidator".into();
         drop(Machine::with(""));
-        let daemon = sandbox.daemon(gate, &TURNS.replace("60ms", "700ms"));
+        let daemon = sandbox.daemon(gate, &(TURNS.replace("60ms", "700ms") + UNHURRIED));
         let jobs = ["a", "b"].map(|name| sandbox.job(name, TICKING));
         jobs.into_iter().for_each(|job| see_turns(job, 1));
         let status = sandbox.status();

@@ -18,10 +18,10 @@ use rustix::process::{Signal, getppid};
 
 use crate::{ourselves, runtime};
 
-/// How late a heartbeat may be while something is paused. With the margin in every planned pause,
-/// this frees the jobs within a second of their pause limit.
+/// How long past a paused group's limit a heartbeat may come. This frees the jobs within a second
+/// of that limit.
 pub const TIGHT: Duration = Duration::from_millis(700);
-/// How late it may be while nothing is.
+/// How late it may be while nothing is paused.
 pub const LOOSE: Duration = Duration::from_secs(30);
 /// Under `TIGHT`, so that a promise is always read before it falls due.
 const LOOK_EVERY: Duration = Duration::from_millis(500);

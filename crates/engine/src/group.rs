@@ -175,10 +175,14 @@ impl Group {
         self.cpus() > WIDE && self.cpus().0 >= FILLS * room
     }
 
+    pub fn pause_limit(&self, settings: &Settings) -> Duration {
+        let default = if self.vm { VM_PAUSE } else { Duration::MAX };
+        self.spec.max_pause.unwrap_or(default).min(settings.max_pause)
+    }
+
     /// The longest that a pause may be planned for. The margin is for a switch that comes late.
     pub fn pause_budget(&self, settings: &Settings, lateness: Duration) -> Duration {
-        let default = if self.vm { VM_PAUSE } else { Duration::MAX };
-        let limit = self.spec.max_pause.unwrap_or(default).min(settings.max_pause);
+        let limit = self.pause_limit(settings);
         limit - (limit / 10).max(Duration::from_millis(20)).max((lateness * 2).min(limit / 2))
     }
 

@@ -68,6 +68,11 @@ impl Engine {
         &self.plan
     }
 
+    /// The longest that a group may be paused at a stretch. `None` if there is no such group.
+    pub fn pause_limit(&self, id: GroupId) -> Option<Duration> {
+        Some(self.known.groups.get(&id)?.pause_limit(&self.known.settings))
+    }
+
     /// Takes in an event. The caller applies the plan, and sends a sample at its `until`.
     pub fn step(&mut self, now: Duration, event: Event) -> &Plan {
         self.now = now;

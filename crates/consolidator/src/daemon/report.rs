@@ -18,6 +18,12 @@ const SHOWN_REFUSALS: usize = 3;
 pub struct Pauses(VecDeque<(Instant, Option<Instant>)>);
 
 impl Pauses {
+    /// How long the present pause has lasted, if there is one.
+    pub fn so_far(&self) -> Duration {
+        let present = self.0.back().filter(|(_, end)| end.is_none());
+        present.map_or(Duration::ZERO, |(began, _)| began.elapsed())
+    }
+
     pub fn note(&mut self, paused: bool) {
         match self.0.back_mut() {
             Some((_, end @ None)) => *end = (!paused).then(Instant::now),

@@ -216,15 +216,21 @@ impl Daemon {
     pub fn enforce(&mut self) {
         let plan = self.engine.plan().clone();
         let left = self.due().saturating_duration_since(Instant::now());
-        let any_pause = !(plan.paused.is_empty() && self.paused.is_empty());
-        if self.beat(left + if any_pause { TIGHT } else { LOOSE }) {
+        // A daemon that is only slow is spared for as long as no group's limit is passed.
+        let room = plan.paused.union(&self.paused).map(|id| self.pause_left(*id)).min();
+        if self.beat(room.map_or(left + LOOSE, |room| room.min(LOOSE).max(left) + TIGHT)) {
             self.apply(&plan);
         } else {
             self.apply(&Plan::default());
         }
-        if any_pause && self.paused.is_empty() {
+        if room.is_some() && self.paused.is_empty() {
             self.beat(left + LOOSE);
         }
+    }
+
+    fn pause_left(&self, id: GroupId) -> Duration {
+        let both = self.engine.pause_limit(id).zip(self.groups.get(&id));
+        both.map_or(Duration::ZERO, |(limit, group)| limit.saturating_sub(group.pauses.so_far()))
     }
 
     fn apply(&mut self, plan: &Plan) {
