@@ -14,17 +14,22 @@ const BATCH: GroupId = GroupId(2);
 const POLL: Duration = Duration::from_millis(250);
 const TARGET: Duration = Duration::from_millis(3);
 
-/// Sixteen cores and twelve ways.
 struct Server {
     engine: Engine,
     now: Duration,
 }
 
 impl Server {
+    /// Sixteen cores and twelve ways.
     fn new() -> Self {
+        Self::of(16)
+    }
+
+    /// Only a large one has ways.
+    fn of(cores: u32) -> Self {
         let machine = Machine {
-            cpus: (0..16).collect(),
-            capacity: Cpus(16.0),
+            cpus: (0..cores).collect(),
+            capacity: Cpus(cores.into()),
             profiles: false,
             counters: false,
         };
@@ -32,8 +37,8 @@ impl Server {
         let (mut topology, mut ways, mut spec) =
             (Topology::default(), Ways::default(), GroupSpec::named("service"));
         (ways.count, ways.least, ways.masks) = (12, 1, 4);
-        topology.cores = (0..16).map(|cpu| Core::new([cpu].into_iter().collect(), 0)).collect();
-        topology.ways = Some(ways);
+        topology.cores = (0..cores).map(|cpu| Core::new([cpu].into_iter().collect(), 0)).collect();
+        topology.ways = (cores >= 16).then_some(ways);
         (spec.class, spec.slo, spec.peak_load) = (Class::Latency, Some(TARGET), Some(1.0));
         for event in [
             Event::Topology(topology),
@@ -81,7 +86,9 @@ fn a_miss_is_answered_at_once_and_the_return_is_slow() {
     server.poll(Some(1.2), 0.1);
     assert!(server.cores() >= 3.0 && server.share(SERVICE).ways.is_some());
     server.poll(Some(1.2), 0.1);
-    assert_eq!((server.cores(), server.share(BATCH).cap), (15.0, Some(Cpus(0.1))));
+    assert_eq!((server.cores(), server.share(BATCH).cap), (15.0, None));
+    (0..24).for_each(|_| server.poll(Some(1.2), 0.1));
+    assert_eq!(server.share(BATCH).cap, Some(Cpus(0.1)));
     assert_eq!(
         (server.share(SERVICE).ways, server.engine.plan().common_ways),
         (Some(0xffc), Some(3))
@@ -91,6 +98,35 @@ fn a_miss_is_answered_at_once_and_the_return_is_slow() {
     assert!((top - 8..top).contains(&server.level()), "{}", server.level());
     server.rest(200);
     assert_eq!(server.level(), 0);
+}
+
+/// The mean level over ten minutes, and the part of the readings that missed.
+fn spell(mut server: Server, misses: impl Fn(u32, u32) -> bool) -> (f64, f64) {
+    server.rest(200);
+    let (mut levels, mut missed) = (0, 0);
+    for poll in 0..2400 {
+        let miss = misses(poll, server.level());
+        server.poll(Some(if miss { 3.0 } else { 0.3 }), 0.1);
+        assert_eq!(server.share(BATCH).cap, None);
+        (levels, missed) = (levels + server.level(), missed + u32::from(miss));
+    }
+    (f64::from(levels) / 2400.0, f64::from(missed) / 2400.0)
+}
+
+#[test]
+fn cores_are_kept_if_they_cure_the_misses_and_returned_if_they_do_not() {
+    let (_, missed) = spell(Server::of(2), |poll, level| level == 0 && poll % 40 < 4);
+    assert!(missed < 0.003, "{missed}");
+    let (level, _) = spell(Server::of(2), |poll, _| matches!(poll % 80, 0 | 1 | 4));
+    assert!(level < 0.35, "{level}");
+}
+
+#[test]
+fn a_miss_with_no_batch_work_is_held_against_no_rung() {
+    let mut server = Server::of(2);
+    server.engine.step(server.now, Event::Leave(BATCH));
+    let (level, _) = spell(server, |poll, level| level == 0 && poll % 40 == 0);
+    assert!((0.1..0.3).contains(&level), "{level}");
 }
 
 #[test]

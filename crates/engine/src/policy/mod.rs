@@ -45,6 +45,16 @@ fn thousandths(Cpus(cpus): Cpus) -> u32 {
     (cpus.max(LEAST_CAP) * 1000.0).round() as u32
 }
 
+fn is_batch(spec: &GroupSpec) -> bool {
+    spec.class == Class::Batch && spec.cpus.is_none()
+}
+
+/// How many batch groups use CPU time, or have yet to be measured.
+fn busy_batch(known: &Knowledge) -> usize {
+    let batch = known.groups.values().filter(|group| is_batch(&group.spec));
+    batch.filter(|group| group.demand.is_none_or(|cpus| cpus.0 >= LEAST_CAP)).count()
+}
+
 impl Policies {
     pub fn new(machine: Machine) -> Self {
         Self {
@@ -124,7 +134,8 @@ impl Policies {
             common.saturating_sub(COMMON_WAYS.max(ways.least))
         });
         let cores = cores.iter().filter(|core| core.cpus.is_within(&reserved.pool)).count() as u32;
-        Ladder { cores, ways, least_cap: self.settings.least_cap }
+        let contested = busy_batch(known) > 0;
+        Ladder { cores, ways, least_cap: self.settings.least_cap, contested }
     }
 
     pub fn hear(&mut self, now: Duration, known: &Knowledge, id: GroupId, signal: Signal) {
@@ -183,13 +194,9 @@ impl Policies {
             let own = self.accounts.get(id).map_or(cap, |account| account.own_cap(cap));
             claim(*id, Want::Cap(thousandths(own)), "its cap covers the work that it offloads");
         }
-        let is_batch = |id: &GroupId| {
-            known.groups[id].spec.class == Class::Batch && known.groups[id].spec.cpus.is_none()
-        };
+        let is_batch = |id: &GroupId| is_batch(&known.groups[id].spec);
         let batch: Vec<GroupId> = known.groups.keys().copied().filter(is_batch).collect();
-        let is_busy =
-            |id: &&GroupId| known.groups[id].demand.is_none_or(|cpus| cpus.0 >= LEAST_CAP);
-        let busy = batch.iter().filter(is_busy).count();
+        let busy = busy_batch(known);
         let (ladder, left) = match self.controllers.is_empty() {
             true => Default::default(),
             // Caps come only once every spare core has gone, so that only the system's are left.

@@ -1,6 +1,7 @@
 //! Holds one service to its latency target. Protection is a ladder: cores and cache ways by turns,
-//! and then ever lower caps on batch work. A miss climbs it at once. The slow loop climbs a rung
-//! if slack is thin or load is high, and otherwise lets the fast loop step down.
+//! and then ever lower caps on batch work. A miss takes cores and ways at once. The slow loop climbs
+//! a rung if slack is thin or load is high, and otherwise lets the fast loop step down. So caps,
+//! which cost batch work the most, answer only trouble that lasts.
 
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Protection;
 
-/// A rung that failed is tried again after this many slow loops, doubling up to the most.
+/// A rung that failed is tried again after this many slow loops, and four times as many each time.
 const FIRST_WAIT: u32 = 2;
 const LONGEST_WAIT: u32 = 1024;
 /// Or as soon as the load is this part of what it failed under.
@@ -31,6 +32,8 @@ pub(crate) struct Ladder {
     pub cores: u32,
     pub ways: u32,
     pub least_cap: f64,
+    /// Whether any batch work is using CPU time.
+    pub contested: bool,
 }
 
 /// What a service holds on one rung.
@@ -43,12 +46,17 @@ pub(crate) struct Rung {
 }
 
 impl Ladder {
+    /// The highest rung without a cap.
+    fn apart(&self) -> u32 {
+        self.cores + self.ways
+    }
+
     fn top(&self) -> u32 {
-        self.cores + self.ways + (-self.least_cap.log2()).round() as u32
+        self.apart() + (-self.least_cap.log2()).round() as u32
     }
 
     pub fn rung(&self, level: u32) -> Rung {
-        let held = level.min(self.cores + self.ways);
+        let held = level.min(self.apart());
         let cores = held.div_ceil(2).max(held.saturating_sub(self.ways)).min(self.cores);
         let cap =
             if level >= self.top() { self.least_cap } else { 0.5_f64.powi((level - held) as i32) };
@@ -63,6 +71,12 @@ struct Failure {
     load: Option<f64>,
     at: Duration,
     waits: u32,
+}
+
+impl Failure {
+    fn lasts(&self, now: Duration, settings: &Protection) -> bool {
+        now < self.at + settings.slow_loop * self.waits
+    }
 }
 
 #[derive(Debug)]
@@ -82,6 +96,7 @@ pub(crate) struct Controller {
 
 impl Controller {
     pub const STALE: &str = "the service's signal is stale";
+    const MISSED: &str = "the service missed its target";
 
     /// It begins at the top, as nothing is known yet.
     pub fn new() -> Self {
@@ -109,12 +124,19 @@ impl Controller {
         self.slacks.clear();
     }
 
-    fn fail(&mut self, now: Duration, settings: &Protection) {
+    fn fail(&mut self, now: Duration, ladder: Ladder, settings: &Protection) {
+        if !ladder.contested {
+            return;
+        }
         // One that comes long after the last is no pattern, and starts afresh.
         let recent =
             |old: &Failure| now < old.at + settings.slow_loop * (2 * old.waits + 4 * FIRST_WAIT);
-        let waits =
-            self.failure.filter(recent).map_or(FIRST_WAIT, |old| (old.waits * 4).min(LONGEST_WAIT));
+        let waits = match self.failure.filter(recent) {
+            None => FIRST_WAIT,
+            // Nothing has been tried again yet, so this is the same trouble still.
+            Some(old) if old.lasts(now, settings) => old.waits,
+            Some(old) => (old.waits * 4).min(LONGEST_WAIT),
+        };
         self.failure = Some(Failure { level: self.level, load: self.load(), at: now, waits });
     }
 
@@ -133,14 +155,26 @@ impl Controller {
         let slack = 1.0 - signal.latency.unwrap_or_default().div_duration_f64(target);
         self.slacks.push(slack);
         let again = std::mem::replace(&mut self.missing, slack < 0.0);
-        if self.missing {
-            self.misses += 1;
-            let left = ladder.top().saturating_sub(self.level);
+        if !self.missing {
+            return;
+        }
+        self.misses += 1;
+        // With no core or way to take, the first cap is the only prompt answer.
+        let left = ladder.apart().max(1).saturating_sub(self.level);
+        if left > 0 {
             if !again {
-                self.fail(now, settings);
+                self.fail(now, ladder, settings);
             }
             let step = if again { left } else { (left / 4).max(1) };
-            self.climb(now, self.level.saturating_add(step), "the service missed its target");
+            self.climb(now, self.level + step, Self::MISSED);
+            return;
+        }
+        (self.reason, self.may_return) = (Self::MISSED, false);
+        // A new miss with every core its own shows that sharing them was not the cause.
+        if let Some(failure) = self.failure.as_mut().filter(|old| old.level < ladder.apart())
+            && !again
+        {
+            (failure.at, failure.waits) = (now, FIRST_WAIT);
         }
     }
 
@@ -163,8 +197,10 @@ impl Controller {
             (self.slow_at, self.may_return) = (now, load < settings.low_load);
             self.slacks.clear();
             if slack < settings.slack {
-                self.fail(now, settings);
-                self.climb(now, self.level.saturating_add(1), "the service has little slack");
+                let reason =
+                    if slack < 0.0 { Self::MISSED } else { "the service has little slack" };
+                self.fail(now, ladder, settings);
+                self.climb(now, self.level.saturating_add(1), reason);
             } else if load > settings.high_load {
                 self.climb(now, self.level.saturating_add(1), "the service's load is high");
             }
@@ -173,7 +209,7 @@ impl Controller {
         if now >= self.fast_at + settings.fast_loop {
             self.fast_at = now;
             if bandwidth.is_some_and(|bytes| bytes > settings.bandwidth_gb_s * 1e9) {
-                self.fail(now, settings);
+                self.fail(now, ladder, settings);
                 self.climb(now, ladder.top().min(self.level + 1), "memory bandwidth is high");
             } else if self.may_return && self.level > self.floor(now, settings) {
                 (self.level, self.reason) = (self.level - 1, "the service has slack");
@@ -188,7 +224,7 @@ impl Controller {
     fn floor(&self, now: Duration, settings: &Protection) -> u32 {
         let holds = |old: &Failure| {
             let lighter = self.load().zip(old.load).is_some_and(|(now, then)| now < LIGHTER * then);
-            !lighter && now < old.at + settings.slow_loop * old.waits
+            !lighter && old.lasts(now, settings)
         };
         self.failure.filter(holds).map_or(0, |old| old.level.saturating_add(1))
     }
