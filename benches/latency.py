@@ -137,7 +137,8 @@ class Bench:
 
 def slo(bench: Bench, options: argparse.Namespace) -> None:
     load = Load(options.day, options.rate // 5, options.rate)
-    target = 3 * bench.run("slo", "alone", load).p95
+    # The median second's, since one stall of the host would loosen the target many times over.
+    target = 3 * statistics.median(bench.run("slo", "alone", load).windows)
     flags = f"--slo {target:.0f}us --slo-source {bench.scratch}/latency"
     strategies = ["alone", "plain Linux", *PREFIXES, "consolidator"]
     runs: dict[str, list[tuple[Run, float]]] = {name: [] for name in strategies}
