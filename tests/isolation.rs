@@ -48,10 +48,10 @@ fn perf_sees_no_overlap_with_another_tenant_over_a_thousand_changes_of_slot() {
             return skip("perf cannot record every CPU's switches");
         }
         sandbox.daemon(gate, "gamma = '10ms'\n");
-        for name in ["secret", "other"] {
+        let [secret, _] = ["secret", "other"].map(|name| {
             sandbox.copy("/bin/sh", name);
-            sandbox.job(name, &format!("exec ./{name} -c '{FORKING}'"));
-        }
+            sandbox.job(name, &format!("exec ./{name} -c '{FORKING}'"))
+        });
         let watch = |sandbox: &mut Sandbox, until: &dyn Fn(&Value) -> bool| {
             let perf = sandbox
                 .start(&format!("rm -f ready; exec {perf} sh -c 'echo $$ >ready; exec sleep 600'"));
@@ -68,10 +68,7 @@ fn perf_sees_no_overlap_with_another_tenant_over_a_thousand_changes_of_slot() {
             "they should overlap at first"
         );
 
-        sandbox.ok(&format!(
-            "register secret --pid {} --secure time",
-            pids(&sandbox.status(), "secret")[0]
-        ));
+        sandbox.ok(&format!("register secret --pid {secret} --secure time"));
         assert_eq!(sandbox.status()["schedule"], json!([["other"], ["secret"]]));
         let script =
             watch(&mut sandbox, &|status| status["handovers"]["confirmed"].as_u64() > Some(1200));

@@ -246,8 +246,16 @@ impl Sandbox {
         if let Some(uid) = self.uid {
             command.uid(uid).gid(uid);
         }
-        // SAFETY: setsid is async-signal-safe.
-        unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
+        // SAFETY: both calls are async-signal-safe, and no handler is installed.
+        unsafe {
+            command.pre_exec(|| {
+                // `nohup` and a script's `&` leave these ignored.
+                for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
+                Ok(rustix::process::setsid().map(drop)?)
+            })
+        };
         command
     }
 
