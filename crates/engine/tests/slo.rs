@@ -118,7 +118,17 @@ fn cores_are_kept_if_they_cure_the_misses_and_returned_if_they_do_not() {
     let (_, missed) = spell(Server::of(2), |poll, level| level == 0 && poll % 40 < 4);
     assert!(missed < 0.003, "{missed}");
     let (level, _) = spell(Server::of(2), |poll, _| matches!(poll % 80, 0 | 1 | 4));
-    assert!(level < 0.35, "{level}");
+    assert!(level < 0.1, "{level}");
+    // A core of its own makes matters worse.
+    let (level, missed) =
+        spell(Server::of(2), |poll, level| poll % if level == 0 { 29 } else { 3 } == 0);
+    assert!(level < 0.05 && missed < 0.05, "{level} {missed}");
+}
+
+#[test]
+fn noise_does_not_take_away_cores_that_are_needed() {
+    let (level, missed) = spell(Server::of(2), |poll, level| level == 0 || poll % 50 == 25);
+    assert!(level > 0.99 && missed < 0.025, "{level} {missed}");
 }
 
 #[test]

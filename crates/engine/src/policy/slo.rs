@@ -14,6 +14,8 @@ const FIRST_WAIT: u32 = 2;
 const LONGEST_WAIT: u32 = 1024;
 /// Or as soon as the load is this part of what it failed under.
 const LIGHTER: f64 = 0.8;
+/// For this many slow loops after a sign of noise, it takes two misses running to climb.
+const NOISY_FOR: u32 = 15;
 
 /// What a service's source said.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,6 +73,8 @@ struct Failure {
     load: Option<f64>,
     at: Duration,
     waits: u32,
+    /// The reading before had slack, on the same rung.
+    sudden: bool,
 }
 
 impl Failure {
@@ -85,8 +89,12 @@ pub(crate) struct Controller {
     pub reason: &'static str,
     pub last: Option<(Duration, Signal)>,
     pub misses: u64,
-    missing: bool,
-    /// Since the slow loop last ran, or the level last rose.
+    /// The level and the slack at the last reading.
+    heard: (u32, f64),
+    /// Whether the latest run of misses came straight after a reading with slack.
+    sudden: bool,
+    noisy_until: Duration,
+    /// Since the slow loop last ran, or the level last jumped.
     slacks: Vec<f64>,
     slow_at: Duration,
     fast_at: Duration,
@@ -105,7 +113,9 @@ impl Controller {
             reason: Self::STALE,
             last: None,
             misses: 0,
-            missing: false,
+            heard: (u32::MAX, 0.0),
+            sudden: false,
+            noisy_until: Duration::ZERO,
             slacks: Vec::new(),
             slow_at: Duration::ZERO,
             fast_at: Duration::ZERO,
@@ -118,13 +128,13 @@ impl Controller {
         self.last.and_then(|(_, signal)| signal.load)
     }
 
-    fn climb(&mut self, now: Duration, level: u32, reason: &'static str) {
+    fn go(&mut self, now: Duration, level: u32, reason: &'static str) {
         (self.level, self.reason, self.may_return) = (level, reason, false);
         (self.slow_at, self.fast_at) = (now, now);
         self.slacks.clear();
     }
 
-    fn fail(&mut self, now: Duration, ladder: Ladder, settings: &Protection) {
+    fn fail(&mut self, now: Duration, sudden: bool, ladder: Ladder, settings: &Protection) {
         if !ladder.contested {
             return;
         }
@@ -137,7 +147,8 @@ impl Controller {
             Some(old) if old.lasts(now, settings) => old.waits,
             Some(old) => (old.waits * 4).min(LONGEST_WAIT),
         };
-        self.failure = Some(Failure { level: self.level, load: self.load(), at: now, waits });
+        self.failure =
+            Some(Failure { level: self.level, load: self.load(), at: now, waits, sudden });
     }
 
     pub fn hear(
@@ -149,32 +160,42 @@ impl Controller {
         settings: &Protection,
     ) {
         if self.reason == Self::STALE {
-            self.climb(now, ladder.top(), "the service's signal has just begun");
+            self.go(now, ladder.top(), "the service's signal has just begun");
         }
         self.last = Some((now, signal));
         let slack = 1.0 - signal.latency.unwrap_or_default().div_duration_f64(target);
         self.slacks.push(slack);
-        let again = std::mem::replace(&mut self.missing, slack < 0.0);
-        if !self.missing {
+        let (level, before) = std::mem::replace(&mut self.heard, (self.level, slack));
+        if slack >= 0.0 {
             return;
         }
         self.misses += 1;
+        let (again, moved) = (before < 0.0, level != self.level);
+        if !again {
+            self.sudden = !moved && before >= settings.slack;
+        }
+        let stray = self.sudden && !again;
         // With no core or way to take, the first cap is the only prompt answer.
         let left = ladder.apart().max(1).saturating_sub(self.level);
-        if left > 0 {
-            if !again {
-                self.fail(now, ladder, settings);
+        if left == 0 && stray {
+            self.blame_noise(now, settings);
+        } else if left == 0 || stray && now < self.noisy_until {
+            (self.reason, self.may_return) = (Self::MISSED, false);
+        } else {
+            if !(again && moved) {
+                self.fail(now, self.sudden, ladder, settings);
             }
             let step = if again { left } else { (left / 4).max(1) };
-            self.climb(now, self.level + step, Self::MISSED);
-            return;
+            self.go(now, self.level + step, Self::MISSED);
         }
-        (self.reason, self.may_return) = (Self::MISSED, false);
-        // A new miss with every core its own shows that sharing them was not the cause.
-        if let Some(failure) = self.failure.as_mut().filter(|old| old.level < ladder.apart())
-            && !again
-        {
-            (failure.at, failure.waits) = (now, FIRST_WAIT);
+    }
+
+    /// A sudden miss with every core its own is not for want of cores. A busy hypervisor causes
+    /// such misses, and more of them on a CPU that is left to idle.
+    fn blame_noise(&mut self, now: Duration, settings: &Protection) {
+        self.noisy_until = now + settings.slow_loop * NOISY_FOR;
+        if let Some(alike) = self.failure.take_if(|old| old.sudden && old.lasts(now, settings)) {
+            self.go(now, alike.level, "the service misses with cores of its own too");
         }
     }
 
@@ -188,29 +209,31 @@ impl Controller {
         settings: &Protection,
     ) {
         if self.last.is_none_or(|(at, _)| now > at + settings.stale) {
-            self.climb(now, u32::MAX, Self::STALE);
+            self.go(now, u32::MAX, Self::STALE);
         }
         if now >= self.slow_at + settings.slow_loop && !self.slacks.is_empty() {
             self.slacks.sort_by(f64::total_cmp);
-            let slack = self.slacks[(self.slacks.len() - 1) / 2];
+            // The median, but a cap needs most readings to be bad.
+            let quarters = if self.level >= ladder.apart() { 3 } else { 2 };
+            let slack = self.slacks[(self.slacks.len() - 1) * quarters / 4];
             let load = self.load().zip(peak).map_or(0.0, |(load, peak)| load / peak);
             (self.slow_at, self.may_return) = (now, load < settings.low_load);
             self.slacks.clear();
             if slack < settings.slack {
                 let reason =
                     if slack < 0.0 { Self::MISSED } else { "the service has little slack" };
-                self.fail(now, ladder, settings);
-                self.climb(now, self.level.saturating_add(1), reason);
+                self.fail(now, false, ladder, settings);
+                self.go(now, self.level.saturating_add(1), reason);
             } else if load > settings.high_load {
-                self.climb(now, self.level.saturating_add(1), "the service's load is high");
+                self.go(now, self.level.saturating_add(1), "the service's load is high");
             }
         }
         self.level = self.level.min(ladder.top());
         if now >= self.fast_at + settings.fast_loop {
             self.fast_at = now;
             if bandwidth.is_some_and(|bytes| bytes > settings.bandwidth_gb_s * 1e9) {
-                self.fail(now, ladder, settings);
-                self.climb(now, ladder.top().min(self.level + 1), "memory bandwidth is high");
+                self.fail(now, false, ladder, settings);
+                self.go(now, ladder.top().min(self.level + 1), "memory bandwidth is high");
             } else if self.may_return && self.level > self.floor(now, settings) {
                 (self.level, self.reason) = (self.level - 1, "the service has slack");
                 // Near the bottom each step counts, and waits for the slow loop to judge the last.
