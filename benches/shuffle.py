@@ -14,9 +14,11 @@ from tables import print_table
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def rate(command: list[str]) -> float:
+def measure(command: list[str]) -> tuple[float, float]:
+    """The jobs' events a second, and their CPU time, which the host's speed does not sway."""
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return sum(map(float, re.findall(r"events per second: *([\d.]+)", output)))
+    rate = sum(map(float, re.findall(r"events per second: *([\d.]+)", output)))
+    return rate, sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m([\d.]+)s", output))
 
 
 def main() -> None:
@@ -25,7 +27,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    job = f"sysbench cpu --threads=1 --time={options.seconds} run"
+    job = f"(sysbench cpu --threads=1 --time={options.seconds} run; times)"
     jobs = [job] * (2 * len(os.sched_getaffinity(0)) + 1)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CONSOLIDATOR_RUNTIME_DIR"] = f"{scratch}/runtime"
@@ -34,13 +36,15 @@ def main() -> None:
         linux = ["sh", "-c", " & ".join([*jobs, "wait"])]
         ours = [options.binary, "run", "--config", str(config), *jobs]
         # Plain Linux runs on both sides of each round, which cancels a steady drift.
-        costs, before = [], rate(linux)
+        costs: dict[str, list[float]] = {"throughput": [], "CPU time": []}
+        before = measure(linux)
         for _ in range(options.repeats):
-            shuffled, after = rate(ours), rate(linux)
-            costs.append(100 * (1 - 2 * shuffled / (before + after)))
+            shuffled, after = measure(ours), measure(linux)
+            for at, losses in enumerate(costs.values()):
+                losses.append(100 * (1 - 2 * shuffled[at] / (before[at] + after[at])))
             before = after
-    row = [f"{value:.1f}" for value in statistics.quantiles(costs)]
-    print_table("Throughput lost, %", ["lower quartile", "median", "upper quartile"], [row])
+    rows = [[name, *(f"{q:.1f}" for q in statistics.quantiles(costs[name]))] for name in costs]
+    print_table("Lost, %", ["of", "lower quartile", "median", "upper quartile"], rows)
 
 
 if __name__ == "__main__":
