@@ -66,6 +66,7 @@ fn a_cpu_going_offline_leaves_every_job_running() {
         jobs.into_iter().for_each(see_it_run);
     }
     assert_eq!(status()["daemon_pid"], daemon);
+    assert!(!sh("journalctl --unit consolidator").contains("panicked"));
 }
 
 #[test]
