@@ -162,6 +162,15 @@ impl Region {
         Ok(outcome)
     }
 
+    /// The chunks that may differ from the newest checkpoint, ascending, as ranges of bytes. A
+    /// tracker of pages gives every chunk of a written page.
+    pub fn dirty(&mut self) -> Result<impl Iterator<Item = Range<usize>>, Error> {
+        self.gathered(|_| ())?;
+        let (chunk, len) = (self.chunk, self.len);
+        let chunks = self.dirty.ones().map(move |at| at * chunk..len.min((at + 1) * chunk));
+        Ok(chunks.filter(|bytes| !bytes.is_empty()))
+    }
+
     fn save(&mut self, full: bool) -> Result<Checkpoint, Error> {
         self.gathered(|Self { log, memory, dirty, .. }| {
             let id = if full { log.add_full(memory) } else { log.add(memory, dirty) };
@@ -182,11 +191,15 @@ impl Region {
 
     fn go_back(&mut self, id: Checkpoint, cut: bool) -> Result<(), Error> {
         let at = self.log.find(id)?;
-        self.gathered(|Self { log, memory, dirty, .. }| {
+        self.gathered(|Self { log, memory, dirty, watcher, .. }| {
             log.changed_since(at, dirty);
             log.walk_back(at, dirty.clone(), cut, |bytes, saved| {
                 // Reading costs no fault.
                 if memory[bytes.clone()] != *saved {
+                    // This thread may block the signal that a fault would raise.
+                    if let Watcher::Mprotect(watcher) = watcher {
+                        watcher.open(bytes.clone());
+                    }
                     memory[bytes].copy_from_slice(saved);
                 }
             });

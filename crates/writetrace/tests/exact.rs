@@ -19,6 +19,7 @@ enum Step {
     SystemCall(Range<usize>, u8),
     Checkpoint,
     Full,
+    Dirty,
     Restore(Index),
     Rollback(Index),
     Prune(Index),
@@ -32,6 +33,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => fill().prop_map(|(bytes, byte)| Step::SystemCall(bytes, byte)),
         6 => Just(Step::Checkpoint),
         1 => Just(Step::Full),
+        2 => Just(Step::Dirty),
         2 => any::<Index>().prop_map(Step::Restore),
         1 => any::<Index>().prop_map(Step::Rollback),
         1 => any::<Index>().prop_map(Step::Prune),
@@ -82,6 +84,12 @@ fn play(tracker: Tracker, chunk: usize, steps: Vec<Step>) {
             Step::Checkpoint => kept.push((region.checkpoint().unwrap(), plain.clone())),
             Step::Full => kept.push((region.full_checkpoint().unwrap(), plain.clone())),
             _ if kept.is_empty() => {}
+            Step::Dirty => {
+                let mut copy = kept.last().unwrap().1.clone();
+                let dirty = region.dirty().unwrap();
+                dirty.for_each(|bytes| copy[bytes.clone()].copy_from_slice(&plain[bytes]));
+                assert!(copy == plain);
+            }
             Step::Restore(which) => {
                 region.restore(which.get(&kept).0).unwrap();
                 plain.clone_from(&which.get(&kept).1);
@@ -135,6 +143,7 @@ fn a_checkpoint_keeps_the_changed_chunks_and_not_their_pages() {
         let mut region = Region::with(8 << 20, 64, tracker).unwrap();
         let first = region.checkpoint().unwrap();
         (0..1000).for_each(|page| region.edit(page * 8192..page * 8192 + 4096)[100] = 1);
+        assert_eq!(region.dirty().unwrap().count(), 1000 * 4096 / 64);
         let second = region.checkpoint().unwrap();
         assert_eq!(region.stored_bytes(), (8 << 20) + 1000 * (64 + 4));
         region.prune(second).unwrap();
@@ -158,6 +167,16 @@ fn an_unannounced_system_call_is_refused_under_mprotect() {
     let mut region = Region::with(LEN, 64, Tracker::Mprotect).unwrap();
     let refusal = read_into(&mut region.bytes_mut()[..10], 1).unwrap_err();
     assert_eq!((refusal.raw_os_error(), region.bytes()[0]), (Some(libc::EFAULT), 0));
+}
+
+#[test]
+fn a_thread_that_blocks_every_signal_can_edit_and_restore() {
+    nix::sys::signal::SigSet::all().thread_block().unwrap();
+    let mut region = Region::with(LEN, 64, Tracker::Mprotect).unwrap();
+    let blank = region.checkpoint().unwrap();
+    region.edit(0..1)[0] = 1;
+    region.restore(blank).unwrap();
+    assert_eq!(region.bytes()[0], 0);
 }
 
 #[test]
