@@ -193,7 +193,7 @@ fn the_systems_libvirt_domains_are_picked_up_as_they_come_and_go() {
 fn guest() -> Option<&'static str> {
     const DIR: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/minimal-guest");
     static BUILT: OnceLock<()> = OnceLock::new();
-    has("qemu-system-x86_64 apt-get mke2fs").then(|| {
+    has("qemu-system-x86_64 apt-get mke2fs sfdisk").then(|| {
         BUILT.get_or_init(|| {
             if !Path::new(DIR).join("root.img").exists() {
                 Sandbox::new().ok(&format!("experiment guest --minimal '{DIR}'"));

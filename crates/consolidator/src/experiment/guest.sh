@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds the default guest in DIR from the packages that this machine's apt offers. It needs no
-# root, because packages are only unpacked. Usage: guest.sh DIR minimal|full [PACKAGE...]
+# root, because packages are only unpacked. Usage: TABLE=ID guest.sh DIR minimal|full [PACKAGE...]
 set -eu
 out=$1
 size=$2
@@ -43,7 +43,10 @@ printf '%s\n' root:x:0:0::/tmp:/bin/sh nobody:x:65534:65534::/:/bin/false >root/
 printf '%s\n' root:x:0: nogroup:x:65534: >root/etc/group
 echo '127.0.0.1 localhost' >root/etc/hosts
 
-mke2fs -q -F -t ext4 -O ^has_journal -d root root.img "$(($(du -sm root | cut -f1) * 2 + 64))M" >/dev/null
+megabytes=$(($(du -sm root | cut -f1) * 2 + 64))
+truncate -s "$((megabytes + 1))M" root.img
+printf 'label: dos\nlabel-id: 0x%s\nstart=1MiB\n' "$TABLE" | sfdisk -q root.img
+mke2fs -q -F -t ext4 -O ^has_journal -E offset=1048576 -d root root.img "${megabytes}M" >/dev/null
 mv kernel/boot/vmlinuz-* "$out/vmlinuz"
 mv root.img "$out/root.img"
 echo "The guest is in $out."

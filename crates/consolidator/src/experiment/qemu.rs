@@ -13,6 +13,9 @@ use crate::input::bad;
 pub const QEMU: &str = "qemu-system-x86_64";
 /// Where a guest finds what `prepare` made.
 pub const FILES: &str = "/files";
+/// The identifier of the default guest's partition table. Its root is found by this, since recent
+/// kernels, such as 6.12, number NVMe disks in no fixed order.
+const TABLE: &str = "c0501da7";
 
 pub fn default_guest_dir() -> PathBuf {
     let variable = |name| std::env::var_os(name).filter(|v| !v.is_empty()).map(PathBuf::from);
@@ -31,10 +34,10 @@ pub fn build_guest(dir: &Path, minimal: bool, packages: &[String]) -> anyhow::Re
     let mut script = Command::new("/bin/sh");
     script.args(["-c", include_str!("guest.sh"), "guest"]).arg(std::path::absolute(dir)?);
     script.arg(if minimal { "minimal" } else { "full" }).args(packages).env("PATH", search_path());
-    let built = script.stdout(std::io::stderr()).status()?.success();
+    let built = script.env("TABLE", TABLE).stdout(std::io::stderr()).status()?.success();
     anyhow::ensure!(
         built,
-        "the guest was not built; that takes Debian, with apt's lists and e2fsprogs"
+        "the guest was not built; that takes Debian, with apt's lists, e2fsprogs and fdisk"
     );
     Ok(())
 }
@@ -62,6 +65,7 @@ pub fn locate(vm: &Vm, here: &Path, guest: &Path) -> anyhow::Result<Vm> {
     let (mut vm, mut base, mut remedy) = (vm.clone(), here, "");
     if vm.is_default_guest() {
         (vm.kernel, vm.disk, vm.bus) = (Some("vmlinuz".into()), Some("root.img".into()), Bus::Nvme);
+        vm.append = format!("root=PARTUUID={TABLE}-01 {}", vm.append);
         (base, remedy) = (guest, "; build the default guest with `consolidator experiment guest`");
     }
     for path in [&mut vm.kernel, &mut vm.initramfs, &mut vm.disk].into_iter().flatten() {
@@ -72,11 +76,21 @@ pub fn locate(vm: &Vm, here: &Path, guest: &Path) -> anyhow::Result<Vm> {
     Ok(vm)
 }
 
-/// The guest's name for the disk of this number.
-fn device(bus: Bus, number: usize) -> String {
+/// The guest's first disk, as its kernel's options name it.
+fn first_disk(bus: Bus) -> &'static str {
+    match bus {
+        Bus::Virtio => "/dev/vda",
+        Bus::Nvme => "/dev/nvme0n1",
+    }
+}
+
+/// The disk of this number, as a word for the guest's shell.
+fn find_disk(bus: Bus, number: usize) -> String {
     match bus {
         Bus::Virtio => format!("/dev/vd{}", ["a", "b"][number]),
-        Bus::Nvme => format!("/dev/nvme0n{}", number + 1),
+        Bus::Nvme => {
+            format!("/dev/$(cd /sys/block; grep -lx {} nvme0n?/nsid | sed s,/.*,,)", number + 1)
+        }
     }
 }
 
@@ -92,7 +106,7 @@ pub fn setup(vm: &Vm, has_files: bool) -> String {
         cd /tmp\n"
         .to_owned();
     if has_files {
-        let disk = device(vm.bus, vm.disk.iter().count());
+        let disk = find_disk(vm.bus, vm.disk.iter().count());
         script += &format!("mkdir -p {FILES} && mount {disk} {FILES} || echo \"$MARK end 1\"\n");
     }
     script
@@ -138,7 +152,7 @@ pub fn command(
     }
     if let Some(kernel) = &vm.kernel {
         let start = match vm.disk {
-            Some(_) => format!("root={} rw rootwait init=/bin/sh", device(vm.bus, 0)),
+            Some(_) => format!("root={} rw rootwait init=/bin/sh", first_disk(vm.bus)),
             None => "rdinit=/bin/sh".into(),
         };
         let options = format!("console=ttyS0 panic=-1 quiet {start} {} {append}", vm.append);
