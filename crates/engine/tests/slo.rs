@@ -132,6 +132,42 @@ fn noise_does_not_take_away_cores_that_are_needed() {
 }
 
 #[test]
+fn brief_trouble_caps_batch_work_briefly_however_long_the_cores_have_been_needed() {
+    let mut server = Server::of(2);
+    let steadily = |server: &mut Server, polls| {
+        for _ in 0..polls {
+            server.poll(Some(if server.level() == 0 { 3.0 } else { 0.3 }), 0.1);
+        }
+    };
+    steadily(&mut server, 8000);
+    (0..32).for_each(|_| server.poll(Some(3.0), 0.1));
+    assert!(server.share(BATCH).cap.is_some());
+    steadily(&mut server, 80);
+    assert_eq!(server.share(BATCH).cap, None);
+}
+
+#[test]
+fn a_stray_miss_does_not_undo_what_high_load_has_taken() {
+    let mut server = Server::of(2);
+    server.rest(200);
+    server.poll(Some(3.0), 0.9);
+    (0..10).for_each(|_| server.poll(Some(0.3), 0.9));
+    assert_eq!(server.level(), 2);
+    server.poll(Some(3.0), 0.9);
+    assert_eq!(server.level(), 2);
+}
+
+#[test]
+fn a_mild_least_cap_is_a_rung_of_its_own() {
+    let (mut server, mut settings) = (Server::of(1), engine::Protection::default());
+    settings.least_cap = 0.75;
+    server.engine.step(server.now, Event::Protection(settings.into()));
+    assert_eq!(server.share(BATCH).cap, Some(Cpus(0.75)));
+    server.rest(200);
+    assert_eq!(server.share(BATCH).cap, None);
+}
+
+#[test]
 fn a_miss_with_no_batch_work_is_held_against_no_rung() {
     let mut server = Server::of(2);
     server.engine.step(server.now, Event::Leave(BATCH));

@@ -65,7 +65,13 @@ impl Account {
     /// The cap on its own processes that brings the total to `cap`.
     pub fn own_cap(&self, Cpus(cap): Cpus) -> Cpus {
         let part = if self.recent_all > 0.0 { self.recent_own / self.recent_all } else { 1.0 };
-        Cpus(((cap - self.debt / MEMORY) * part).clamp(LEAST_CAP, cap.max(LEAST_CAP)))
+        let allowance = cap - self.debt / MEMORY;
+        // One that is well under its cap may have all that its helpers leave, for a burst.
+        let own = match self.debt < -MOST_CREDIT * cap / 2.0 {
+            true => (allowance - self.rate().0 * (1.0 - part)).max(allowance * part),
+            false => allowance * part,
+        };
+        Cpus(own.clamp(LEAST_CAP, cap.max(LEAST_CAP)))
     }
 }
 
@@ -90,5 +96,26 @@ mod tests {
             ..Sample::default()
         };
         assert_eq!(charges(&sample).into_values().collect::<Vec<_>>(), [6.0, 9.0, 0.0]);
+    }
+
+    #[test]
+    fn a_group_that_idles_beside_a_busy_helper_keeps_the_rest_of_its_cap() {
+        let (mut account, cap) = (Account::default(), Cpus(2.0));
+        (0..50).for_each(|_| account.add(1.0, 0.0, 0.5, Some(cap)));
+        assert!(account.own_cap(cap).0 >= 1.5, "{:?}", account.own_cap(cap));
+    }
+
+    #[test]
+    fn the_total_keeps_to_the_cap_however_much_is_offloaded() {
+        for ratio in [0.0, 0.5, 2.0, 20.0] {
+            let (mut account, cap) = (Account::default(), Cpus(2.0));
+            (0..50).for_each(|_| account.add(1.0, 0.0, 0.0, Some(cap)));
+            for _ in 0..1000 {
+                let own = account.own_cap(cap).0 * 0.3;
+                account.add(0.3, own, own * ratio, Some(cap));
+            }
+            let rate = (account.own + account.offloaded) / 300.0;
+            assert!((1.96..2.04).contains(&rate), "{ratio}: {rate}");
+        }
     }
 }

@@ -54,7 +54,8 @@ impl Ladder {
     }
 
     fn top(&self) -> u32 {
-        self.apart() + (-self.least_cap.log2()).round() as u32
+        let halvings = (-self.least_cap.log2()).round() as u32;
+        self.apart() + halvings.max((self.least_cap < 1.0).into())
     }
 
     pub fn rung(&self, level: u32) -> Rung {
@@ -134,6 +135,12 @@ impl Controller {
         self.slacks.clear();
     }
 
+    /// Climbs for a cause that is no miss, so that no later miss can undo the climb as noise.
+    fn guard(&mut self, now: Duration, level: u32, reason: &'static str) {
+        self.failure.iter_mut().for_each(|old| old.sudden = false);
+        self.go(now, level, reason);
+    }
+
     fn fail(&mut self, now: Duration, sudden: bool, ladder: Ladder, settings: &Protection) {
         if !ladder.contested {
             return;
@@ -141,7 +148,9 @@ impl Controller {
         // One that comes long after the last is no pattern, and starts afresh.
         let recent =
             |old: &Failure| now < old.at + settings.slow_loop * (2 * old.waits + 4 * FIRST_WAIT);
-        let waits = match self.failure.filter(recent) {
+        // A cap costs too much to be held for as long as a lower rung has earned.
+        let comparable = |old: &Failure| self.level < ladder.apart() || self.level <= old.level;
+        let waits = match self.failure.filter(recent).filter(comparable) {
             None => FIRST_WAIT,
             // Nothing has been tried again yet, so this is the same trouble still.
             Some(old) if old.lasts(now, settings) => old.waits,
@@ -209,7 +218,7 @@ impl Controller {
         settings: &Protection,
     ) {
         if self.last.is_none_or(|(at, _)| now > at + settings.stale) {
-            self.go(now, u32::MAX, Self::STALE);
+            self.guard(now, u32::MAX, Self::STALE);
         }
         if now >= self.slow_at + settings.slow_loop && !self.slacks.is_empty() {
             self.slacks.sort_by(f64::total_cmp);
@@ -225,7 +234,7 @@ impl Controller {
                 self.fail(now, false, ladder, settings);
                 self.go(now, self.level.saturating_add(1), reason);
             } else if load > settings.high_load {
-                self.go(now, self.level.saturating_add(1), "the service's load is high");
+                self.guard(now, self.level.saturating_add(1), "the service's load is high");
             }
         }
         self.level = self.level.min(ladder.top());
