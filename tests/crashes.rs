@@ -1,6 +1,7 @@
 //! However the daemon ends, every job runs again.
 
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -99,13 +100,7 @@ fn a_daemon_that_stalls_within_the_pause_limit_is_spared() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
     let daemon = sandbox.daemon("signal", &format!("{TURNS}max_pause = '20s'"));
     let jobs = [sandbox.job("a", IDLE), sandbox.job("b", IDLE)];
-    until("it to stop in a pause", || {
-        kill(daemon, Signal::SIGCONT);
-        until("a pause", || jobs.into_iter().any(is_paused));
-        kill(daemon, Signal::SIGSTOP);
-        until("it to stop", || state(daemon) == Some('T'));
-        jobs.into_iter().any(is_paused)
-    });
+    stop_in_a_pause(daemon, || jobs.into_iter().any(is_paused));
     let stalled = Instant::now();
     until("many slots to pass", || {
         assert!(is_alive(daemon));
@@ -113,6 +108,16 @@ fn a_daemon_that_stalls_within_the_pause_limit_is_spared() {
     });
     kill(daemon, Signal::SIGCONT);
     jobs.into_iter().for_each(|job| see_turns(job, 2));
+}
+
+#[test]
+fn the_guardian_says_that_it_killed_a_hung_daemon() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    let daemon = sandbox.daemon("signal", TURNS);
+    let jobs = [sandbox.job("a", IDLE), sandbox.job("b", IDLE)];
+    stop_in_a_pause(daemon, || jobs.into_iter().any(is_paused));
+    until("its message", || sandbox.read("err").contains(&format!("killed daemon {daemon}")));
+    assert!(!is_alive(daemon) && !jobs.into_iter().any(is_paused));
 }
 
 /// A daemon that has a job paused and will keep it so, and that job.
@@ -203,6 +208,25 @@ fn nothing_is_stopped_without_an_undo_record() {
         status.to_string().contains("not pausable: cannot write")
     });
     assert!(!is_paused(first) && !is_paused(second));
+}
+
+#[test]
+fn a_freeze_in_a_log_of_version_2_is_undone() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    if !gates().contains(&"freezer") {
+        return;
+    }
+    // The daemon is only there to make a cgroup, and to clear it away.
+    sandbox.daemon("freezer", "");
+    let job = sandbox.job("a", IDLE);
+    let (dir, boot) = (cgroup(job).unwrap(), procfs::sys::kernel::random::boot_id().unwrap());
+    std::fs::write(dir.join("cgroup.freeze"), "1").unwrap();
+    let header = json!({"version": 2, "boot_id": boot});
+    let freeze = json!({"do": {"freeze": [dir, dir.metadata().unwrap().ino()]}});
+    let old = Sandbox::new();
+    std::fs::create_dir(old.path("runtime")).unwrap();
+    old.write("runtime/undo.jsonl", format!("{header}\n{freeze}\n"));
+    assert_eq!((&old.json("restore")["resumed"], is_paused(job)), (&json!(1), false));
 }
 
 /// The log is written out by hand, so this also pins version 1 of its format.

@@ -165,6 +165,9 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
     assert!((0.1..1.0).contains(&longest), "a probe times out in 1 s, and a pause took {longest}");
     assert_eq!(node.sh("kubectl get events -o jsonpath={..involvedObject.name}"), "bad");
 
+    let mirror = json!({"consolidator/class": "batch", "kubernetes.io/config.mirror": "0f0f"});
+    node.pod("static", "here", mirror, "kubepods/pod0f0f/1");
+    node.is_told("static", "a static pod cannot opt in");
     if !std::path::Path::new(shim::DEVICE).exists() {
         node.pod("vain", "here", json!({"consolidator/secure": "full"}), systemd);
         node.is_told("vain", "needs the shim");
@@ -208,13 +211,7 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
     let kill_in_a_pause = |sandbox: &mut Sandbox, daemon| {
         let guardian = sandbox.status()["guardian_pid"].as_u64().unwrap() as u32;
         kill(guardian, Signal::SIGSTOP);
-        until("a pause that stays", || {
-            kill(daemon, Signal::SIGCONT);
-            until("a pause", any_frozen);
-            kill(daemon, Signal::SIGSTOP);
-            until("the daemon to stop", || state(daemon) == Some('T'));
-            any_frozen()
-        });
+        stop_in_a_pause(daemon, any_frozen);
         [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGKILL));
         sandbox.wait(daemon);
     };

@@ -143,6 +143,18 @@ pub fn see_turns(pid: u32, turns: u32) {
     }
 }
 
+/// Stops a daemon at a moment when `paused` holds, as it then goes on doing.
+#[track_caller]
+pub fn stop_in_a_pause(daemon: u32, paused: impl Fn() -> bool) {
+    until("the daemon to stop in a pause", || {
+        kill(daemon, Signal::SIGCONT);
+        until("a pause", &paused);
+        kill(daemon, Signal::SIGSTOP);
+        until("the daemon to stop", || state(daemon) == Some('T'));
+        paused()
+    });
+}
+
 fn send_to(socket: &Path, line: &str) -> Option<BufReader<UnixStream>> {
     let mut stream = UnixStream::connect(socket).ok()?;
     // The daemon may refuse a long line before it has all been sent.

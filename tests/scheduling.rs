@@ -291,12 +291,14 @@ fn a_replay_makes_the_recorded_decisions_and_notices_an_edit() {
     sandbox.refuses("replay other", "no trace header");
 }
 
-/// A later engine may decide otherwise, but it must read every event of a version 1 trace.
+/// A later engine may decide otherwise, but it must read every event of an earlier trace.
 #[test]
-fn a_version_1_trace_opens_whole() {
+fn traces_of_earlier_versions_open_whole() {
     let sandbox = Sandbox::new();
-    let trace = include_str!("data/version-1.trace");
-    sandbox.write("trace", trace);
-    let replay: Value = serde_json::from_slice(&sandbox.cli("replay trace --json").stdout).unwrap();
-    assert_eq!(replay["events"], trace.lines().count() - 1);
+    for trace in [include_str!("data/version-1.trace"), include_str!("data/version-2.trace")] {
+        sandbox.write("trace", trace);
+        let replay = sandbox.cli("replay trace --json").stdout;
+        let replay: Value = serde_json::from_slice(&replay).unwrap();
+        assert_eq!(replay["events"], trace.lines().count() - 1);
+    }
 }

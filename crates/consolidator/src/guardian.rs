@@ -16,7 +16,7 @@ use nix::time::{ClockId, clock_gettime};
 use rustix::io::ioctl_fionbio;
 use rustix::process::{Signal, getppid};
 
-use crate::{ourselves, runtime};
+use crate::{ourselves, output, runtime};
 
 /// How long past a paused group's limit a heartbeat may come. This frees the jobs within a second
 /// of that limit.
@@ -72,23 +72,28 @@ pub fn main(daemon: i32, dir: &Path) -> anyhow::Result<()> {
     rustix::process::setsid()?;
     SigSet::all().thread_block()?;
     let is_parent = || getppid().is_some_and(|parent| parent.as_raw_pid() == daemon);
+    let mut hung = false;
     if let Some(daemon) = Process::open(daemon).ok().filter(|_| is_parent()) {
         ioctl_fionbio(std::io::stdin(), true)?;
         let _ = std::io::stdout().write_all(b"\n");
-        watch(&daemon)?;
+        hung = watch(&daemon)?;
     }
-    runtime::clean_if_dead(dir)?;
-    Ok(())
+    let cleaned = runtime::clean_if_dead(dir);
+    // Only now, since a full pipe may be what the daemon hung on.
+    if hung {
+        output::warn(format!("the guardian killed daemon {daemon}, which had stopped responding"));
+    }
+    Ok(cleaned.map(drop)?)
 }
 
-/// Returns when the daemon is no more.
-fn watch(daemon: &Process) -> anyhow::Result<()> {
+/// Returns when the daemon is no more, and says whether it had to be killed.
+fn watch(daemon: &Process) -> anyhow::Result<bool> {
     let (mut pipe, mut beat) = (std::io::stdin().lock(), [0; 8]);
     let mut due = clock() + LOOSE;
     loop {
         let (before, nap) = (clock(), due.saturating_sub(clock()).min(LOOK_EVERY));
         if daemon.ends_within(nap) {
-            return Ok(());
+            return Ok(false);
         }
         while pipe.read_exact(&mut beat).is_ok() {
             due = Duration::from_nanos(u64::from_ne_bytes(beat));
@@ -100,7 +105,7 @@ fn watch(daemon: &Process) -> anyhow::Result<()> {
         if clock() >= due {
             daemon.signal(Signal::KILL)?;
             while !daemon.ends_within(LOOSE) {}
-            return Ok(());
+            return Ok(true);
         }
     }
 }

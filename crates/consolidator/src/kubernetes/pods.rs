@@ -103,6 +103,10 @@ fn word<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 /// The pod's rule, but for its cgroup. It gives every option, so that it replaces an earlier one.
 /// A pod that is not `trusted` may not take from others.
 pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, String> {
+    // Its cgroup is named after that annotation, which anyone who may make a pod can forge.
+    if pod.annotations().contains_key("kubernetes.io/config.mirror") {
+        return Err("a static pod cannot opt in; give its cgroup a rule in the config".into());
+    }
     let mut rule = Rule {
         name: group_name(pod),
         weight: Some(1.0),
