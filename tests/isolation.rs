@@ -1,7 +1,8 @@
 //! Secure groups, the shuffler and the detector, on real processes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
 
 use serde_json::{Value, json};
 
@@ -115,6 +116,7 @@ fn an_idle_tenant_is_paused_too_its_own_are_not_and_a_crash_is_reported() {
     }
     if !std::path::Path::new(shim::DEVICE).exists() {
         sandbox.refuses(&format!("register late --pid {late} --secure full"), "needs the shim");
+        sandbox.refuses("register late --exe /no/such/program --secure full", "needs the shim");
         sandbox.refuses("exec late --secure full -- echo ran", "needs the shim");
     }
 
@@ -128,6 +130,59 @@ fn an_idle_tenant_is_paused_too_its_own_are_not_and_a_crash_is_reported() {
     see_turns(other, 1);
     sandbox.ok("on");
     assert_eq!(sandbox.status()["isolation_lost"], false);
+}
+
+#[test]
+fn a_breach_is_reported_even_if_the_secure_group_leaves_at_once() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    sandbox.daemon("signal", "gamma = '100ms'\n");
+    let (other, secret) = (sandbox.job("other", IDLE), sandbox.start(IDLE));
+    sandbox.ok(&format!("register secret --pid {secret} --secure time"));
+    until("a breach", || {
+        kill(other, Signal::SIGCONT);
+        sandbox.status()["handovers"]["breaches"].as_u64() > Some(0)
+    });
+    sandbox.ok("unregister secret");
+    assert_eq!(sandbox.status()["isolation_lost"], true);
+}
+
+#[test]
+fn a_secure_group_is_refused_beside_one_that_cannot_be_paused_now() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    sandbox.daemon("signal", "");
+    let [vm, secret] = [0; 2].map(|_| sandbox.start(IDLE));
+    let mut request = json!({"version": 2, "request": "register", "name": "vm", "pids": [vm],
+                             "qmp": sandbox.path("silent"), "in_place": true, "keepers": true});
+    assert!(
+        sandbox.ask(&request.to_string())["refused"].to_string().contains("do not go together")
+    );
+    request["keepers"] = false.into();
+    assert!(sandbox.ask(&request.to_string())["ok"].is_array());
+    sandbox.status_when("a reading", |status| status.to_string().contains("it is migrating"));
+    sandbox.refuses(
+        &format!("register secret --pid {secret} --secure time"),
+        "vm cannot be paused now",
+    );
+}
+
+#[test]
+fn a_daemon_that_would_pass_over_secure_is_made_to_refuse_it() {
+    let mut sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("runtime")).unwrap();
+    let listener = UnixListener::bind(sandbox.path("runtime/socket")).unwrap();
+    // It answers as a daemon that knows only version 1 does.
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            for line in BufReader::new(&stream).lines().map_while(Result::ok) {
+                let known = serde_json::from_str::<Value>(&line).unwrap()["version"] == 1;
+                let answer = if known { json!({"ok": []}) } else { json!({"refused": "version"}) };
+                writeln!(&stream, "{answer}").unwrap();
+            }
+        }
+    });
+    let job = sandbox.start(IDLE);
+    sandbox.ok(&format!("register a --pid {job} --weight 2"));
+    sandbox.refuses("exec a --secure time -- echo ran", "version");
 }
 
 #[test]
@@ -188,6 +243,8 @@ fn replayed_counts_raise_an_alert_and_a_mitigation_that_a_child_keeps_until_it_c
     let runs = ["benign", "lines", "pages"].map(|kind| format!("{}\r\n\r\n", counts(kind)));
     sandbox.write("runs", format!("\u{feff}{}", runs.concat()));
     sandbox.write("counts", "");
+    sandbox.write("later", r#"{"version": 2, "pattern": "benign"}"#);
+    sandbox.refuses("calibrate --from later", "it has version 2");
     let thresholds = stdout(&sandbox.ok("calibrate --from runs"));
     sandbox.daemon(
         "auto",

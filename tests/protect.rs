@@ -95,6 +95,28 @@ fn a_job_that_pins_itself_while_it_is_held_keeps_that_pinning() {
 }
 
 #[test]
+fn no_child_that_is_born_as_its_groups_cpus_change_stays_confined() {
+    let (_machine, Some(all)) = (own_machine(), machine()) else { return };
+    let mut sandbox = Sandbox::ordinary();
+    sandbox.daemon("auto", "");
+    let service = sandbox.start(IDLE);
+    sandbox.ok(&format!("register service --pid {service} --cpus 1"));
+    sandbox.job(
+        "parent",
+        "exec perl -e 'until (-e q(stop)) { fork or last if $n++ < 400; select $x, $x, $x, 0.002 }
+         open F, q(>done) if -e q(stop); sleep 600'",
+    );
+    for _ in 0..20 {
+        sandbox.ok("on");
+        sandbox.ok("off");
+    }
+    sandbox.write("stop", "");
+    until("the last fork", || sandbox.path("done").exists());
+    let confined = sandbox.processes().into_iter().filter(|pid| allowed(*pid) != all);
+    assert_eq!(confined.count(), 0);
+}
+
+#[test]
 fn a_group_and_its_helper_together_keep_to_the_cap() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
     if !is_root() {
@@ -235,6 +257,18 @@ fn what_cannot_be_given_is_refused() {
     }
     if is_root() {
         sandbox.refuses(&format!("register a --pid {job} --cpu-cap 1"), "a cap needs a cgroup");
+        // A group that exists keeps what it had, be it a PID's or a rule's.
+        let program = sandbox.copy("/bin/sleep", "nap");
+        let nap = sandbox.start("exec ./nap 600");
+        until("the program", || std::fs::read_link(format!("/proc/{nap}/exe")).unwrap() == program);
+        for what in [format!("--pid {job}"), format!("--exe {}", program.display())] {
+            sandbox.ok(&format!("register a {what} --weight 2"));
+            sandbox.refuses(&format!("register a {what} --weight 3 --cpu-cap 1"), "a cap needs");
+            let status = sandbox.status();
+            assert_eq!(group(&status, "a")["weight"], 2.0);
+            assert!(!status.to_string().contains("a cap needs"), "{status:#}");
+            sandbox.ok("unregister a");
+        }
     }
     assert_eq!(sandbox.status()["groups"], serde_json::json!([]));
     sandbox.write("bad.toml", "[protect]\n\nlow_load = 0.9\n");

@@ -60,6 +60,15 @@ fn reserved_sets_are_whole_cores_through_hotplug_and_are_undone_after_sigkill() 
     assert_eq!((after, [a, b, rest, pinned].map(allowed)), before);
 }
 
+#[test]
+fn a_reservation_that_the_units_own_cpuset_cuts_short_is_refused() {
+    let _machine = Machine::with("");
+    sh("systemd-run --quiet --collect --unit job-bound --property AllowedCPUs=0-5 sleep 600");
+    let refusal = try_sh("consolidator register bound --unit job-bound --cpus 3");
+    assert!(stderr(&refusal).contains("is not allowed CPUs 6-7"), "{}", stderr(&refusal));
+    assert_eq!(allowed(main_pid("job-bound")).to_string(), "0-5");
+}
+
 /// Always runnable on this CPU. Its pause instruction lets QEMU's one thread go on to the next CPU.
 struct Spinner(u32);
 

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use crate::config::Config;
 use crate::input::BadInput;
 use crate::output::warn;
-use crate::protocol::{Envelope, Reply, Request, VERSION};
+use crate::protocol::{Envelope, Reply, Request};
 use crate::{ourselves, runtime};
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -149,7 +149,7 @@ impl Client {
     }
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> anyhow::Result<T> {
-        let line = serde_json::to_string(&Envelope { version: VERSION, request })? + "\n";
+        let line = serde_json::to_string(&Envelope { version: request.version(), request })? + "\n";
         // A daemon that has hung up may have said why first, and the reading reports it if not.
         let _ = self.stream.get_mut().write_all(line.as_bytes());
         receive(&mut self.stream)

@@ -53,6 +53,24 @@ pub enum Request {
     Matrix,
 }
 
+impl Request {
+    /// A daemon of version 1 passes over the keys of a registration that it does not know. So one
+    /// that has them is of version 2, which that daemon refuses.
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::Register(new @ Registration { in_place, spans_nodes, qmp, .. })
+                if *in_place
+                    || *spans_nodes
+                    || qmp.is_some()
+                    || new.options() != Default::default() =>
+            {
+                2
+            }
+            _ => VERSION,
+        }
+    }
+}
+
 crate::options::with_options! {
 /// Options that are left out stay as they are, in a group that exists.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use host::{Lock, Restored, UndoError};
+use serde_json::{Value, json};
 
 use crate::input::bad;
 use crate::proc_root;
@@ -94,13 +95,16 @@ pub fn mark_isolation(dir: &Path, names: &str) -> std::io::Result<()> {
     match names {
         "" if !path.exists() => Ok(()),
         "" => fs::remove_file(path),
-        _ => fs::write(path, names),
+        _ => fs::write(path, json!({"version": 1, "groups": names}).to_string()),
     }
 }
 
 /// What to report, if the last daemon in `dir` ended while it kept groups apart.
 pub fn lost_isolation(dir: &Path) -> Option<String> {
-    let names = fs::read_to_string(dir.join("isolated")).ok()?;
+    let mark: Value =
+        serde_json::from_slice(&fs::read(dir.join("isolated")).ok()?).unwrap_or_default();
+    // That there is one is what matters, even if it is cut short, or a later release's.
+    let names = mark["groups"].as_str().unwrap_or("a secure group");
     Some(format!("the isolation of {names} was lost when a daemon ended: every group ran at once"))
 }
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use crate::settings::within;
 /// than that.
 const UNSTEADY: f64 = 0.5;
 const STEADY: f64 = 0.1;
+/// A process that has not run for this long is cleared, since it has no windows to be cleared by.
+const REST: Duration = Duration::from_secs(60);
 
 /// What one process did in user mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -166,6 +169,8 @@ struct Record {
     window: u64,
     counts: CacheCounts,
     ratios: Option<[f64; 4]>,
+    /// Since its last window.
+    rested: Duration,
 }
 
 /// Every watched process's score.
@@ -194,6 +199,16 @@ impl Detector {
         self.0.get(&pid).map(|record| record.suspected)
     }
 
+    /// Takes in that this much time has gone by.
+    pub fn pass(&mut self, time: Duration) {
+        for record in self.0.values_mut() {
+            record.rested += time;
+            if record.rested >= REST {
+                (record.score, record.suspected) = (0, false);
+            }
+        }
+    }
+
     /// Takes in a sample of a watched process.
     pub fn add(&mut self, pid: i32, counts: CacheCounts, settings: &Detection) {
         let Some((record, thresholds)) = self.0.get_mut(&pid).zip(settings.thresholds) else {
@@ -205,6 +220,7 @@ impl Detector {
             return;
         }
         let counts = std::mem::take(&mut record.counts);
+        record.rested = Duration::ZERO;
         // The ceiling lets a process that has stopped be cleared in a bounded time.
         record.score = match thresholds.suspects(&counts) {
             true => (record.score + settings.rise).min(2 * settings.suspect_at),
@@ -300,6 +316,20 @@ mod tests {
             [2, 3, 4].map(|pid| detector.is_suspected(pid)),
             [Some(true), Some(false), None]
         );
+    }
+
+    #[test]
+    fn a_suspects_child_that_only_sleeps_is_cleared_and_a_busy_suspect_is_not() {
+        let (mut detector, settings) = (Detector::default(), settings(1, 1, 1));
+        detector.watch(1, &[]);
+        detector.add(1, counts(800, DIRECT), &settings);
+        detector.watch(2, &[1]);
+        let seen = [0; 2].map(|_| {
+            detector.add(1, counts(800, DIRECT), &settings);
+            detector.pass(REST / 2);
+            [1, 2].map(|pid| detector.is_suspected(pid) == Some(true))
+        });
+        assert_eq!(seen, [[true, true], [true, false]]);
     }
 
     #[test]

@@ -114,6 +114,7 @@ impl Engine {
 
     /// Says what is missing, if a group could not be given what `spec` asks beside the others.
     pub fn admit(&self, id: GroupId, spec: &GroupSpec) -> Result<(), String> {
+        trust::admit(self.now, &self.known, id, spec, self.policies.topology.ways.is_some())?;
         self.policies.admit(&self.known, id, spec)
     }
 
@@ -223,7 +224,9 @@ impl Engine {
         };
         if !self.spoiled {
             let faded = known.lateness.mul_f64((-seconds / LATENESS_MEMORY).exp());
-            known.lateness = faded.max(now.saturating_sub(self.plan.until));
+            // A tenant's turn begins only once the last one's traces have been cleared.
+            let handover = self.window.world.map_or(Duration::ZERO, |_| self.policies.sanitising);
+            known.lateness = faded.max(now.saturating_sub(self.plan.until) + handover);
         }
         self.study.budget.pass(sample.length, exploring, known.settings.explore_share);
         for (id, &held) in &sample.pauses {

@@ -49,6 +49,7 @@ impl GroupSpec {
 
 /// Refuses to set trust against a group that may not be paused.
 pub(crate) fn admit(
+    now: Duration,
     known: &Knowledge,
     id: GroupId,
     spec: &GroupSpec,
@@ -57,9 +58,10 @@ pub(crate) fn admit(
     if spec.secure != Secure::Off && known.settings.dry_run {
         return Err("a dry run keeps nobody apart; start the daemon without it".into());
     }
-    let others =
-        known.groups.iter().filter(|(other, _)| **other != id).map(|(_, group)| &group.spec);
-    let all = || others.clone().chain([spec]);
+    let others = known.groups.iter().filter(|(other, _)| **other != id).map(|(_, group)| group);
+    let all = || others.clone().map(|group| &group.spec).chain([spec]);
+    let is_news = known.groups.get(&id).is_none_or(|group| !group.spec.needs_time(splits));
+    let stray = others.clone().find_map(|group| Some((&group.spec.name, group.escape(now)?)));
     let secure = all().find(|spec| spec.needs_time(splits));
     match secure.zip(all().find(|spec| !spec.may_pause())) {
         Some((secure, fixed)) if [&secure.name, &fixed.name].contains(&&spec.name) => Err(format!(
@@ -67,7 +69,13 @@ pub(crate) fn admit(
              to be paused; unregister one, or use --secure full where resctrl can split the cache",
             secure.name, fixed.name
         )),
-        _ => Ok(()),
+        _ => stray.filter(|_| is_news && spec.needs_time(splits)).map_or(Ok(()), |(name, why)| {
+            Err(format!(
+                "{} must run alone at times, and {name} cannot be paused now ({why}); \
+                 try again later, or unregister {name}",
+                spec.name
+            ))
+        }),
     }
 }
 

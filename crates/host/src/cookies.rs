@@ -32,13 +32,19 @@ fn push(pids: &[i32]) -> io::Result<()> {
     })
 }
 
-/// Gives these processes one new cookie, which their children inherit.
+/// Gives these processes one new cookie, which their children inherit. A job that has cookies of
+/// its own, as libvirt can give, keeps them: they could not be put back.
 pub(crate) fn give(
     procs: &Procs,
     log: &mut UndoLog,
     knobs: &mut Knobs,
     pids: &[i32],
 ) -> io::Result<()> {
+    let has_one = |pid| core_scheduling_cookie(pid, Scope::Thread).is_ok_and(|cookie| cookie != 0);
+    if knobs.changes().is_empty() && pids.iter().filter_map(|pid| Pid::from_raw(*pid)).any(has_one)
+    {
+        return Ok(());
+    }
     for stat in
         pids.iter().filter_map(|pid| procs.stat(*pid)).filter(|stat| !pids.contains(&stat.ppid))
     {
@@ -52,6 +58,15 @@ pub(crate) fn give(
     };
     std::thread::scope(|scope| scope.spawn(giver).join())
         .unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
+}
+
+/// Takes our cookie from these processes, those among them whose parents have ended too.
+pub(crate) fn withdraw(procs: &Procs, log: &mut UndoLog, knobs: &mut Knobs, pids: &[i32]) {
+    if let Err(error) = push(pids) {
+        log.failures += 1;
+        tracing::warn!("cannot take a core-scheduling cookie back: {error}");
+    }
+    knobs.undo(procs, log, |_| true);
 }
 
 /// The caller has no cookie, so to pass its own on is to take theirs away.

@@ -14,7 +14,7 @@ use crate::process::Identity;
 use crate::procs::Procs;
 use crate::stops::Stops;
 use crate::undo::{Change, UndoLog};
-use crate::{Root, affinity, vms};
+use crate::{Root, affinity, cookies, vms};
 
 /// Threads are looked at this often even when nothing asks for it.
 const THREADS_EVERY: Duration = Duration::from_secs(4);
@@ -197,11 +197,18 @@ impl Group {
         stats.iter().try_for_each(|stat| affinity::apply(procs, stat.pid, wanted).map(drop))
     }
 
+    pub fn drop_cookie(&mut self, procs: &Procs, log: &mut UndoLog) {
+        if !self.cookies.changes().is_empty() {
+            let pids = self.all_pids();
+            cookies::withdraw(procs, log, &mut self.cookies, &pids);
+        }
+    }
+
     pub fn release(mut self, procs: &Procs, log: &mut UndoLog) {
         if let Err(error) = self.resume(procs, log).and(self.place(procs, log, None)) {
             tracing::warn!("while letting {} go: {error}", self.name);
         }
-        self.cookies.undo(procs, log, |_| true);
+        self.drop_cookie(procs, log);
         self.freezers.iter().for_each(|freezer| freezer.release(log));
     }
 

@@ -294,11 +294,10 @@ impl Host {
     fn pause(&mut self, plan: &Plan) {
         let (procs, log) = (&self.procs, &mut self.log);
         for (id, group) in self.groups.iter_mut().filter(|(id, _)| plan.paused.contains(id)) {
-            // For trust's sake not even an idle parent is left running.
             let strict = plan.isolated.contains(id);
-            let again = strict && !group.stops.stop_supervisors && !group.family.members.is_empty();
-            group.stops.stop_supervisors |= strict;
+            let again = strict && !group.stops.stops_all() && !group.family.members.is_empty();
             let resumed = (again && group.paused_at.is_some()).then(|| group.resume(procs, log));
+            group.stops.strict |= strict;
             let paused = group.paused_at.is_none().then(|| group.pause(procs, log));
             if let Some(error) = [resumed, paused].into_iter().flatten().find_map(Result::err) {
                 self.faults.push((*id, error.to_string()));

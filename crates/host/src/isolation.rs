@@ -32,6 +32,8 @@ pub struct Handovers {
     pub sanitised: u64,
     /// The time that took.
     pub sanitising_s: f64,
+    /// Times that it could not.
+    pub failed: u64,
     /// Why it could not, the last time.
     pub unsanitised: Option<String>,
 }
@@ -209,6 +211,7 @@ impl Host {
         let handovers = &mut self.isolation.handovers;
         if let Some(outcome) = outcome {
             handovers.sanitised += u64::from(outcome.is_ok());
+            handovers.failed += u64::from(outcome.is_err());
             handovers.sanitising_s +=
                 outcome.as_ref().map_or(0.0, |()| began.elapsed().as_secs_f64());
             handovers.unsanitised = outcome.err().map(|error| error.to_string());

@@ -58,7 +58,7 @@ pub(crate) struct Limits {
     barred: BTreeSet<(&'static str, PathBuf)>,
     pins: Pins,
     /// The CPUs that it was last held to.
-    held: Option<CpuSet>,
+    pub held: Option<CpuSet>,
 }
 
 impl Members {
@@ -84,6 +84,12 @@ fn is_file(change: &Change, names: &[&str]) -> bool {
 }
 
 impl Limits {
+    /// The CPUs that it is held to, if that takes affinity, which children inherit.
+    pub fn by_affinity(&self) -> Option<&CpuSet> {
+        let is_masks = |change: &Change| matches!(change, Change::Masks(_));
+        self.held.as_ref().filter(|_| self.knobs.changes().iter().any(is_masks))
+    }
+
     /// Sets what has changed; or with `recheck`, reads everything back and takes in newcomers.
     pub fn apply(&mut self, tools: &mut Tools, members: &Members, wanted: &Limit, recheck: bool) {
         let before = std::mem::replace(&mut self.in_force, wanted.clone());
@@ -259,8 +265,24 @@ impl Limits {
         let cpus: CpuSet = cpus.iter().chain(beyond.unwrap_or_default().iter()).collect();
         let outcome = self.hold(tools, members, &cpus, &masks);
         self.pins.note();
+        let denied = if floats { Ok(()) } else { self.check_homes(&cpus.and(&online)) };
         self.held = Some(cpus);
-        outcome
+        outcome.and(denied)
+    }
+
+    /// Fails if whoever manages one of its cgroups, or one above, keeps it from some of `cpus`.
+    fn check_homes(&self, cpus: &CpuSet) -> io::Result<()> {
+        self.homes.get("cpuset").into_iter().flatten().try_for_each(|dir| {
+            let file = if is_v2(dir) { "cpuset.cpus.effective" } else { "cpuset.effective_cpus" };
+            let allowed = text(dir.join(file)).and_then(|text| text.parse::<CpuSet>().ok());
+            match allowed.map(|allowed| cpus.without(&allowed)).filter(|lost| !lost.is_empty()) {
+                Some(lost) => Err(io::Error::other(format!(
+                    "the cgroup {} is not allowed CPUs {lost}; widen its cpuset",
+                    dir.display()
+                ))),
+                None => Ok(()),
+            }
+        })
     }
 
     fn hold(

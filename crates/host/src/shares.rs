@@ -12,7 +12,7 @@ use crate::knobs::Knobs;
 use crate::limits::{Limit, Members, Tools};
 use crate::resctrl::Resctrl;
 use crate::workers::{Client, Workers};
-use crate::{Host, cgroups, cookies, topology};
+use crate::{Host, affinity, cgroups, cookies, masks, topology};
 
 /// How often limits are read back, and newcomers put under them.
 const RECHECK_EVERY: Duration = Duration::from_secs(1);
@@ -89,11 +89,35 @@ impl Host {
     }
 
     pub(crate) fn limit(&mut self, id: GroupId, wanted: &Limit, recheck: bool) {
-        let name = self.name_for(id);
-        let Some(group) = self.groups.get_mut(&id) else { return };
-        if group.limits.in_force == *wanted && (!recheck || *wanted == Limit::default()) {
+        let Some(limits) = self.groups.get(&id).map(|group| &group.limits) else { return };
+        if limits.in_force == *wanted && (!recheck || *wanted == Limit::default()) {
             return;
         }
+        let Some(old) =
+            limits.by_affinity().filter(|_| limits.in_force.cpus != wanted.cpus).cloned()
+        else {
+            return self.set_limit(id, wanted, recheck);
+        };
+        // A thread that inherits the old mask unseen would later seem to have chosen it.
+        let known = self.threads_now(id);
+        self.set_limit(id, wanted, recheck);
+        for &tid in self.threads_now(id).difference(&known) {
+            if affinity::of(tid).as_ref() == Some(&old) {
+                // One that we may not set has changed its user, and is beyond any limit of ours.
+                let _ = masks::set(tid, self.groups[&id].limits.held.as_ref());
+            }
+        }
+    }
+
+    fn threads_now(&mut self, id: GroupId) -> BTreeSet<i32> {
+        self.follow_forks();
+        self.update(id);
+        self.groups[&id].all_pids().into_iter().flat_map(|pid| self.procs.threads(pid)).collect()
+    }
+
+    fn set_limit(&mut self, id: GroupId, wanted: &Limit, recheck: bool) {
+        let name = self.name_for(id);
+        let Some(group) = self.groups.get_mut(&id) else { return };
         let dirs = group.freezers.iter().map(|ours| ours.dir.clone());
         let dirs = dirs.chain(group.foreigns.iter().map(|theirs| theirs.dir.clone())).collect();
         let members = Members { pids: group.all_pids().into_iter().collect(), dirs, name };
@@ -155,7 +179,7 @@ impl Host {
                 !group.cookies.changes().is_empty(),
             );
             if !secret {
-                group.cookies.undo(&self.procs, &mut self.log, |_| true);
+                group.drop_cookie(&self.procs, &mut self.log);
             } else if (!has || self.commons.newcomers) && cookies::core_scheduling().is_ok() {
                 let pids = group.all_pids();
                 if let Err(error) =
@@ -213,6 +237,11 @@ impl Host {
             };
             workers.search(&self.procs, &self.groups.iter().map(client).collect());
         }
+    }
+
+    /// Call instead of [`Self::read_offload`], so that what is done meanwhile is never charged.
+    pub fn forget_offload(&mut self) {
+        self.commons.workers = Workers::default();
     }
 
     /// Adds the machine's memory bandwidth to a sample.

@@ -29,7 +29,9 @@ pub(crate) struct Stops {
     /// Parents known not to stop when a child does.
     calm: Vec<Identity>,
     /// Leaving a supervisor running has failed once, so every member is stopped.
-    pub stop_supervisors: bool,
+    stop_supervisors: bool,
+    /// The present pause is for trust's sake, so not even an idle parent is left running.
+    pub strict: bool,
     /// With a seat, the shim sends the signals.
     pub seat: Option<Seat>,
     /// It sent those of the present pause.
@@ -75,10 +77,14 @@ fn is_halted(procs: &Procs, pid: i32) -> bool {
 }
 
 impl Stops {
+    pub fn stops_all(&self) -> bool {
+        self.stop_supervisors || self.strict
+    }
+
     /// An idle parent that handles SIGCONT would act on each one: `mpirun` prints a line and
     /// passes it on. It uses no CPU, so it is left running, unless it is a job-control shell.
     fn spares(&self, member: &Member, status: &Status) -> bool {
-        !self.stop_supervisors
+        !self.stops_all()
             && member.idle
             && status.catches(Signal::CONT)
             && !status.ignores(Signal::TTOU)
@@ -216,6 +222,7 @@ impl Stops {
     /// should not be paused again.
     pub fn resume(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
         let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
+        self.strict = false;
         let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
         changes.reverse();
         let seat = self.seat.as_ref().filter(|_| std::mem::take(&mut self.by_shim));

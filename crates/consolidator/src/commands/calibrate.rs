@@ -10,6 +10,7 @@ use pmu::{CacheWatch, Description};
 use serde::Deserialize;
 
 use crate::cli::Format;
+use crate::counts::Recorded;
 use crate::input::{bad, read_text};
 use crate::{output, proc_root, sys_root};
 
@@ -33,7 +34,7 @@ enum Kind {
 struct Run {
     pattern: Kind,
     #[serde(flatten)]
-    counts: CacheCounts,
+    counts: Recorded,
 }
 
 /// A step of a pattern: it is given the memory, and a number that looks random.
@@ -82,7 +83,7 @@ fn measure() -> anyhow::Result<Vec<Run>> {
         watch.drain(|pid, sample| {
             counts += if pid == std::process::id() { sample } else { CacheCounts::default() }
         });
-        Run { pattern, counts }
+        Run { pattern, counts: Recorded(counts) }
     };
     Ok(PATTERNS.map(run).into())
 }
@@ -100,7 +101,7 @@ fn read(path: &Path) -> anyhow::Result<Vec<Run>> {
 pub fn main(from: Option<&Path>, format: Format) -> anyhow::Result<()> {
     let runs = from.map_or_else(measure, read)?;
     let [benign, lines, pages] = [Kind::Benign, Kind::Lines, Kind::Pages].map(|kind| {
-        runs.iter().filter(|run| run.pattern == kind).map(|run| run.counts).collect::<Vec<_>>()
+        runs.iter().filter(|run| run.pattern == kind).map(|run| run.counts.0).collect::<Vec<_>>()
     });
     let thresholds = Thresholds::calibrate(&benign, &lines, &pages).map_err(bad)?;
     let table = toml::to_string(&thresholds)?;

@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::time::Instant;
 
-use engine::{CacheCounts, CpuSet, Detection, Detector, Event, GroupId};
+use engine::{CpuSet, Detection, Detector, Event, GroupId};
 use pmu::{CacheWatch, Description};
 use serde::Deserialize;
 
 use super::state::Daemon;
+use crate::counts::Recorded;
 use crate::{proc_root, sys_root};
 
 /// Of a replayed file, this much is read at a time.
@@ -18,7 +20,7 @@ const MOST_BYTES: u64 = 1 << 20;
 struct Replayed {
     pid: i32,
     #[serde(flatten)]
-    counts: CacheCounts,
+    counts: Recorded,
 }
 
 enum Source {
@@ -32,6 +34,7 @@ pub struct Watch {
     detector: Detector,
     /// Each group's processes at the last look.
     members: BTreeMap<GroupId, Vec<i32>>,
+    looked_at: Instant,
     /// Why the last replayed line was passed over.
     fault: Option<String>,
 }
@@ -54,8 +57,13 @@ impl Watch {
             )
             .map(Source::Counters),
         };
-        let watch =
-            Self { source, detector: Detector::default(), members: BTreeMap::new(), fault: None };
+        let watch = Self {
+            source,
+            detector: Detector::default(),
+            members: BTreeMap::new(),
+            looked_at: Instant::now(),
+            fault: None,
+        };
         watch.note().inspect(|note| tracing::warn!("{note}"));
         Some(watch)
     }
@@ -95,7 +103,7 @@ impl Watch {
                         "" => {}
                         text => match serde_json::from_str(text) {
                             Ok(Replayed { pid, counts }) => {
-                                self.detector.add(pid, counts, settings)
+                                self.detector.add(pid, counts.0, settings)
                             }
                             Err(error) => self.fault = Some(error.to_string()),
                         },
@@ -115,6 +123,7 @@ impl Daemon {
         if let Some(watch) = self.watch.as_mut().filter(|watch| watch.source.is_ok()) {
             let members: Vec<(GroupId, Vec<i32>)> =
                 self.groups.keys().map(|id| (*id, self.host.pids(*id))).collect();
+            watch.detector.pass(std::mem::replace(&mut watch.looked_at, Instant::now()).elapsed());
             let before = std::mem::replace(&mut watch.members, members.iter().cloned().collect());
             for (id, pids) in &members {
                 let earlier = before.get(id).cloned().unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The daemon's part in the policies: it admits what they can serve, and brings them their readings.
 
-use engine::{Event, GroupId, GroupSpec, Sample, Shuffle, Signal};
+use engine::{Event, GroupId, GroupSpec, Sample, Secure, Shuffle, Signal};
 
 use super::detection::Watch;
 use super::slo::Listener;
@@ -22,7 +22,7 @@ impl Daemon {
     /// Refuses what the policies could not give this group.
     pub fn admit(&mut self, id: GroupId, spec: &GroupSpec) -> anyhow::Result<()> {
         super::trust::check_means(spec)?;
-        if spec.cpus.is_some() || spec.secure == engine::Secure::Full {
+        if spec.cpus.is_some() || spec.secure == Secure::Full {
             self.follow_machine(true);
         }
         self.engine.admit(id, spec).map_err(bad)
@@ -71,6 +71,8 @@ impl Daemon {
             self.host.read_offload(sample, |id| {
                 self.groups.get(&id).map_or(&[], |group| &group.spec.helpers)
             });
+        } else {
+            self.host.forget_offload();
         }
         if specs().any(|spec| spec.slo.is_some()) {
             self.host.read_bandwidth(sample);
@@ -100,18 +102,32 @@ impl Daemon {
             .collect()
     }
 
-    /// Puts a new registration's share in force, and takes the registration back if what it asked
-    /// for itself cannot be had.
-    pub fn confirm_share(&mut self, id: GroupId) -> anyhow::Result<()> {
-        let spec = self.groups[&id].spec.clone();
-        let full = spec.secure == engine::Secure::Full;
-        let needs = [spec.cpus.is_some() || full, spec.cpu_cap.is_some(), full];
+    /// Puts a group's share in force. Fails if it cannot have something that it asks for itself,
+    /// and did not `before`.
+    pub fn check_share(&mut self, id: GroupId, before: &GroupSpec) -> anyhow::Result<()> {
+        let spec = &self.groups[&id].spec;
+        let full = spec.secure == Secure::Full && before.secure != Secure::Full;
+        let needs = [
+            full || spec.cpus.is_some() && spec.cpus != before.cpus,
+            spec.cpu_cap.is_some() && spec.cpu_cap != before.cpu_cap,
+            full,
+        ];
         if !needs.contains(&true) {
             return Ok(());
         }
         self.enforce();
         let faults = self.host.limit_faults(id).into_iter().zip(needs);
-        let fault = faults.filter(|(_, needed)| *needed).find_map(|(fault, _)| fault).map(bad);
-        fault.inspect(|_| self.remove(id)).map_or(Ok(()), Err)
+        let fault = faults.filter(|(_, needed)| *needed).find_map(|(fault, _)| fault);
+        fault.map(bad).map_or(Ok(()), Err)
+    }
+
+    /// As [`Self::check_share`]. On failure a group gets its options of `before` back, and one that
+    /// had none leaves.
+    pub fn confirm_share(&mut self, id: GroupId, before: Option<GroupSpec>) -> anyhow::Result<()> {
+        let outcome = self.check_share(id, &before.clone().unwrap_or_default());
+        outcome.inspect_err(|_| match before {
+            Some(spec) => drop(self.respecify([(id, spec)])),
+            None => self.remove(id),
+        })
     }
 }

@@ -139,6 +139,21 @@ impl Daemon {
         self.mark_isolation();
     }
 
+    /// Gives groups other options. Returns what those that have changed had before.
+    pub fn respecify(
+        &mut self,
+        specs: impl IntoIterator<Item = (GroupId, GroupSpec)>,
+    ) -> Vec<(GroupId, GroupSpec)> {
+        let mut before = Vec::new();
+        for (id, spec) in specs {
+            if let Some(group) = self.groups.get_mut(&id).filter(|group| group.spec != spec) {
+                before.push((id, std::mem::replace(&mut group.spec, spec)));
+                self.announce(id);
+            }
+        }
+        before
+    }
+
     /// Enrols processes that were named by PID.
     pub fn enrol_by_pid(
         &mut self,
@@ -169,11 +184,14 @@ impl Daemon {
         permit(&registration.options(), user)?;
         self.check_on(registration.secure)?;
         let existing = self.find(&registration.name).map(|id| &self.groups[&id]);
-        let is_new = existing.is_none();
+        let before = existing.map(|group| group.spec.clone());
         // An operator may add to a user's group. It stays that user's, and takes only what is theirs.
         let by = existing.filter(|group| group.obeys(user)).map_or(user, |group| group.by);
-        let spec =
-            registration.onto(existing.map(|group| group.spec.clone()).unwrap_or_default())?;
+        let spec = registration.onto(before.clone().unwrap_or_default())?;
+        // Neither gate would pause such a process, even for a secure group.
+        if registration.keepers && registration.in_place {
+            return Err(bad("keepers and in_place do not go together"));
+        }
         if !(1..=MOST_PIDS).contains(&registration.pids.len()) {
             return Err(bad(format!(
                 "a registration needs at least one PID, and at most {MOST_PIDS}"
@@ -192,7 +210,7 @@ impl Daemon {
         let enrolment = Enrolment { spec, progress_file, targets, by, owned_by_target: true };
         let mut warnings = self.enrol_by_pid(enrolment, qmp)?;
         if let Some(id) = self.find(&registration.name) {
-            is_new.then(|| self.confirm_share(id)).transpose()?;
+            self.confirm_share(id, before)?;
             warnings.extend(self.protection_faults(id));
         }
         warnings.extend(self.instruments.blind.clone());
@@ -201,6 +219,8 @@ impl Daemon {
     }
 
     pub fn remove(&mut self, id: GroupId) {
+        // A short job may have come and gone between two chores.
+        self.watch_isolation();
         if let Some(group) = self.groups.remove(&id) {
             tracing::info!("{} has left", group.spec.name);
             self.host.release(id);

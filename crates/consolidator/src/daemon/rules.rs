@@ -59,10 +59,11 @@ impl Daemon {
         let Standing { rule, by, .. } = &self.rules[at];
         let name = if rule.each { self.name_for(rule, &found.label) } else { rule.name.clone() };
         let group = self.find(&name).map(|id| &self.groups[&id]);
-        let spec = group.map_or_else(|| GroupSpec::named(name), |group| group.spec.clone());
+        let before = group.map(|group| group.spec.clone());
+        let spec = before.clone().unwrap_or_else(|| GroupSpec::named(name));
         // To a group of this rule's, one more process of a kind is no more news than a fork is.
         let news = group.is_none_or(|group| group.rule.is_none());
-        let (rule_name, is_new) = (rule.name.clone(), group.is_none());
+        let rule_name = rule.name.clone();
         let (id, warnings) = self.enrol(Enrolment {
             spec: if news { rule.onto(spec) } else { spec },
             progress_file: rule.progress_file.clone().filter(|_| news),
@@ -77,7 +78,7 @@ impl Daemon {
         if news {
             self.announce(id);
         }
-        is_new.then(|| self.confirm_share(id)).transpose()?;
+        self.confirm_share(id, before)?;
         Ok(warnings)
     }
 
@@ -145,9 +146,10 @@ impl Daemon {
             new.rule.update(&given);
         }
         crate::options::check(&new.rule.spec()).map_err(bad)?;
-        for id in self.groups_of(&given.name) {
-            self.admit(id, &given.onto(self.groups[&id].spec.clone()))?;
-        }
+        super::trust::check_means(&new.rule.spec())?;
+        let onto = |id| (id, given.onto(self.groups[&id].spec.clone()));
+        let specs: Vec<_> = self.groups_of(&given.name).into_iter().map(onto).collect();
+        specs.iter().try_for_each(|(id, spec)| self.admit(*id, spec))?;
         let (rule, selector) = (&new.rule, new.selector.clone());
         self.check_name(&rule.name, user)?;
         let namesakes = || self.rules.iter().filter(|other| other.rule.name == rule.name);
@@ -183,12 +185,18 @@ impl Daemon {
         } else if matches.is_empty() {
             warnings.push(format!("nothing matches {selector} yet"));
         }
+        let before = self.respecify(specs);
+        if let Err(error) = before.iter().try_for_each(|(id, spec)| self.check_share(*id, spec)) {
+            self.respecify(before);
+            return Err(error);
+        }
         self.rules.push(new);
         let at = self.rules.len() - 1;
         let outcomes = self.take_matches(at, matches);
         let vain = exact && again.is_none() && !outcomes.iter().any(Result::is_ok);
         if vain {
             self.rules.pop();
+            self.respecify(before);
             let cause = outcomes.into_iter().find_map(Result::err);
             return Err(cause.unwrap_or_else(|| bad(format!("{selector} is already in a group"))));
         }
@@ -202,17 +210,13 @@ impl Daemon {
         Ok(warnings)
     }
 
-    /// Gives the options that a new rule names to all the rules of its name, and to their groups.
+    /// Gives the options that a new rule names to all the rules of its name, and its progress
+    /// file to their groups.
     fn share_options(&mut self, given: &Rule) {
         let namesakes = self.rules.iter_mut().filter(|other| other.rule.name == given.name);
         namesakes.for_each(|standing| standing.rule.update(given));
         for id in self.groups_of(&given.name) {
-            let Some(group) = self.groups.get_mut(&id) else { continue };
-            group.watch(given.progress_file.clone());
-            let spec = given.onto(group.spec.clone());
-            if std::mem::replace(&mut group.spec, spec) != group.spec {
-                self.announce(id);
-            }
+            self.groups.entry(id).and_modify(|group| group.watch(given.progress_file.clone()));
         }
     }
 

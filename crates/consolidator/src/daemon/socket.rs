@@ -99,10 +99,11 @@ fn parse(line: &[u8]) -> anyhow::Result<Request> {
         )));
     }
     match serde_json::from_slice(line).map_err(|error| bad(format!("bad request: {error}")))? {
-        Envelope { version: VERSION, request } => Ok(request),
-        Envelope { version, .. } => {
-            Err(bad(format!("the request has version {version}, and this daemon speaks {VERSION}")))
-        }
+        Envelope { version: VERSION, request }
+        | Envelope { version: 2, request: request @ Request::Register(_) } => Ok(request),
+        Envelope { version, .. } => Err(bad(format!(
+            "the request has version {version}, and this daemon speaks {VERSION}, or 2 to register"
+        ))),
     }
 }
 

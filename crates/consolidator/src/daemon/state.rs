@@ -71,8 +71,8 @@ pub struct Daemon {
     /// What the mark of isolation says, if that is known.
     pub marked: Option<String>,
     pub lost_isolation: Option<String>,
-    /// The host's count of them, when it was last looked at.
-    pub breaches: u64,
+    /// The host's counts, when they were last looked at.
+    pub handovers: host::Handovers,
     pub dir: PathBuf,
     epoch: Instant,
     next_guardian: Instant,
@@ -143,7 +143,7 @@ impl Daemon {
             survey: None,
             sanitised: (0, 0.0),
             marked: None,
-            breaches: 0,
+            handovers: host::Handovers::default(),
             lost_isolation: crate::runtime::lost_isolation(dir),
             dir: dir.into(),
             epoch: Instant::now(),
@@ -217,14 +217,20 @@ impl Daemon {
         let plan = self.engine.plan().clone();
         let left = self.due().saturating_duration_since(Instant::now());
         // A daemon that is only slow is spared for as long as no group's limit is passed.
-        let room = plan.paused.union(&self.paused).map(|id| self.pause_left(*id)).min();
-        if self.beat(room.map_or(left + LOOSE, |room| room.min(LOOSE).max(left) + TIGHT)) {
-            self.apply(&plan);
-        } else {
-            self.apply(&Plan::default());
+        let room = plan.paused.iter().map(|id| self.pause_left(*id)).min();
+        let promise = room.map_or(left + LOOSE, |room| room.min(LOOSE).max(left) + TIGHT);
+        // Until they have been resumed, the limits of the groups whose turn it is count too.
+        let waiting = self.paused.difference(&plan.paused).map(|id| self.pause_left(*id) + TIGHT);
+        let meanwhile = waiting.fold(promise, Duration::min);
+        if !self.beat(meanwhile) {
+            return self.apply(&Plan::default());
         }
+        self.host.set_lease(promise + LEASE_MARGIN);
+        self.apply(&plan);
         if room.is_some() && self.paused.is_empty() {
             self.beat(left + LOOSE);
+        } else if meanwhile < promise {
+            self.beat(promise);
         }
     }
 

@@ -41,8 +41,8 @@ impl Daemon {
 
     /// Logs and remembers the first sign that a secure group has not been kept apart.
     pub fn watch_isolation(&mut self) {
-        let breaches = self.host.handovers().breaches;
-        let breached = std::mem::replace(&mut self.breaches, breaches) < breaches;
+        let now = self.host.handovers();
+        let before = std::mem::replace(&mut self.handovers, now.clone());
         if self.lost_isolation.is_some() || self.marked.as_ref().is_none_or(String::is_empty) {
             return;
         }
@@ -50,11 +50,28 @@ impl Daemon {
             _ if self.guardian.is_none() => {
                 Some("nothing was paused, for want of a guardian".into())
             }
-            None if breached => Some("a group was on a CPU in another tenant's turn".into()),
+            None if now.breaches > before.breaches => {
+                Some("a group was on a CPU in another tenant's turn".into())
+            }
+            None => self.full_fault(now.failed > before.failed),
             cause => cause,
         };
         self.lost_isolation = cause.map(|cause| format!("isolation was lost: {cause}"));
         self.lost_isolation.iter().for_each(|loss| tracing::error!("{loss}"));
+    }
+
+    /// What has kept a fully secure group from being sanitised, or from its own cores and ways.
+    fn full_fault(&self, unsanitised: bool) -> Option<String> {
+        let mut full = self.groups.iter().filter(|(_, group)| group.spec.secure == Secure::Full);
+        full.find_map(|(id, _)| {
+            let cause = self.host.handovers().unsanitised.as_deref().filter(|_| unsanitised);
+            let has_ways = self.engine.plan().shares.get(id).is_some_and(|s| s.ways.is_some());
+            let intruder = self.groups.keys().find_map(|other| self.host.limit_faults(*other)[0]);
+            let shared = self.host.limit_faults(*id)[2].or(intruder).filter(|_| has_ways);
+            cause
+                .map(|cause| format!("a hand-over was not sanitised: {cause}"))
+                .or(shared.map(Into::into))
+        })
     }
 
     /// For an operator's `status`.

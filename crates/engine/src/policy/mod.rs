@@ -13,7 +13,7 @@ use std::time::Duration;
 use crate::allocator::{Allotment, COMMON_WAYS, Claim, Stock, Want};
 use crate::knowledge::Knowledge;
 use crate::topology::Topology;
-use crate::{Class, Cpus, GroupId, GroupSpec, Machine, Sample, Secure, trust};
+use crate::{Class, Cpus, GroupId, GroupSpec, Machine, Sample, Secure};
 use offload::Account;
 pub(crate) use offload::LEAST_CAP;
 use placement::Placement;
@@ -161,7 +161,6 @@ impl Policies {
 
     /// Says what is missing, if `spec` cannot be served beside the other groups.
     pub fn admit(&self, known: &Knowledge, id: GroupId, spec: &GroupSpec) -> Result<(), String> {
-        trust::admit(known, id, spec, self.topology.ways.is_some())?;
         let others = known.groups.iter().filter(|(other, _)| **other != id);
         let mut claims: BTreeSet<Claim> =
             others.flat_map(|(id, g)| self.needs(*id, &g.spec)).collect();
