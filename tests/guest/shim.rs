@@ -155,12 +155,8 @@ fn killing_or_stopping_daemon_and_guardian_together_leaves_nothing_stopped() {
         assert!(group(&status, "a")["switches"].as_u64() > Some(0));
         let guardian = status["guardian_pid"].as_u64().unwrap() as u32;
         // The guardian is stopped first, so that it cannot be the one who resumes them.
-        until("both to be stopped in a pause", || {
-            [daemon, guardian].into_iter().for_each(|pid| kill(pid, Signal::SIGCONT));
-            until("a pause", || jobs.into_iter().any(is_stopped));
-            [guardian, daemon].into_iter().for_each(|pid| kill(pid, Signal::SIGSTOP));
-            jobs.into_iter().any(is_stopped)
-        });
+        kill(guardian, Signal::SIGSTOP);
+        stop_in_a_pause(daemon, || jobs.into_iter().any(is_stopped));
         [guardian, daemon].into_iter().for_each(|pid| kill(pid, signal));
         jobs.into_iter().for_each(see_it_run);
     }
@@ -185,19 +181,28 @@ fn the_service_uses_the_shim_and_doctor_and_the_self_test_find_it() {
 fn a_hundred_loads_and_unloads_leave_nothing() {
     let (_module, mut sandbox) = (Module::load(), Sandbox::new());
     let job = sandbox.start(TICKING);
-    let allocated = || sh("grep -c -e cons_ -e consolidator /proc/vmallocinfo /proc/slabinfo || :");
+    // The kernel names the module's allocations only while it is loaded.
+    let names = |file, name| std::fs::read_to_string(file).unwrap().contains(name);
+    let has_rings = || names("/proc/vmallocinfo", "[consolidator_shim]");
+    let per_cpu = || sh("awk '/^Percpu/ { print $2 }' /proc/meminfo").parse::<u32>().unwrap();
+    assert!(names("/proc/slabinfo", "cons_process"));
     sh(Module::UNLOAD);
-    let before = allocated();
+    let before = per_cpu();
     for _ in 0..100 {
         sh(Module::LOAD);
         let shim = Shim::open().unwrap();
         let rings = shim.rings(128).unwrap();
         shim.join(0, job as i32).and_then(|()| shim.switch(&[0], &[], LONG)).unwrap();
         shim.trace(job as i32, shim::Source::Faults, 1).unwrap();
+        assert!(has_rings());
         drop((shim, rings));
+        assert!(!has_rings());
         sh(Module::UNLOAD);
     }
-    until("its memory to be freed", || allocated() == before);
+    // A hundred sessions take 2,400 KiB on each CPU.
+    until("its memory to be freed", || {
+        !names("/proc/slabinfo", "cons_process") && per_cpu() < before + 2400
+    });
     see_it_run(job);
     sh(Module::LOAD);
 }
