@@ -15,11 +15,11 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from processes import cpu_seconds, started
 from tables import print_table, spread
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,22 +56,6 @@ class Load:
     seconds: float
     low: int
     high: int
-
-
-@contextmanager
-def started(command: str, output: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    with output.open("w") as log:
-        process = subprocess.Popen(["sh", "-c", f"exec {command}"], stdout=log, stderr=log)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def cpu_seconds(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
 def bogo_rates(log: Path) -> list[float]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from batch import BINARY, CPUS, Batch, batch
 from mixes import Mix
+from processes import cpu_seconds
 from tables import print_table, spread
 
 FOREVER = 10**9
@@ -34,10 +35,6 @@ def status(running: Batch) -> dict[str, Any]:
     return dict(json.loads(answer or "{}"))
 
 
-def cpu_seconds(pids: list[int]) -> float:
-    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
-
-
 def resident_mib(pid: int) -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 1024
@@ -60,9 +57,9 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
             time.sleep(PROBATION)
             percents = []
             for _ in range(options.repeats):
-                before = cpu_seconds(pids)
+                before = sum(map(cpu_seconds, pids))
                 time.sleep(options.seconds)
-                percents.append(100 * (cpu_seconds(pids) - before) / options.seconds)
+                percents.append(100 * (sum(map(cpu_seconds, pids)) - before) / options.seconds)
             now = status(running)
             late = now["switch_late_p99_ms"]
             row = [name, now["phase"], str(len(now["schedule"])), spread(percents, 2)]
