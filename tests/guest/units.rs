@@ -108,7 +108,7 @@ fn limits_on_units_and_launched_jobs_leave_weights_pins_and_others_quotas_as_the
             file(*pid, "cpuset.cpus") == "0\n" && !file(*pid, "cpu.max").starts_with("max")
         })
     });
-    assert_eq!(file(batch, "cpu.idle"), "1\n");
+    assert_eq!(file(batch, "cpu.weight"), "1\n");
     sh("consolidator unregister launched; systemctl set-property --runtime job-bystander CPUQuota=50%
         consolidator unregister web");
     assert!(

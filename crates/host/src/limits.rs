@@ -324,25 +324,29 @@ impl Limits {
         by_affinity().map(hold).fold(Ok(()), Result::and)
     }
 
+    /// To a hundredth of the default. `cpu.idle` protects a service no better, and costs batch work more.
+    fn lower_weight(&mut self, tools: &mut Tools, dir: &Path) -> io::Result<()> {
+        let (name, least) = if is_v2(dir) { ("cpu.weight", 1) } else { ("cpu.shares", 10) };
+        // An idle cgroup, whose weight cannot be set, shows one that is no higher.
+        let higher = |old: &String| old.parse::<u32>().is_ok_and(|weight| weight > least);
+        let old = self.knobs.original(&dir.join(name)).filter(higher);
+        old.map_or(Ok(()), |old| {
+            self.knobs.set(tools.log, dir.join(name), &least.to_string(), vec![old])
+        })
+    }
+
     fn set_time(&mut self, tools: &mut Tools, members: &Members, wanted: &Limit) -> io::Result<()> {
         self.knobs.undo(tools.procs, tools.log, |change| {
             wanted.cap.is_none() && is_file(change, &["cpu.max", "cpu.cfs_quota_us"])
-                || !wanted.yields && is_file(change, &["cpu.idle", "cpu.weight", "cpu.shares"])
+                || !wanted.yields && is_file(change, &["cpu.weight", "cpu.shares"])
         });
         if wanted.cap.is_none() && !wanted.yields {
             return Ok(());
         }
         let (homes, strays) = self.settle(tools, members, "cpu");
         for dir in &homes {
-            // Kernels before 5.15 lack it. The controller then takes cores sooner.
-            if let Some(old) = self.knobs.original(&dir.join("cpu.idle")).filter(|_| wanted.yields)
-            {
-                // The kernel forgets the weight when that is set.
-                let weight = dir.join(if is_v2(dir) { "cpu.weight" } else { "cpu.shares" });
-                if let Some(value) = self.knobs.original(&weight).filter(|_| old == "0") {
-                    self.knobs.keep(tools.log, &weight, vec![value])?;
-                }
-                self.knobs.set(tools.log, dir.join("cpu.idle"), "1", vec![old])?;
+            if wanted.yields {
+                self.lower_weight(tools, dir)?;
             }
             let Some(Cpus(cap)) = wanted.cap else { continue };
             let file = dir.join(if is_v2(dir) { "cpu.max" } else { "cpu.cfs_quota_us" });
