@@ -81,6 +81,30 @@ fn a_reserved_core_is_its_groups_alone_until_it_leaves_or_the_daemon_dies() {
 }
 
 #[test]
+fn the_daemon_keeps_off_a_reserved_core_and_still_counts_it() {
+    let (_machine, Some(all)) = (share_machine(), machine()) else { return };
+    let mut sandbox = Sandbox::new();
+    let (daemon, service) = (sandbox.daemon("auto", QUICK), sandbox.start(IDLE));
+    let capacity = sandbox.status()["machine_cpus"].clone();
+    sandbox.ok(&format!("register service --pid {service} --cpus 1"));
+    let rest = all.without(&allowed(service));
+    assert_eq!(allowed(daemon), rest);
+
+    // Reserving looks at the machine anew, and a source's thread starts from the daemon's CPUs.
+    let source = sandbox.path("latency").display().to_string();
+    sandbox
+        .ok(&format!("register service --pid {service} --cpus 1 --slo 1ms --slo-source {source}"));
+    assert_eq!(sandbox.status()["machine_cpus"], capacity);
+    let threads = || procfs::process::Process::new(daemon as i32).unwrap().tasks().unwrap();
+    until("the source to be read from any CPU", || {
+        let mut readers = threads().flatten().filter(|t| t.stat().unwrap().comm == "cons-slo");
+        readers.any(|reader| allowed(reader.tid as u32) == all)
+    });
+    sandbox.ok("unregister service");
+    assert_eq!(allowed(daemon), all);
+}
+
+#[test]
 fn a_job_that_pins_itself_while_it_is_held_keeps_that_pinning() {
     let (_machine, Some(all)) = (share_machine(), machine()) else { return };
     let mut sandbox = Sandbox::ordinary();

@@ -28,6 +28,7 @@ fn reserved_sets_are_whole_cores_through_hotplug_and_are_undone_after_sigkill() 
     sh(&format!("consolidator register b --pid {b} --cpus 1 --cpu-cap 0.5"));
     assert!(sh("cat /sys/fs/cgroup/system.slice/job-b.service/cpu.max").ends_with("000 100000"));
 
+    let daemon = main_pid("consolidator");
     let are_apart = |sizes: [usize; 3]| {
         until("the sets to settle", || {
             let sets = [a, b, rest].map(allowed);
@@ -36,6 +37,7 @@ fn reserved_sets_are_whole_cores_through_hotplug_and_are_undone_after_sigkill() 
                 && sets.iter().map(CpuSet::len).eq(sizes)
                 && all.len() == sizes.iter().sum::<usize>()
                 && allowed(pinned).is_within(&sets[2])
+                && allowed(daemon) == sets[2]
         });
     };
     let plug = |cpu: u32, online: u32| {

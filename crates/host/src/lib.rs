@@ -3,6 +3,7 @@
 
 mod admission;
 mod affinity;
+mod aside;
 mod cgroups;
 mod claim;
 mod containers;
@@ -33,6 +34,7 @@ mod vms;
 mod workers;
 
 pub use admission::{Gate, Refusal, Root, Target, is_orphaned};
+pub use aside::keep_off;
 pub use containers::pod_cgroups;
 pub use cookies::core_scheduling;
 pub use finder::{Finder, Kind, Match, Selector};

@@ -259,7 +259,7 @@ impl Limits {
         let online = topology::cpus(tools.sys_root, "online");
         let masks = self.pins.read(tools.procs, &members.pids, &online, self.held.as_ref());
         // CPUs that are not ours to give are not ours to take.
-        let beyond = crate::affinity::of(0)
+        let beyond = crate::aside::ours()
             .filter(|_| floats)
             .map(|ours| self.pins.reach(&online).without(&ours));
         let cpus: CpuSet = cpus.iter().chain(beyond.unwrap_or_default().iter()).collect();

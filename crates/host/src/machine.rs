@@ -8,7 +8,7 @@ use engine::{CpuSet, Cpus};
 use procfs::{FromRead, Meminfo};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::affinity;
+use crate::aside;
 use crate::procs::{Procs, text};
 
 /// Our cgroup for a controller, and those above it: a limit on any of them binds us.
@@ -36,7 +36,7 @@ pub(crate) fn quota(dir: &Path) -> Option<f64> {
 
 /// The CPUs that we may run on, and how much of them our quota lets us use.
 pub fn cpus(proc_root: &Path) -> io::Result<(CpuSet, Cpus)> {
-    let set = affinity::of(0).ok_or_else(|| io::Error::other("cannot read our CPU affinity"))?;
+    let set = aside::ours().ok_or_else(|| io::Error::other("cannot read our CPU affinity"))?;
     let quotas = cgroups(proc_root, "cpu").into_iter().filter_map(|dir| quota(&dir));
     let capacity = quotas.fold(set.len() as f64, f64::min);
     Ok((set, Cpus(capacity)))

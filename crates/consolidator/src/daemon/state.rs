@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use engine::report::Phase;
-use engine::{Engine, Event, GroupId, Plan, Protection, Sample, Topology};
+use engine::{CpuSet, Engine, Event, GroupId, Plan, Protection, Sample, Topology};
 use host::{Finder, Gate, Host, Lock};
 use tokio::sync::mpsc;
 
@@ -242,6 +242,8 @@ impl Daemon {
     fn apply(&mut self, plan: &Plan) {
         self.host.follow_forks();
         let faults = self.host.apply(plan);
+        let owned = plan.shares.values().flat_map(|share| &share.own_cpus);
+        host::keep_off(&owned.flat_map(CpuSet::iter).collect());
         self.unconfirmed.extend(plan.paused.difference(&self.paused));
         for id in plan.paused.symmetric_difference(&self.paused) {
             self.groups.entry(*id).and_modify(|group| group.pauses.note(plan.paused.contains(id)));

@@ -200,6 +200,8 @@ impl Listener {
         let wanted = Arc::downgrade(&alive);
         let thread = std::thread::Builder::new().name("cons-slo".into()).spawn(move || {
             while wanted.strong_count() > 0 {
+                // Held among the batch work, a probe would time its own wait for a CPU.
+                host::keep_off(&engine::CpuSet::default());
                 let began = Instant::now();
                 let reading = reader.read().map_err(|error| format!("{error:#}"));
                 if wanted.strong_count() > 0
