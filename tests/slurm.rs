@@ -70,9 +70,10 @@ fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
     let daemon = cluster
         .0
         .daemon("auto", "schedule = [['slurm:2'], ['slurm:3', 'slurm:4']]\ngamma = '100ms'\n");
+    // Slurm may signal `sleep` before its shell, so the loop must outlive a `sleep` that fails.
     let ticking = |name| {
         format!(
-            "echo $$ >{name}; trap \"echo clean >{name}.end; exit\" TERM; while sleep 0.05; do echo >>{name}.ticks; done"
+            "echo $$ >{name}; trap \"echo clean >{name}.end; exit\" TERM; while :; do sleep 0.05; echo >>{name}.ticks; done"
         )
     };
     cluster.0.write("work/step", ticking("b"));
