@@ -55,9 +55,10 @@ fn in_a_browser(sandbox: &Sandbox, page: &str) -> Option<String> {
 #[test]
 fn an_experiment_scores_partitions_and_shows_odd_names_as_text_in_a_browser() {
     let (_machine, sandbox) = (own_machine(), Sandbox::new());
-    let job = "$C workload $CPUS 1500";
+    // A trial must outlast the daemon's measuring of each job alone, and hold many runs of each.
+    let job = "$C workload $CPUS 750";
     let file = [
-        format!("title = '</title><script>'\nsteady = '3s'\n{BRISK}"),
+        format!("title = '</title><script>'\nsteady = '6s'\n{BRISK}"),
         strategies(&["partitions", "consolidator"]),
         workload("<script>", job),
         workload("=1+1", job),
@@ -67,8 +68,8 @@ fn an_experiment_scores_partitions_and_shows_odd_names_as_text_in_a_browser() {
     let rows = digest["mixes"][0]["rows"].as_array().unwrap();
     assert_eq!([&rows[0]["partition"], &rows[1]["partition"]], ["plain Linux", "1 / 2"]);
     for figure in ["score", "true_throughput"] {
-        let [linux, apart] = [0, 1].map(|at| rows[at][figure]["mean"].as_f64().unwrap());
-        assert!(apart > linux, "{figure}: {digest:#}");
+        let [linux, apart] = [0, 1].map(|at| rows[at][figure]["mean"].as_f64());
+        assert!(linux.is_some() && apart > linux, "{figure}: {digest:#}");
     }
     assert_eq!(
         serde_json::from_str::<Value>(&sandbox.read("e-results/results.json")).unwrap(),
