@@ -176,6 +176,27 @@ fn a_miss_with_no_batch_work_is_held_against_no_rung() {
 }
 
 #[test]
+fn batch_work_is_not_capped_for_misses_that_came_before_it() {
+    // What a newcomer meets after this many misses without batch work, at this load.
+    let newcomer = |polls, load| {
+        let mut server = Server::of(2);
+        (0..8).for_each(|_| server.poll(Some(3.0), load));
+        server.engine.step(server.now, Event::Leave(BATCH));
+        (0..polls).for_each(|_| server.poll(Some(3.0), load));
+        server.engine.step(server.now, Event::Arrive(BATCH, GroupSpec::named("batch")));
+        server
+    };
+    let mut server = newcomer(40, 0.1);
+    assert_eq!((server.cores(), server.share(BATCH).cap), (1.0, None));
+    (0..24).for_each(|_| server.poll(Some(3.0), 0.1));
+    assert_eq!(server.share(BATCH).cap, Some(Cpus(0.1)));
+    // A short break in the batch work does not clear it, and high load is a reason of its own.
+    for (polls, load) in [(4, 0.1), (40, 0.9)] {
+        assert_eq!(newcomer(polls, load).share(BATCH).cap, Some(Cpus(0.1)));
+    }
+}
+
+#[test]
 fn a_stale_signal_high_load_and_high_bandwidth_each_protect_the_service() {
     let mut server = Server::new();
     assert_eq!(server.cores(), 15.0);

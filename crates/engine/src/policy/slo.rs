@@ -53,6 +53,11 @@ impl Ladder {
         self.cores + self.ways
     }
 
+    /// The highest rung that a miss takes at once. With no core or way to take, it is the first cap.
+    fn prompt(&self) -> u32 {
+        self.apart().max(1)
+    }
+
     fn top(&self) -> u32 {
         let halvings = (-self.least_cap.log2()).round() as u32;
         self.apart() + halvings.max((self.least_cap < 1.0).into())
@@ -97,6 +102,8 @@ pub(crate) struct Controller {
     noisy_until: Duration,
     /// Since the slow loop last ran, or the level last jumped.
     slacks: Vec<f64>,
+    /// When a reading last came while batch work was busy.
+    contested_at: Option<Duration>,
     slow_at: Duration,
     fast_at: Duration,
     may_return: bool,
@@ -118,6 +125,7 @@ impl Controller {
             sudden: false,
             noisy_until: Duration::ZERO,
             slacks: Vec::new(),
+            contested_at: None,
             slow_at: Duration::ZERO,
             fast_at: Duration::ZERO,
             may_return: false,
@@ -174,6 +182,9 @@ impl Controller {
         self.last = Some((now, signal));
         let slack = 1.0 - signal.latency.unwrap_or_default().div_duration_f64(target);
         self.slacks.push(slack);
+        if ladder.contested {
+            self.contested_at = Some(now);
+        }
         let (level, before) = std::mem::replace(&mut self.heard, (self.level, slack));
         if slack >= 0.0 {
             return;
@@ -184,8 +195,7 @@ impl Controller {
             self.sudden = !moved && before >= settings.slack;
         }
         let stray = self.sudden && !again;
-        // With no core or way to take, the first cap is the only prompt answer.
-        let left = ladder.apart().max(1).saturating_sub(self.level);
+        let left = ladder.prompt().saturating_sub(self.level);
         if left == 0 && stray {
             self.blame_noise(now, settings);
         } else if left == 0 || stray && now < self.noisy_until {
@@ -226,13 +236,16 @@ impl Controller {
             let quarters = if self.level >= ladder.apart() { 3 } else { 2 };
             let slack = self.slacks[(self.slacks.len() - 1) * quarters / 4];
             let load = self.load().zip(peak).map_or(0.0, |(load, peak)| load / peak);
+            // Batch work that did not run caused none of this, and capping it would cure nothing.
+            let blameless = self.contested_at < Some(self.slow_at) && load <= settings.high_load;
             (self.slow_at, self.may_return) = (now, load < settings.low_load);
             self.slacks.clear();
             if slack < settings.slack {
                 let reason =
                     if slack < 0.0 { Self::MISSED } else { "the service has little slack" };
                 self.fail(now, false, ladder, settings);
-                self.go(now, self.level.saturating_add(1), reason);
+                let most = if blameless { ladder.prompt() } else { u32::MAX };
+                self.go(now, self.level.saturating_add(1).min(most), reason);
             } else if load > settings.high_load {
                 self.guard(now, self.level.saturating_add(1), "the service's load is high");
             }
