@@ -10,9 +10,9 @@ use rustix::process::Pid;
 use rustix::thread::{self, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
-use crate::affinity;
 use crate::process::Identity;
 use crate::procs::Procs;
+use crate::{affinity, aside};
 
 /// Where a process's threads could run. `None` is anywhere, on CPUs that are offline now too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,9 +54,14 @@ pub(crate) fn keeping_pins<T>(procs: &Procs, act: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// One group's threads: where each could run by its own choice, and where we left it.
+/// One group's threads.
 #[derive(Debug, Default)]
-pub(crate) struct Pins(BTreeMap<i32, (Option<CpuSet>, CpuSet)>);
+pub(crate) struct Pins {
+    /// Where each could run by its own choice, and where we left it.
+    threads: BTreeMap<i32, (Option<CpuSet>, CpuSet)>,
+    /// Our own CPUs at that time.
+    ours: CpuSet,
+}
 
 impl Pins {
     /// Call before any change. A mask that we left, on this thread or on one that it may have
@@ -68,7 +73,7 @@ impl Pins {
         online: &CpuSet,
         held: Option<&CpuSet>,
     ) -> Vec<Masks> {
-        let before = std::mem::take(&mut self.0);
+        let before = std::mem::take(&mut self.threads);
         let read = |stat: procfs::process::Stat| {
             let mut threads = BTreeMap::new();
             for (tid, now) in procs
@@ -76,17 +81,20 @@ impl Pins {
                 .into_iter()
                 .filter_map(|tid| Some((tid, affinity::of(tid)?)))
             {
+                // A CPU that is going offline leaves every mask, ours too, before it leaves `online`.
+                let leaving = self.ours.without(&aside::ours().unwrap_or_default());
+                let (staying, on_those) = (online.without(&leaving), now.without(&leaving));
                 let mut kin = [tid, stat.pid, stat.ppid]
                     .into_iter()
                     .filter_map(|id| before.get(&id))
                     .chain(before.values());
-                let original = match kin.find(|(_, left)| left.and(online) == now) {
+                let original = match kin.find(|(_, left)| left.and(&staying) == on_those) {
                     Some((original, _)) => original.clone(),
                     None if online.is_within(&now) || held == Some(&now) => None,
                     None => Some(now.clone()),
                 };
                 threads.insert(tid, original.clone());
-                self.0.insert(tid, (original, now));
+                self.threads.insert(tid, (original, now));
             }
             let rest = threads.get(&stat.pid).cloned().flatten();
             threads.retain(|_, cpus| *cpus != rest);
@@ -98,13 +106,14 @@ impl Pins {
     /// Every CPU that some thread could run on by its own choice.
     pub fn reach(&self, online: &CpuSet) -> CpuSet {
         let distinct: BTreeSet<&CpuSet> =
-            self.0.values().map(|(own, _)| own.as_ref().unwrap_or(online)).collect();
+            self.threads.values().map(|(own, _)| own.as_ref().unwrap_or(online)).collect();
         distinct.into_iter().flat_map(CpuSet::iter).collect()
     }
 
     /// Call after a change.
     pub fn note(&mut self) {
-        self.0
+        self.ours = aside::ours().unwrap_or_default();
+        self.threads
             .iter_mut()
             .for_each(|(tid, (_, left))| *left = affinity::of(*tid).unwrap_or_default());
     }
@@ -112,7 +121,7 @@ impl Pins {
     /// Returns every thread to its own choice.
     pub fn release(&mut self, online: &CpuSet) -> io::Result<()> {
         let mut outcome = Ok(());
-        for (tid, (original, _)) in std::mem::take(&mut self.0) {
+        for (tid, (original, _)) in std::mem::take(&mut self.threads) {
             if affinity::of(tid).is_some_and(|now| now != *original.as_ref().unwrap_or(online)) {
                 outcome = outcome.and(put(tid, original.as_ref()));
             }
@@ -154,5 +163,27 @@ impl Masks {
             }
         }
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpu_that_is_going_offline_is_not_taken_for_a_threads_own_pinning() {
+        let (procs, pids) = (Procs::new("/proc".as_ref()), [std::process::id() as i32].into());
+        let now = affinity::of(0).unwrap();
+        // It is still online, and was in every mask that we left, but is in none now.
+        let online: CpuSet = now.iter().chain([4096]).collect();
+        let is_pinned = |we_lost_it_too: bool| {
+            let mut pins = Pins::default();
+            pins.read(&procs, &pids, &now, None);
+            pins.note();
+            pins.threads.values_mut().for_each(|(_, left)| left.clone_from(&online));
+            pins.ours.extend(we_lost_it_too.then_some(4096));
+            pins.read(&procs, &pids, &online, Some(&online))[0].is_pinned()
+        };
+        assert_eq!((is_pinned(true), is_pinned(false)), (false, true));
     }
 }
