@@ -39,11 +39,14 @@ fn put(tid: i32, original: Option<&CpuSet>) -> io::Result<()> {
     set(tid, original).or_else(|_| set(tid, None))
 }
 
+/// Where each of these threads may run now, leaving out those that have ended.
+fn masks_of(tids: impl IntoIterator<Item = i32>) -> Vec<(i32, CpuSet)> {
+    tids.into_iter().filter_map(|tid| Some((tid, affinity::of(tid)?))).collect()
+}
+
 /// Does something that moves tasks between cpusets. Before Linux 6.2 that unpins them all.
 pub(crate) fn keeping_pins<T>(procs: &Procs, act: impl FnOnce() -> T) -> T {
-    let threads = procs.all().into_iter().flat_map(|pid| procs.threads(pid));
-    let before: Vec<(i32, CpuSet)> =
-        threads.filter_map(|tid| Some((tid, affinity::of(tid)?))).collect();
+    let before = masks_of(procs.all().into_iter().flat_map(|pid| procs.threads(pid)));
     let outcome = act();
     for (tid, cpus) in before {
         if affinity::of(tid).is_some_and(|now| now != cpus) {
@@ -75,15 +78,14 @@ impl Pins {
     ) -> Vec<Masks> {
         let before = std::mem::take(&mut self.threads);
         let read = |stat: procfs::process::Stat| {
+            let found = masks_of(procs.threads(stat.pid));
+            // A CPU that is going offline leaves every mask, ours too, before it leaves `online`.
+            // Ours is read last, so that it has lost any CPU that theirs have.
+            let leaving = self.ours.without(&aside::ours().unwrap_or_default());
+            let staying = online.without(&leaving);
             let mut threads = BTreeMap::new();
-            for (tid, now) in procs
-                .threads(stat.pid)
-                .into_iter()
-                .filter_map(|tid| Some((tid, affinity::of(tid)?)))
-            {
-                // A CPU that is going offline leaves every mask, ours too, before it leaves `online`.
-                let leaving = self.ours.without(&aside::ours().unwrap_or_default());
-                let (staying, on_those) = (online.without(&leaving), now.without(&leaving));
+            for (tid, now) in found {
+                let on_those = now.without(&leaving);
                 let mut kin = [tid, stat.pid, stat.ppid]
                     .into_iter()
                     .filter_map(|id| before.get(&id))
