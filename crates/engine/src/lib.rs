@@ -4,38 +4,24 @@
 //! all run this same code and reach the same decisions from the same events.
 #![forbid(unsafe_code)]
 
-mod allocator;
-mod appraisal;
-mod arbiter;
-mod contention;
-mod cycle;
-mod detector;
-mod event;
-mod exposure;
-mod group;
-mod knowledge;
-mod ledger;
+mod decide;
+mod estimate;
+mod groups;
+mod input;
 mod policy;
-mod profile;
 pub mod report;
 mod scheduler;
-mod settings;
-mod solo;
-mod study;
-mod tenancy;
-mod topology;
-mod trust;
+mod timetable;
 
-pub use allocator::Share;
-pub use detector::{CacheCounts, Detection, Detector, Thresholds};
-pub use event::{Class, Event, GroupSpec, Machine, Move, Plan, Reading, Sample, Secure};
-pub use exposure::Exposure;
-pub use partitioner::{CpuSet, Cpus, GroupId, Joules, Speed, Watts};
-pub use policy::{Protection, Shuffle, Signal};
-pub use profile::{Place, Profile};
+pub use input::check::SettingError;
+pub use input::event::{Event, Signal};
+pub use input::protection::{Protection, Shuffle};
+pub use input::settings::{Meter, Objective, Order, SearchMode, Settings};
+pub use input::spec::{Class, GroupSpec, Secure};
+pub use policy::detector::{Detection, Detector, Thresholds};
+pub use policy::exposure::Exposure;
 pub use scheduler::Engine;
-pub use settings::{Meter, Objective, Order, SearchMode, SettingError, Settings};
-pub use topology::{Core, Topology, Ways};
-
-/// Slots of groups. Each slot is ascending, and the slots are ordered by their first group.
-type Partition = Vec<Vec<GroupId>>;
+pub use types::{
+    CacheCounts, Core, CpuSet, Cpus, GroupId, Joules, Machine, Move, Place, Plan, Profile, Reading,
+    Sample, Share, Speed, Topology, Watts, Ways,
+};

@@ -4,17 +4,14 @@
 //! It is pure: no clock, no files, and no randomness that is not seeded.
 #![forbid(unsafe_code)]
 
-mod cpuset;
 mod enumerate;
 mod model;
 mod score;
 mod search;
 mod sorter;
-mod units;
 
-pub use cpuset::{CpuListError, CpuSet};
 pub use enumerate::{Candidate, EXHAUSTIVE_LIMIT, EnumerateError, WeightedSlot, enumerate};
 pub use model::{Model, Predictor};
 pub use score::{Member, SlotTerms, score};
 pub use search::Search;
-pub use units::{Cpus, GroupId, Joules, Speed, Watts};
+pub use types::{CpuListError, CpuSet, Cpus, GroupId, Joules, Speed, Watts};

@@ -11,7 +11,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::{CpuSet, Cpus, GroupId, Speed};
+use types::{CpuSet, Cpus, GroupId, Speed};
 
 /// Prior variances of offset, cliff, slope and sensitivity.
 const PRIOR: [f64; 4] = [0.003, 0.3, 0.1, 0.02];

@@ -1,6 +1,6 @@
 //! What a slot is worth, how long it should last, and the score of a partition.
 
-use crate::{Cpus, Speed, Watts};
+use types::{Cpus, Speed, Watts};
 
 /// A slot must last long enough for its slowest member to make this part of the mean progress.
 /// Without it, a slot that starves one group (cut off from the other end of its pipe) looks cheap.

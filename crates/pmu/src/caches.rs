@@ -5,11 +5,10 @@
 
 use std::time::Duration;
 
-use engine::{CacheCounts, CpuSet};
 use perf_event_open::config::{Cpu, Proc};
+use types::{CacheCounts, CpuSet};
 
-use crate::Description;
-use crate::description::Pmu;
+use crate::description::{Description, Pmu};
 use crate::stream::{Health, Item, Reach, Recipe, Stream};
 
 const CYCLES: u64 = 0x003c;

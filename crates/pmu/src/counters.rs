@@ -9,8 +9,9 @@ use perf_event_open::count::group::CounterGroup;
 use serde::Serialize;
 
 use crate::group::{self, CONTEXT_SWITCHES, PAGE_FAULTS, TASK_CLOCK, Totals};
-use crate::topdown::{Layout, Rates};
-use crate::{Analysis, Core, Focus, SamplerError};
+use crate::sampler::SamplerError;
+
+use crate::topdown::{Analysis, Core, Focus, Layout, Rates};
 
 /// One layout, open on each thread.
 struct Open {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use engine::CpuSet;
 use serde::{Deserialize, Serialize};
+use types::CpuSet;
 
 const DEVICES: &str = "sys/bus/event_source/devices";
 const CORE_PMUS: [&str; 6] = ["cpu", "cpu_core", "cpu_atom", "cpu_lowpower", "armv8*", "armv9*"];

@@ -4,42 +4,16 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use engine::{CpuSet, Joules};
 use perf_event_open::config::{Cpu, Opts, Proc};
 use perf_event_open::count::Counter;
 use perf_event_open::event::dp::DynamicPmu;
+use types::{CpuSet, Joules};
 
+use crate::domain::{Domain, EnergyError};
 use crate::powercap::{Powercap, read};
 
 /// RAPL counters tick about every millisecond. One that stands still for this long is a dummy.
 const SETTLE: Duration = Duration::from_millis(20);
-
-/// Why energy cannot be read.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum EnergyError {
-    /// There is no source.
-    #[error("no RAPL events in perf and no powercap zones; most virtual machines have none")]
-    Absent,
-    /// A source could not be read.
-    #[error("cannot read energy from {0}: {1}; run as root or grant CAP_PERFMON")]
-    Unreadable(PathBuf, io::Error),
-    /// A source reads, but does not count.
-    #[error("the RAPL counters do not advance; a hypervisor or the firmware is hiding them")]
-    Constant,
-}
-
-/// The energy that one RAPL domain has used.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Domain {
-    /// Such as `package-0`, `package-0/dram` or `psys`.
-    pub name: String,
-    /// Since the last reading.
-    pub joules: Joules,
-    /// It is a package or DRAM. Cores and uncore are inside their package, and psys overlaps all.
-    pub in_total: bool,
-}
 
 /// perf's events, what powercap calls each, and whether it is in the total.
 const PERF_DOMAINS: [(&str, &str, bool); 5] = [

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use engine::Place;
 use procfs::process::{MMPermissions, MMapPath, Process};
+use types::Place;
 
 /// One process's executable mappings, by start address.
 #[derive(Clone, Debug, Default)]

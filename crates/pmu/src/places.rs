@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use engine::{GroupId, Place, Profile};
 use perf_event_open::sample::record::Record;
+use types::{GroupId, Place, Profile};
 
 use crate::maps::Maps;
 use crate::stream::Mode;

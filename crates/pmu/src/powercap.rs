@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use engine::Joules;
+use types::Joules;
 
-use crate::{Domain, EnergyError};
+use crate::domain::{Domain, EnergyError};
 
 #[derive(Debug)]
 struct Zone {

@@ -10,12 +10,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use engine::{CpuSet, GroupId, Place};
 use perf_event_open::config::{Cgroup, Cpu, Proc};
+use types::{CpuSet, GroupId, Place};
 
-use crate::places::{Entry, Places};
-use crate::stream::{Item, Reach, Recipe, Stream, time_event};
-use crate::{Core, Health, Taken, group};
+use crate::group;
+use crate::places::{Entry, Places, Taken};
+use crate::stream::{Health, Item, Reach, Recipe, Stream, time_event};
+use crate::topdown::Core;
 
 /// Ring sizes. A sample takes 72 bytes, and 8 more for each counter, so at the default period a
 /// small ring holds over 300 ms of one CPU. A longer window is judged by its first part.

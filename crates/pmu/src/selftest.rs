@@ -4,13 +4,15 @@ use std::hint::black_box;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use engine::{CpuSet, GroupId};
 use serde::Serialize;
+use types::{CpuSet, GroupId};
 
-use crate::{
-    Analysis, Core, Counters, Description, Energy, Focus, Sampler, SamplerError, StoreEvent,
-    Stores, Target,
-};
+use crate::counters::Counters;
+use crate::description::Description;
+use crate::energy::Energy;
+use crate::sampler::{Sampler, SamplerError, Target};
+use crate::stores::{StoreEvent, Stores};
+use crate::topdown::{Analysis, Core, Focus};
 
 const RUN: Duration = Duration::from_millis(400);
 /// Larger than any last-level cache that one core can use.

@@ -4,17 +4,17 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use engine::CpuSet;
 use perf_event_open::config::{Cpu, Opts, Proc, SampleOn, Target, WakeUpOn};
 use perf_event_open::count::group::CounterGroup;
 use perf_event_open::sample::Sampler as Ring;
 use perf_event_open::sample::record::Record;
 use serde::{Deserialize, Serialize};
+use types::CpuSet;
 
-use crate::Core;
 use crate::description::Code;
 use crate::group::{self, CPU_CLOCK, Totals};
-use crate::topdown::{Formula, Layout};
+use crate::topdown::formula::Formula;
+use crate::topdown::{Core, Layout};
 
 // From <linux/perf_event.h>. A sample is 64-bit words: the header, the instruction pointer, pid and
 // tid, the time, the CPU, and then a read of the group: its size, two times, and the counts.

@@ -3,12 +3,12 @@
 use std::io;
 use std::time::Duration;
 
-use engine::CpuSet;
 use perf_event_open::config::{Cpu, Opts, Proc, WakeUpOn};
 use perf_event_open::count::group::CounterGroup;
 use perf_event_open::sample::Sampler as Ring;
 use perf_event_open::sample::record::Record;
 use perf_event_open::sample::record::ctx::Switch;
+use types::CpuSet;
 
 use crate::group::{self, DUMMY};
 

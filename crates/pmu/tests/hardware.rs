@@ -4,8 +4,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use engine::GroupId;
 use pmu::{Core, Counters, Description, Focus, Sampler, Target};
+use types::GroupId;
 
 /// The cores, and the calling thread's id.
 fn machine() -> Option<(Vec<Core>, u32)> {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-use engine::{CpuSet, GroupId, Profile};
 use pmu::{Sampler, Scope, Target};
+use types::{CpuSet, GroupId, Profile};
 
 const COUNT: &str = "while :; do :; done";
 

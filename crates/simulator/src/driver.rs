@@ -11,8 +11,7 @@ use engine::{
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use crate::World;
-use crate::world::Pace;
+use crate::world::{Pace, World};
 
 const SAMPLES_PER_CPU_SECOND: f64 = 2000.0;
 const WORKING_PLACES: u64 = 16;

@@ -3,14 +3,16 @@
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use rustix::mm::{MprotectFlags, mprotect};
 
-use crate::{Marker, Span};
+use crate::marks::Marker;
+use crate::tracker::Span;
 
 /// From <asm-generic/siginfo.h>: the page is mapped, but not for this access.
 const SEGV_ACCERR: c_int = 2;

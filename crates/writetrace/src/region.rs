@@ -6,11 +6,13 @@ use std::ops::Range;
 use fixedbitset::FixedBitSet;
 use memmap2::{Advice, MmapMut};
 
-use crate::log::Log;
+use crate::error::Error;
+use crate::log::{Checkpoint, Log};
+use crate::marks::Marker;
 use crate::mprotect::Mprotect;
 use crate::sampled::Sampled;
+use crate::tracker::{Span, Tracker};
 use crate::userfaultfd::Userfaultfd;
-use crate::{Checkpoint, Error, Marker, Span, Tracker};
 
 const CHUNK: usize = 256;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use shim::{Rings, Shim, Source, What};
 
-use crate::Span;
+use crate::tracker::Span;
 
 const RECORDS: u32 = 1 << 16;
 

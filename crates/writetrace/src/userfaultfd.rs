@@ -15,7 +15,7 @@ use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER};
 use rustix::ioctl::opcode::read_write;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-use crate::Span;
+use crate::tracker::Span;
 
 const PAGEMAP_SCAN: u32 = read_write::<pm_scan_arg>(b'f', 16) as _;
 const RANGES_AT_ONCE: usize = 512;

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Cpus, GroupId, Sample};
+use types::{Cpus, GroupId, Sample};
+
+use crate::input::spec::LEAST_CAP;
 
 /// Seconds over which rates are averaged, and a debt is paid off.
 const MEMORY: f64 = 2.0;
 /// In seconds of its cap: the most that a group can owe, and can save up.
 const MOST_DEBT: f64 = 10.0;
 const MOST_CREDIT: f64 = 0.5;
-/// The kernel's least quota, at its usual period.
-pub(crate) const LEAST_CAP: f64 = 0.01;
 
 /// In CPU-seconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,21 +80,16 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::Reading;
+    use types::Reading;
 
     #[test]
     fn dedicated_work_of_4_and_6_and_shared_work_of_5_are_charged_as_6_and_9() {
-        let reading = |seconds| Reading {
-            offloaded: Some(Duration::from_secs(seconds)),
-            ..Reading::default()
-        };
-        let groups =
-            [(1, 4), (2, 6), (3, 0)].map(|(id, seconds)| (GroupId(id), reading(seconds))).into();
-        let sample = Sample {
-            groups,
-            shared_work: vec![(vec![], Duration::from_secs(5))],
-            ..Sample::default()
-        };
+        let mut sample = Sample::default();
+        for (id, seconds) in [(1, 4), (2, 6), (3, 0)] {
+            let reading: &mut Reading = sample.groups.entry(GroupId(id)).or_default();
+            reading.offloaded = Some(Duration::from_secs(seconds));
+        }
+        sample.shared_work = vec![(vec![], Duration::from_secs(5))];
         assert_eq!(charges(&sample).into_values().collect::<Vec<_>>(), [6.0, 9.0, 0.0]);
     }
 

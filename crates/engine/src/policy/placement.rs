@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Protection;
-use crate::knowledge::Knowledge;
-use crate::study::LEAST_WINDOWS;
-use crate::topology::Core;
-use crate::{CpuSet, GroupId, Sample};
+use types::{Core, CpuSet, GroupId, Sample};
+
+use crate::estimate::knowledge::Knowledge;
+use crate::estimate::ledger::LEAST_WINDOWS;
+use crate::input::protection::Protection;
 
 /// A storm is over after this long at under a quarter of the rate, which the pen alone could halve.
 const CALM: Duration = Duration::from_secs(10);
@@ -44,11 +44,11 @@ impl Placement {
                 self.storms.insert(*id, now);
             }
         }
-        self.storms.retain(|id, at| now < *at + CALM && known.groups.contains_key(id));
+        self.storms.retain(|id, at| now < *at + CALM && known.scene.groups.contains_key(id));
         // Two that have CPUs enough, and still slow each other, can only be fighting over memory.
         if let [a, b] = *running
-            && running.iter().all(|id| known.groups.contains_key(id))
-            && known.cpus(running).0 <= known.machine.capacity.0 + 0.1
+            && running.iter().all(|id| known.scene.groups.contains_key(id))
+            && known.scene.cpus(running).0 <= known.scene.machine.capacity.0 + 0.1
             && let Some(pair) =
                 known.estimate(running).filter(|e| e.windows >= LEAST_WINDOWS && !e.assumed)
             && pair.speeds.iter().any(|speed| speed.0 * settings.antagonism < 1.0)

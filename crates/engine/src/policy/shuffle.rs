@@ -6,10 +6,9 @@ use std::time::Duration;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_pcg::Pcg64;
+use types::{Core, CpuSet, GroupId};
 
-use crate::knowledge::Knowledge;
-use crate::topology::Core;
-use crate::{CpuSet, GroupId};
+use crate::groups::scene::Scene;
 
 /// A slot is full once less than this much of a CPU is free.
 const ROOM: f64 = 0.25;
@@ -24,35 +23,34 @@ pub(crate) struct Draw {
 }
 
 /// A slot is short enough that any group can sit it out.
-pub(crate) fn length(known: &Knowledge) -> Duration {
-    let groups: Vec<GroupId> = known.groups.keys().copied().collect();
-    known.settings.gamma.min(known.pause_budget(&groups) / 2)
+pub(crate) fn length(scene: &Scene) -> Duration {
+    let groups: Vec<GroupId> = scene.groups.keys().copied().collect();
+    scene.settings.gamma.min(scene.pause_budget(&groups) / 2)
 }
 
 impl Draw {
-    pub fn renew(&mut self, now: Duration, known: &Knowledge, mut cores: Vec<Core>, seed: u64) {
+    pub fn renew(&mut self, now: Duration, scene: &Scene, mut cores: Vec<Core>, seed: u64) {
         let (mut random, settings, slot) =
-            (Pcg64::seed_from_u64(seed), &known.settings, length(known));
+            (Pcg64::seed_from_u64(seed), &scene.settings, length(scene));
         let wants = |id: &GroupId| {
-            known.groups[id].demand.unwrap_or_default().0.min(known.machine.capacity.0)
+            scene.groups[id].demand.unwrap_or_default().0.min(scene.machine.capacity.0)
         };
         let takes_part = |id: &GroupId| {
-            known.groups.get(id).is_some_and(|g| !g.apart && g.world.is_none())
+            scene.groups.get(id).is_some_and(|g| !g.apart && g.world.is_none())
                 && wants(id) >= settings.min_cpus
         };
-        let mut order: Vec<GroupId> = known.groups.keys().copied().filter(takes_part).collect();
+        let mut order: Vec<GroupId> = scene.groups.keys().copied().filter(takes_part).collect();
         order.shuffle(&mut random);
         let must_run = |id: &GroupId| {
-            let group = &known.groups[id];
-            let left =
-                group.paused_since.unwrap_or(now) + group.pause_budget(settings, known.lateness);
+            let group = &scene.groups[id];
+            let left = scene.pause_deadline(now, group);
             group.exemption(now, settings).is_some() || left < now + slot
         };
         let mut load: f64 = order.iter().filter(|id| must_run(id)).map(wants).sum();
         self.places.retain(|id, _| takes_part(id));
         self.benched.clear();
         for id in order.iter().filter(|id| !must_run(id)) {
-            match load < known.machine.capacity.0 - ROOM {
+            match load < scene.machine.capacity.0 - ROOM {
                 true => load += wants(id),
                 false => drop(self.benched.insert(*id)),
             }
@@ -60,7 +58,7 @@ impl Draw {
         // The CPUs are laid in a row, core by core, and each group gets a stretch by its size.
         cores.shuffle(&mut random);
         let mut row: Vec<u32> = cores.iter().flat_map(|core| core.cpus.iter()).collect();
-        row.extend(known.machine.cpus.without(&row.iter().copied().collect()).iter());
+        row.extend(scene.machine.cpus.without(&row.iter().copied().collect()).iter());
         let mut start = 0.0;
         for id in order.iter().filter(|id| !self.benched.contains(id)) {
             let end = start + wants(id) / load * row.len() as f64;

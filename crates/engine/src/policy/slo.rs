@@ -5,9 +5,8 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::Protection;
+use crate::input::event::Signal;
+use crate::input::protection::Protection;
 
 /// A rung that failed is tried again after this many slow loops, and four times as many each time.
 const FIRST_WAIT: u32 = 2;
@@ -16,17 +15,6 @@ const LONGEST_WAIT: u32 = 1024;
 const LIGHTER: f64 = 0.8;
 /// For this many slow loops after a sign of noise, it takes two misses running to climb.
 const NOISY_FOR: u32 = 15;
-
-/// What a service's source said.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Signal {
-    /// At the SLO's quantile. `None` if there were no requests.
-    pub latency: Option<Duration>,
-    /// Requests a second. `None` if the source does not say.
-    pub load: Option<f64>,
-}
 
 /// How much there is to take from batch work.
 #[derive(Clone, Copy, Debug, Default)]

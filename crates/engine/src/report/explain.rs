@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use partitioner::score;
 use serde::{Deserialize, Serialize};
+use types::{Cpus, Speed, Watts};
 
-use super::View;
-use crate::appraisal::{Appraisal, Flaw};
-use crate::{Cpus, Objective, Speed, Watts};
+use super::view::View;
+use crate::decide::appraisal::{Appraisal, Flaw};
+use crate::input::settings::Objective;
 
 /// One partition's figures.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,7 +69,7 @@ pub struct Explanation {
 impl View<'_> {
     /// Why the schedule is what it is.
     pub fn explain(&self) -> Explanation {
-        let (known, study) = (&self.engine.known, &self.engine.study);
+        let (known, study) = (&self.engine.known, &self.engine.planner.study);
         let mut trials = Vec::new();
         if let Some((ours, linux)) = study.standing(known) {
             let others = study.tried.iter().filter(|slots| **slots != ours.slots);
@@ -84,10 +85,10 @@ impl View<'_> {
         Explanation {
             reason: self.reason(),
             plain_linux_kept: study.incumbent.len() <= 1,
-            objective: known.settings.objective,
+            objective: known.scene.settings.objective,
             denominator: if known.has_energy() && self.user.is_none() { "energy" } else { "time" }
                 .to_owned(),
-            max_slowdown: known.settings.max_slowdown,
+            max_slowdown: known.scene.settings.max_slowdown,
             trials,
             discarded_windows: known.discarded,
             exempt: exempt.collect(),
@@ -95,7 +96,7 @@ impl View<'_> {
     }
 
     fn trial(&self, judged: &Appraisal, linux: &Appraisal) -> Trial {
-        let capacity = self.engine.known.machine.capacity.0;
+        let capacity = self.engine.known.scene.machine.capacity.0;
         let power = judged.power.filter(|_| self.user.is_none());
         let speeds = judged.speeds.iter();
         let slowdown = |(id, speed): (_, &Speed)| {
@@ -104,7 +105,7 @@ impl View<'_> {
         Trial {
             schedule: self.names(&judged.slots),
             shares: judged.shares.clone(),
-            chosen: judged.slots == self.engine.study.incumbent,
+            chosen: judged.slots == self.engine.planner.study.incumbent,
             score: score(judged.useful, power) / capacity,
             noise: judged.noise,
             cpu_usage: judged.cpus.map(|cpus| cpus.0 / capacity),
@@ -130,10 +131,13 @@ impl View<'_> {
                 "unfair to another user".into()
             }
             Flaw::Slows(id) => {
-                let (name, most) = (&known.groups[&id].spec.name, known.settings.max_slowdown);
+                let (name, most) =
+                    (&known.scene.groups[&id].spec.name, known.scene.settings.max_slowdown);
                 format!("slows {name} more than {most}x")
             }
-            Flaw::Costs(id) => format!("costs user {} more than 10%", known.groups[&id].spec.user),
+            Flaw::Costs(id) => {
+                format!("costs user {} more than 10%", known.scene.groups[&id].spec.user)
+            }
         }
     }
 }

@@ -1,9 +1,9 @@
 //! How much each group slows beside each other one.
 
 use serde::{Deserialize, Serialize};
+use types::{GroupId, Speed};
 
-use super::View;
-use crate::{GroupId, Speed};
+use super::view::View;
 
 /// The most groups whose pairs may be surveyed. Twelve take about 40 s.
 pub const SURVEY_LIMIT: usize = 12;
@@ -59,13 +59,13 @@ impl View<'_> {
             ids().map(beside).collect()
         };
         let together: Vec<Option<Cell>> =
-            ids().map(|id| cell(id, &self.engine.study.rota)).collect();
+            ids().map(|id| cell(id, &self.engine.planner.study.rota)).collect();
         Matrix {
             groups: ids().filter_map(|id| self.name(id)).collect(),
             cells: ids().map(row).collect(),
             isolation_index: together.iter().flatten().next().map(|cell| cell.isolation_index),
             together,
-            surveying: self.engine.survey > 0,
+            surveying: self.engine.planner.survey.is_on(),
         }
     }
 }

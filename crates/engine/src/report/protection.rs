@@ -1,10 +1,12 @@
 //! What the policies hold a group to, and why.
 
 use serde::{Deserialize, Serialize};
+use types::{Cpus, GroupId, Share};
 
-use super::View;
-use crate::policy::Controller;
-use crate::{Class, Cpus, GroupId, Secure, Share, trust};
+use super::view::View;
+use crate::input::spec::{Class, Secure};
+use crate::policy::slo::Controller;
+use crate::timetable::tenants;
 
 /// How a service stands against its target.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,7 +55,7 @@ pub struct Protected {
 
 impl View<'_> {
     pub(super) fn protected(&self, id: GroupId) -> Protected {
-        let (policies, spec) = (&self.engine.policies, &self.engine.known.groups[&id].spec);
+        let (policies, spec) = (&self.engine.policies, &self.engine.known.scene.groups[&id].spec);
         let account = policies.accounts.get(&id).copied().unwrap_or_default();
         let slo = policies.controllers.get(&id).zip(spec.slo).map(|(controller, target)| {
             let signal = controller.last.map(|(_, signal)| signal).unwrap_or_default();
@@ -106,14 +108,16 @@ impl View<'_> {
     /// Each way in which a secure group is not being kept apart now.
     pub fn breaches(&self) -> Vec<String> {
         let (known, now, mut notes) = (&self.engine.known, self.engine.now, Vec::new());
-        let is_secure =
-            |(_, group): &(&GroupId, &crate::group::Group)| group.spec.secure != Secure::Off;
+        let is_secure = |(_, group): &(&GroupId, &crate::groups::group::Group)| {
+            group.spec.secure != Secure::Off
+        };
         for (_, secure) in self.groups().filter(is_secure) {
             let name = &secure.spec.name;
-            if !self.engine.enabled || known.settings.dry_run {
+            if !self.engine.enabled || known.scene.settings.dry_run {
                 notes.push(format!("{name} is not isolated: the daemon is off, or on a dry run"));
             }
-            let strangers = known.groups.iter().filter(|(_, other)| other.world != secure.world);
+            let strangers =
+                known.scene.groups.iter().filter(|(_, other)| other.world != secure.world);
             for (id, other) in strangers.filter(|_| secure.world.is_some()) {
                 let who = self.name(id).unwrap_or("another user's group".into());
                 let cause = other.escape(now).or(secure.escape(now));
@@ -128,16 +132,18 @@ impl View<'_> {
     /// Adds the turns of the tenants that run alone to the slots of the commons, and their lengths.
     pub(super) fn add_worlds(&self, slots: &mut Vec<Vec<GroupId>>, lengths: &mut Vec<f64>) {
         let known = &self.engine.known;
-        let mut worlds = trust::worlds(known);
+        let mut worlds = tenants::worlds(&known.scene);
         match worlds.remove(&None) {
             Some(commons) if slots.len() == 1 => {
-                lengths[0] = trust::turn(known, &commons).as_secs_f64()
+                lengths[0] = tenants::turn(&known.scene, &commons).as_secs_f64()
             }
             None if !worlds.is_empty() => (*slots, *lengths) = Default::default(),
             _ => {}
         }
-        slots.iter_mut().for_each(|slot| slot.retain(|id| known.groups[id].world.is_none()));
-        lengths.extend(worlds.values().map(|members| trust::turn(known, members).as_secs_f64()));
+        slots.iter_mut().for_each(|slot| slot.retain(|id| known.scene.groups[id].world.is_none()));
+        lengths.extend(
+            worlds.values().map(|members| tenants::turn(&known.scene, members).as_secs_f64()),
+        );
         slots.extend(worlds.into_values());
     }
 }

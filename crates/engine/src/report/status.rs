@@ -1,13 +1,17 @@
 //! What runs when, and why, in brief.
 
 use serde::{Deserialize, Serialize};
+use types::{CpuSet, Cpus, GroupId, Speed};
 
-use super::{Protected, View};
-use crate::contention::misplaced;
-use crate::cycle::{self, Purpose};
-use crate::group::Group;
-use crate::solo::Trust;
-use crate::{CpuSet, Cpus, Engine, GroupId, Meter, Speed};
+use super::protection::Protected;
+use super::view::View;
+use crate::decide::layout;
+use crate::groups::group::Group;
+use crate::groups::solo::Steadiness;
+use crate::input::settings::Meter;
+use crate::policy::spread::misplaced;
+use crate::scheduler::Engine;
+use crate::timetable::table::Purpose;
 
 /// What the engine is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,22 +147,20 @@ fn word(meter: Meter) -> String {
 }
 
 impl Engine {
-    fn isolates(&self) -> bool {
-        self.known.groups.values().any(|group| group.world.is_some())
-    }
-
     /// What it is doing.
     pub fn phase(&self) -> Phase {
-        let studying = self.study.open && self.known.settings.schedule.is_empty();
-        match self.window.purpose {
+        let studying = self.planner.study.open && self.known.scene.settings.schedule.is_empty();
+        match self.dispatcher.window.purpose {
             _ if !self.enabled => Phase::Off,
-            _ if self.known.groups.is_empty() => Phase::Idle,
-            _ if self.study.rota.is_empty() && (self.isolates() || self.shuffles()) => {
+            _ if self.known.scene.groups.is_empty() => Phase::Idle,
+            _ if self.planner.study.rota.is_empty()
+                && (self.known.scene.isolates() || self.shuffles()) =>
+            {
                 Phase::Enforcing
             }
-            _ if self.study.rota.is_empty() => Phase::Observing,
+            _ if self.planner.study.rota.is_empty() => Phase::Observing,
             Purpose::Evaluate => Phase::Evaluating,
-            _ if studying || self.survey > 0 => Phase::Trying,
+            _ if studying || self.planner.survey.is_on() => Phase::Trying,
             _ => Phase::Enforcing,
         }
     }
@@ -167,16 +169,18 @@ impl Engine {
 impl View<'_> {
     /// What runs when.
     pub fn status(&self) -> Status {
-        let (known, study) = (&self.engine.known, &self.engine.study);
+        let (known, study) = (&self.engine.known, &self.engine.planner.study);
         let mut slots = study.incumbent.clone();
-        slots.resize(slots.len().max(known.groups.len().min(1)), Vec::new());
+        slots.resize(slots.len().max(known.scene.groups.len().min(1)), Vec::new());
         for slot in &mut slots {
-            slot.extend(known.groups.keys().filter(|id| study.rota.binary_search(id).is_err()));
+            slot.extend(
+                known.scene.groups.keys().filter(|id| study.rota.binary_search(id).is_err()),
+            );
             slot.sort();
         }
         let mut lengths: Vec<f64> = match slots.len() {
             0 | 1 => vec![1.0; slots.len()],
-            _ => cycle::lengths(known, study).iter().map(|length| length.as_secs_f64()).collect(),
+            _ => layout::lengths(known, study).iter().map(|length| length.as_secs_f64()).collect(),
         };
         self.add_worlds(&mut slots, &mut lengths);
         let shares: Vec<f64> = lengths.iter().map(|l| l / lengths.iter().sum::<f64>()).collect();
@@ -190,8 +194,8 @@ impl View<'_> {
         Status {
             phase: self.engine.phase(),
             reason: self.reason(),
-            meter: word(match known.settings.meter {
-                Meter::Auto if known.machine.profiles => Meter::Profile,
+            meter: word(match known.scene.settings.meter {
+                Meter::Auto if known.scene.machine.profiles => Meter::Profile,
                 Meter::Auto => Meter::Proc,
                 chosen => chosen,
             }),
@@ -199,20 +203,26 @@ impl View<'_> {
             schedule: self.names(&slots),
             shares,
             gain: self.gain(),
-            contending: self.engine.contending.iter().filter_map(|id| self.name(id)).collect(),
+            contending: self
+                .engine
+                .planner
+                .contending
+                .iter()
+                .filter_map(|id| self.name(id))
+                .collect(),
             machine_cpus: self.engine.policies.machine.capacity,
-            unregistered_cpus: known.outside,
+            unregistered_cpus: known.outside.load,
             exploring_s: study.budget.spent.as_secs_f64(),
             trial_rounds: study.rounds,
             notes: self.notes(),
         }
     }
 
-    /// Trust overrules most reasons not to pause a group.
+    /// Keeping tenants apart overrules most reasons not to pause a group.
     pub(super) fn exemption<'a>(&self, group: &'a Group) -> Option<&'a str> {
-        match self.engine.isolates() {
+        match self.engine.known.scene.isolates() {
             true => group.escape(self.engine.now),
-            false => group.exemption(self.engine.now, &self.engine.known.settings),
+            false => group.exemption(self.engine.now, &self.engine.known.scene.settings),
         }
     }
 
@@ -225,7 +235,9 @@ impl View<'_> {
             paused: group.paused_since.is_some(),
             exempt: self.exemption(group).map(str::to_owned),
             unpausable: group.failure(self.engine.now).is_some(),
-            meter: group.is_evaluated().then(|| word(group.meter(&self.engine.known.settings))),
+            meter: group
+                .is_evaluated()
+                .then(|| word(group.meter(&self.engine.known.scene.settings))),
             allowed_cpus: group.allowed.clone(),
             demand_cpus: group.demand,
             solo_cpus: group.solo.cpus(),
@@ -237,8 +249,8 @@ impl View<'_> {
     }
 
     fn gain(&self) -> Option<Gain> {
-        let (ours, linux) = self.engine.study.standing(&self.engine.known)?;
-        let since = self.engine.known.ledger.get(&self.engine.study.rota)?.measured_at;
+        let (ours, linux) = self.engine.planner.study.standing(&self.engine.known)?;
+        let since = self.engine.known.ledger.get(&self.engine.planner.study.rota)?.measured_at;
         let ratio = (!ours.assumed && !linux.assumed).then_some(ours.useful.0 / linux.useful.0);
         (ours.slots.len() > 1 && ours.windows > 0).then(|| Gain {
             ratio,
@@ -248,22 +260,22 @@ impl View<'_> {
     }
 
     pub(super) fn reason(&self) -> String {
-        let settings = &self.engine.known.settings;
+        let settings = &self.engine.known.scene.settings;
         let text = match self.engine.phase() {
             Phase::Idle => "no groups are registered",
             Phase::Off => "plain Linux is kept: switched off",
-            Phase::Observing if !self.engine.contending.is_empty() => {
+            Phase::Observing if !self.engine.planner.contending.is_empty() => {
                 "plain Linux is kept: these groups contend, but this is a dry run"
             }
             Phase::Observing => "plain Linux is kept: no two groups that may be paused contend",
             _ if self.engine.shuffles() => "slots and places are drawn at random",
-            Phase::Enforcing if self.engine.isolates() => {
+            Phase::Enforcing if self.engine.known.scene.isolates() => {
                 "tenants that distrust each other take turns"
             }
             _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
             Phase::Evaluating => "the groups contend, so each is being measured alone",
             Phase::Trying => "the groups contend, so partitions are being tried",
-            Phase::Enforcing if self.engine.study.incumbent.len() == 1 => {
+            Phase::Enforcing if self.engine.planner.study.incumbent.len() == 1 => {
                 "plain Linux is kept: no partition beat it by more than the noise and min_gain"
             }
             Phase::Enforcing if self.gain().is_some_and(|gain| gain.ratio.is_none()) => {
@@ -277,16 +289,18 @@ impl View<'_> {
     fn notes(&self) -> Vec<String> {
         let known = &self.engine.known;
         let mut notes = self.protection_notes();
-        if known.settings.dry_run {
+        if known.scene.settings.dry_run {
             notes.push(
                 "a dry run sees who waits for a CPU, but cannot know speeds, the best partition \
                  or the gain: those need each group to run alone"
                     .to_owned(),
             );
         }
-        if let Some((id, to)) =
-            misplaced(&known.machine, &known.groups, known.outside.unwrap_or_default())
-            && let Some(name) = self.name(&id)
+        if let Some((id, to)) = misplaced(
+            &known.scene.machine,
+            &known.scene.groups,
+            known.outside.load.unwrap_or_default(),
+        ) && let Some(name) = self.name(&id)
         {
             notes.push(format!(
                 "{name} is pinned to CPUs {} with others, while CPUs {} are free; --spread moves it",
@@ -304,7 +318,7 @@ impl View<'_> {
                     "{name}'s progress file is not used: it must rise 20 times a second or more"
                 ));
             }
-            if group.is_opaque() && group.meter(&known.settings) == Meter::Proc {
+            if group.is_opaque() && group.meter(&known.scene.settings) == Meter::Proc {
                 notes.push(format!(
                     "the meter is blind to {name}: its samples show only the VM-exit path, so it \
                      takes turns if it fills its CPUs; a progress file would measure it"
@@ -316,12 +330,14 @@ impl View<'_> {
                      debug-threads=on, or register its QMP socket with --qemu"
                 ));
             }
-            notes.extend(match group.solo.trust {
-                Trust::Tied => Some(format!("{name} stalls when alone: it waits on another group")),
-                Trust::Unsteady => Some(format!(
+            notes.extend(match group.solo.steadiness {
+                Steadiness::Tied => {
+                    Some(format!("{name} stalls when alone: it waits on another group"))
+                }
+                Steadiness::Unsteady => Some(format!(
                     "{name} differs from one window to the next, so only its CPU time is used"
                 )),
-                Trust::Pending | Trust::Firm => None,
+                Steadiness::Pending | Steadiness::Firm => None,
             });
         }
         notes

@@ -1,8 +1,8 @@
 //! Top-down analysis as data: which events a kind of core needs, in which groups, and what their
 //! counts say. Nothing here opens a counter.
 
-mod formula;
-mod perf_output;
+pub(crate) mod formula;
+pub(crate) mod perf_output;
 mod perfmon;
 mod table;
 
@@ -11,8 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::description::{Code, Description, Pmu};
-pub(crate) use formula::Formula;
-pub use perf_output::from_perf_output;
+use formula::Formula;
+
 use table::{TABLES, Table};
 
 /// Levels 1 and 2, which are the same everywhere. Only AMD has the last.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::perf_output::from_perf_output;
 use super::*;
 use crate::stream::Recipe;
 

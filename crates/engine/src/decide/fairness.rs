@@ -1,0 +1,65 @@
+//! Fairness among users. Weights and the number of groups divide only a user's own part of the
+//! time, so neither gains anything from another user.
+
+use std::collections::BTreeMap;
+
+use types::GroupId;
+
+use crate::groups::scene::Scene;
+
+const STEPS: usize = 24;
+/// No slot grows or shrinks by more than this factor: some divisions of time cannot be had.
+const MOST_STRETCH: f64 = 32.0;
+
+/// Sets each of these groups' stakes to its weight over the mean weight of its user's groups.
+pub(crate) fn weigh(scene: &mut Scene, rota: &[GroupId]) {
+    let mut totals: BTreeMap<u32, (f64, f64)> = BTreeMap::new();
+    for spec in rota.iter().filter_map(|id| Some(&scene.groups.get(id)?.spec)) {
+        let (sum, count) = totals.entry(spec.user).or_default();
+        (*sum, *count) = (*sum + spec.weight, *count + 1.0);
+    }
+    for group in scene.groups.values_mut() {
+        let mean = totals.get(&group.spec.user).map(|(sum, count)| sum / count);
+        group.stake = mean.map_or(1.0, |mean| group.spec.weight / mean);
+    }
+}
+
+/// Lengthens slots until all users who could fill the machine have equal parts of its time, and
+/// the others have parts in proportion to what they could fill. A slot's time is charged to its
+/// members by their size.
+pub(crate) fn divide(scene: &Scene, slots: &[Vec<GroupId>], lengths: &mut [f64]) {
+    let user = |id: &GroupId| scene.groups[id].spec.user;
+    let mut users = slots.iter().flatten().map(user);
+    let first = users.next();
+    if !scene.settings.schedule.is_empty() || users.all(|user| Some(user) == first) {
+        return;
+    }
+    let mut due: BTreeMap<u32, f64> = BTreeMap::new();
+    let mut parts: Vec<BTreeMap<u32, f64>> = vec![BTreeMap::new(); slots.len()];
+    for (slot, parts) in slots.iter().zip(&mut parts) {
+        let size = scene.cpus(slot).0;
+        for id in slot {
+            let cpus = scene.groups[id].cpus().0;
+            *parts.entry(user(id)).or_default() += cpus / size;
+            let due = due.entry(user(id)).or_default();
+            *due = (*due + cpus).min(scene.machine.capacity.0);
+        }
+    }
+    let all_due: f64 = due.values().sum();
+    let mut stretches = vec![1.0; slots.len()];
+    for _ in 0..STEPS {
+        let mut got: BTreeMap<u32, f64> = BTreeMap::new();
+        for ((parts, length), stretch) in parts.iter().zip(&*lengths).zip(&stretches) {
+            parts
+                .iter()
+                .for_each(|(u, part)| *got.entry(*u).or_default() += part * length * stretch);
+        }
+        let scale = got.values().sum::<f64>() / all_due;
+        for (parts, stretch) in parts.iter().zip(&mut stretches) {
+            let want: f64 = parts.iter().map(|(u, part)| part * scale * due[u] / got[u]).sum();
+            *stretch = (*stretch * want).clamp(1.0 / MOST_STRETCH, MOST_STRETCH);
+        }
+    }
+    let least = stretches.iter().copied().fold(f64::INFINITY, f64::min);
+    lengths.iter_mut().zip(stretches).for_each(|(length, stretch)| *length *= stretch / least);
+}

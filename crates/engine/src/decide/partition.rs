@@ -1,0 +1,13 @@
+//! The groups of the rota, divided into slots.
+
+use types::GroupId;
+
+/// Slots of groups. Each slot is ascending, and the slots are ordered by their first group.
+pub(crate) type Partition = Vec<Vec<GroupId>>;
+
+pub(crate) fn tidy(mut slots: Partition) -> Partition {
+    slots.retain(|slot| !slot.is_empty());
+    slots.iter_mut().for_each(|slot| slot.sort());
+    slots.sort();
+    slots
+}

@@ -1,0 +1,128 @@
+//! Where a study's candidates come from: the thesis's enumeration, or a search over what is
+//! measured and predicted.
+
+use partitioner::{Search, SlotTerms, enumerate};
+use types::{GroupId, Speed};
+
+use super::appraisal::disorder;
+use super::partition::{Partition, tidy};
+use crate::estimate::knowledge::Knowledge;
+use crate::estimate::ledger::LEAST_WINDOWS;
+use crate::groups::solo::Steadiness;
+use crate::input::settings::{Objective, SearchMode};
+
+#[derive(Debug)]
+pub(crate) enum Proposer {
+    /// Candidates left to run, the next one last, and the one that ran before it.
+    Exhaustive { queue: Vec<Partition>, ran: Option<Partition> },
+    /// The search's items are units: single groups, and all the tied groups as one.
+    Auto { units: Partition, search: Box<Search> },
+}
+
+impl Proposer {
+    pub fn new(known: &Knowledge, rota: &[GroupId]) -> Self {
+        let usage = |id: &GroupId| {
+            (known.scene.groups[id].cpus().0 / known.scene.machine.capacity.0).min(1.0)
+        };
+        if known.scene.settings.search == SearchMode::Exhaustive {
+            // Registration refuses the group that would make enumeration fail.
+            let all =
+                enumerate(&rota.iter().map(usage).collect::<Vec<_>>(), known.scene.settings.alpha);
+            let mut queue = Vec::new();
+            for candidate in all.unwrap_or_default().iter().rev().skip(1) {
+                let ids = |groups: &[usize]| groups.iter().map(|&index| rota[index]).collect();
+                let slots: Partition = candidate.slots.iter().map(|s| ids(&s.groups)).collect();
+                queue.extend(std::iter::repeat_n(slots, LEAST_WINDOWS as usize));
+            }
+            return Self::Exhaustive { queue, ran: None };
+        }
+        let (tied, free): (Vec<GroupId>, Vec<GroupId>) =
+            rota.iter().partition(|id| known.scene.groups[id].solo.steadiness == Steadiness::Tied);
+        let units = tidy(free.into_iter().map(|id| vec![id]).chain([tied]).collect());
+        let sizes = units.iter().map(|unit| unit.iter().map(usage).sum()).collect();
+        Self::Auto { units, search: Box::new(Search::new(sizes, rota[0].0)) }
+    }
+
+    pub fn next_in_queue(&mut self) -> Option<Partition> {
+        let Self::Exhaustive { queue, ran } = self else { return None };
+        *ran = queue.pop();
+        ran.clone()
+    }
+
+    /// The partitions worth a look now, most promising first.
+    pub fn propose(&mut self, known: &Knowledge) -> Vec<Partition> {
+        let (units, search) = match self {
+            Self::Exhaustive { ran, .. } => return ran.iter().cloned().collect(),
+            Self::Auto { units, search } => (&*units, search),
+        };
+        // Cheapest in energy and in time; with hope, to explore, and without, to settle.
+        let mut goals = vec![(false, true), (false, false)];
+        if known.has_energy() && known.scene.settings.objective != Objective::Throughput {
+            goals.splice(0..0, [(true, true), (true, false)]);
+        }
+        if !search.is_exact() {
+            goals = vec![(false, false)];
+        }
+        let mut proposals = Vec::new();
+        for (by_energy, hopeful) in goals {
+            let found = search.propose(|slot| {
+                let Some(estimate) = known.estimate(&expand(units, slot)) else {
+                    return f64::INFINITY;
+                };
+                let watts = estimate.power.filter(|_| by_energy).map_or(1.0, |watts| watts.0);
+                let hope = if hopeful { 1.0 + estimate.hope } else { 1.0 };
+                cost(known, &estimate.terms, slot.len()) * watts / hope
+            });
+            proposals.push(tidy(found.iter().map(|slot| expand(units, slot)).collect()));
+        }
+        // All apart is the last resort, for when the cheapest partitions are unfair to someone.
+        proposals.push(units.clone());
+        proposals
+    }
+
+    /// A partition to run for what it teaches, where there are too many for hope to guide us.
+    pub fn probe(&mut self) -> Option<Partition> {
+        let Self::Auto { units, search } = self else { return None };
+        let slots = (!search.is_exact()).then(|| search.shuffled())?;
+        Some(tidy(slots.iter().map(|slot| expand(units, slot)).collect()))
+    }
+
+    pub fn wants_thought(&self) -> bool {
+        matches!(self, Self::Auto { search, .. } if search.wants_steps())
+    }
+
+    /// One step of annealing. It asks the model alone: almost no slot that it meets has run.
+    pub fn think(&mut self, known: &Knowledge) {
+        let Self::Auto { units, search } = self else { return };
+        let groups = units.concat();
+        let Some(predictor) = known.forecast.model.predictor(&groups) else { return };
+        let members: Vec<_> = groups.iter().map(|id| known.member(id, Speed(1.0))).collect();
+        let mut next = 0..;
+        let spans: Vec<Vec<usize>> =
+            units.iter().map(|unit| next.by_ref().take(unit.len()).collect()).collect();
+        let clash = |a: usize, b: usize| {
+            spans[a]
+                .iter()
+                .flat_map(|&a| spans[b].iter().map(move |&b| (a, b)))
+                .map(|(a, b)| predictor.clash(a, b))
+                .sum()
+        };
+        let price = |slot: &[usize]| {
+            let indices: Vec<usize> = slot.iter().flat_map(|&unit| &spans[unit]).copied().collect();
+            let running = indices.iter().zip(predictor.speeds(&indices));
+            let running = running.map(|(&at, speed)| partitioner::Member { speed, ..members[at] });
+            cost(known, &SlotTerms::of(running), slot.len())
+        };
+        search.improve(price, clash);
+    }
+}
+
+fn expand(units: &Partition, slot: &[usize]) -> Vec<GroupId> {
+    let mut ids: Vec<GroupId> = slot.iter().flat_map(|&at| &units[at]).copied().collect();
+    ids.sort();
+    ids
+}
+
+fn cost(known: &Knowledge, terms: &SlotTerms, members: usize) -> f64 {
+    terms.turn * disorder(known, terms, members)
+}

@@ -1,0 +1,46 @@
+//! The planner for `matrix --measure`: runs every pair of groups together.
+
+use types::GroupId;
+
+use super::partition::Partition;
+use super::study::Next;
+use crate::estimate::knowledge::Knowledge;
+
+/// Windows of each pair, and the cycles that the survey may take for each of them.
+const WINDOWS: u32 = 4;
+const PATIENCE: usize = 3;
+
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    cycles_left: usize,
+}
+
+impl Survey {
+    pub fn of(groups: usize) -> Self {
+        Self { cycles_left: PATIENCE * WINDOWS as usize * groups }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.cycles_left > 0
+    }
+
+    /// The next round, if one is left: each group alone, and then the pairs that lack windows.
+    pub fn next(&mut self, known: &Knowledge, rota: &[GroupId]) -> Option<Next> {
+        self.cycles_left = self.cycles_left.checked_sub(1)?;
+        let pending = known.unevaluated(rota);
+        if !pending.is_empty() {
+            return Some(Next::Evaluate(pending));
+        }
+        let (mut free, mut slots) = (rota.to_vec(), Partition::new());
+        while let Some(last) = free.pop() {
+            let lacking = |id: &GroupId| known.ledger.windows(&[*id, last]) < WINDOWS;
+            let mate = free.iter().position(lacking).map(|at| free.remove(at));
+            slots.push(mate.into_iter().chain([last]).collect());
+        }
+        if slots.len() == rota.len() {
+            self.cycles_left = 0;
+            return None;
+        }
+        Some(Next::Try(slots))
+    }
+}

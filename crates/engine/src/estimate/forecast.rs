@@ -1,0 +1,56 @@
+//! Predicts slots that have never run, and keeps track of how wrong those predictions are.
+
+use partitioner::Model;
+use types::Machine;
+
+use super::ledger::{Average, MEMORY};
+
+/// One window of one group is never taken to be more exact than this.
+pub(crate) const LEAST_NOISE: f64 = 0.04;
+/// How wrong the model is taken to be, before and however long after it has been checked.
+const FIRST_MODEL_ERROR: f64 = 0.08;
+const MOST_MODEL_ERROR: f64 = 0.15;
+
+#[derive(Debug)]
+pub(crate) struct Forecast {
+    pub model: Model,
+    /// What a slot that has never run is taken to draw.
+    pub power: Average,
+    /// The mean square of the model's errors on slots that it had not seen.
+    error: f64,
+    /// Mean squares of the error in one group's speed: in a new slot, and in a repeated one.
+    misses: Average,
+    noise: Average,
+}
+
+impl Forecast {
+    pub fn new(machine: &Machine) -> Self {
+        let mut model = Model::new(machine.cpus.len());
+        model.set_capacity(machine.cpus.len(), machine.capacity);
+        let (power, misses, noise) = Default::default();
+        Self { model, power, error: FIRST_MODEL_ERROR.powi(2), misses, noise }
+    }
+
+    /// The standard error of a prediction, as a part of it.
+    pub fn error(&self) -> f64 {
+        self.error.sqrt()
+    }
+
+    /// Takes in how far a window was from what was expected of its slot, which has had `windows`
+    /// before. `square` is the mean square of the errors in its members' speeds, and `ratio` is its
+    /// useful work over the expected.
+    pub fn score(&mut self, windows: u32, square: f64, ratio: f64) {
+        if windows == 0 {
+            let error = ratio.ln().abs().min(MOST_MODEL_ERROR);
+            self.error += (error * error - self.error) / 8.0;
+            self.misses.add(square, 2.0 * MEMORY);
+        } else {
+            self.noise.add(square * f64::from(windows) / f64::from(windows + 1), 2.0 * MEMORY);
+        }
+    }
+
+    /// Whether groups' speeds in new company still surprise the model by more than noise would.
+    pub fn has_more_to_learn(&self) -> bool {
+        self.misses.mean > self.noise.mean.max(LEAST_NOISE * LEAST_NOISE)
+    }
+}

@@ -1,0 +1,193 @@
+//! All that is known about the groups, and the answer to "how would this slot run?".
+
+use partitioner::{Member, SlotTerms};
+use types::{Cpus, GroupId, Speed, Watts};
+
+use super::forecast::{Forecast, LEAST_NOISE};
+use super::ledger::{Average, Ledger};
+use super::outside::Outside;
+use crate::groups::scene::Scene;
+use crate::groups::solo::{Solo, Steadiness};
+use crate::input::settings::{Meter, Objective};
+
+/// Standard errors by which a slot is hoped to beat its estimate.
+const HOPE_UNTRIED: f64 = 3.0;
+const HOPE_TRIED: f64 = 2.0;
+/// The part of the machine that is left after switches and the daemon.
+const REACHABLE: f64 = 0.985;
+
+/// How a slot runs, as measured or else as predicted.
+pub(crate) struct Estimate {
+    pub speeds: Vec<Speed>,
+    pub terms: SlotTerms,
+    /// The standard error of `terms.useful`, as a part of it.
+    pub noise: f64,
+    /// Zero for a prediction.
+    pub windows: u32,
+    pub cpus: Option<Cpus>,
+    pub power: Option<Watts>,
+    pub assumed: bool,
+    /// The part by which the slot may plausibly be better than it looks.
+    pub hope: f64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Knowledge {
+    pub scene: Scene,
+    pub ledger: Ledger,
+    pub forecast: Forecast,
+    pub outside: Outside,
+    /// Something known has stopped being true. The study clears this.
+    pub changed: bool,
+    /// Measured windows that were not fit to learn from.
+    pub discarded: u64,
+}
+
+impl Knowledge {
+    pub fn new(scene: Scene) -> Self {
+        let (forecast, (ledger, outside)) = (Forecast::new(&scene.machine), Default::default());
+        Self { scene, ledger, forecast, outside, changed: false, discarded: 0 }
+    }
+
+    /// Forgets how a group ran in company.
+    pub fn forget(&mut self, id: GroupId) {
+        self.ledger.forget(id);
+        self.forecast.model.forget(id);
+        self.changed = true;
+    }
+
+    /// Forgets how a group ran at all.
+    pub fn reset(&mut self, id: GroupId) {
+        self.forget(id);
+        if let Some(group) = self.scene.groups.get_mut(&id) {
+            group.solo = Solo::default();
+        }
+    }
+
+    pub fn forget_all(&mut self) {
+        self.scene
+            .groups
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.forget(id));
+        self.outside.background = Average::default();
+    }
+
+    pub fn reset_all(&mut self) {
+        self.forget_all();
+        self.scene.groups.values_mut().for_each(|group| group.solo = Solo::default());
+    }
+
+    pub fn unevaluated(&self, groups: &[GroupId]) -> Vec<GroupId> {
+        groups.iter().filter(|id| !self.scene.groups[id].is_evaluated()).copied().collect()
+    }
+
+    pub fn recheck(&mut self, groups: &[GroupId]) {
+        for id in groups {
+            if self.scene.groups[id].solo.steadiness == Steadiness::Tied {
+                self.forget(*id);
+            }
+            self.scene.groups.entry(*id).and_modify(|group| group.solo.recheck());
+        }
+    }
+
+    /// Brings the model's idea of these groups' sizes and CPUs up to date.
+    pub fn introduce(&mut self, groups: &[GroupId]) {
+        for id in groups {
+            self.forecast.model.set_group(
+                *id,
+                self.scene.groups[id].cpus(),
+                &self.scene.groups[id].allowed,
+            );
+        }
+    }
+
+    pub fn speed(&self, id: &GroupId, output: f64) -> Speed {
+        let group = &self.scene.groups[id];
+        Speed(output / group.solo.output(group.meter(&self.scene.settings)))
+    }
+
+    pub fn member(&self, id: &GroupId, speed: Speed) -> Member {
+        Member { solo: self.scene.groups[id].cpus(), speed, weight: self.scene.groups[id].stake }
+    }
+
+    pub fn terms(&self, slot: &[GroupId], speeds: &[Speed]) -> SlotTerms {
+        let mut terms =
+            SlotTerms::of(slot.iter().zip(speeds).map(|(id, &speed)| self.member(id, speed)));
+        // The thesis values CPU time by the slots that it retires, and not against running alone.
+        if self.scene.settings.meter == Meter::Retiring {
+            // A group that stalls when alone has never been counted.
+            let usual = || {
+                let all: Vec<f64> =
+                    self.scene.groups.values().filter_map(|g| g.solo.retiring()).collect();
+                if all.is_empty() { 1.0 } else { all.iter().sum::<f64>() / all.len() as f64 }
+            };
+            let retired = |(id, speed): (&GroupId, &Speed)| {
+                let group = &self.scene.groups[id];
+                group.cpus().0 * speed.0 * group.solo.retiring().unwrap_or_else(usual)
+            };
+            terms.useful = Cpus(slot.iter().zip(speeds).map(retired).sum::<f64>().max(1e-3));
+        }
+        terms
+    }
+
+    /// Whether the meter sees what neighbours do to a group's caches.
+    pub fn sees_caches(&self, id: &GroupId) -> bool {
+        self.scene.groups[id].counts()
+            || self.scene.machine.counters
+                && matches!(self.scene.settings.meter, Meter::Auto | Meter::Retiring)
+    }
+
+    /// The merit that no partition can pass, where there is one: every CPU at solo efficiency.
+    /// A job that counts its own work, or its retired slots, may have been evaluated in bad company
+    /// and do better.
+    pub fn ceiling(&self, rota: &[GroupId]) -> Option<f64> {
+        let by_time = !self.has_energy() || self.scene.settings.objective == Objective::Throughput;
+        (by_time
+            && self.scene.settings.meter != Meter::Retiring
+            && !rota.iter().any(|id| self.scene.groups[id].counts()))
+        .then_some(REACHABLE * self.scene.machine.capacity.0)
+    }
+
+    /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing
+    /// to gain from company, so that is not tried.
+    fn hope(&self, slot: &[GroupId], terms: &SlotTerms, hope: f64) -> f64 {
+        let most = self.ceiling(slot).map_or(f64::INFINITY, |most| most.min(terms.demand.0));
+        hope.min(most / terms.useful.0 - 1.0).clamp(0.0, 1.0)
+    }
+
+    pub fn has_energy(&self) -> bool {
+        self.forecast.power.weight > 0.0
+    }
+
+    /// `None` until every member has been evaluated.
+    pub fn estimate(&self, slot: &[GroupId]) -> Option<Estimate> {
+        let typical = self.has_energy().then_some(Watts(self.forecast.power.mean));
+        let Some(record) = self.ledger.get(slot) else {
+            let speeds =
+                self.forecast.model.predictor(slot)?.speeds(&(0..slot.len()).collect::<Vec<_>>());
+            let (terms, noise) = (self.terms(slot, &speeds), self.forecast.error());
+            let (windows, cpus, assumed) = (0, None, false);
+            let (hope, power) = (self.hope(slot, &terms, noise * HOPE_UNTRIED), typical);
+            return Some(Estimate { speeds, terms, noise, windows, cpus, power, assumed, hope });
+        };
+        let speeds: Vec<Speed> =
+            slot.iter().zip(&record.outputs).map(|(id, out)| self.speed(id, out.mean)).collect();
+        let terms = self.terms(slot, &speeds);
+        let least = LEAST_NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
+        let noise = record.useful.error(least) / terms.useful.0.max(1e-3);
+        Some(Estimate {
+            noise,
+            hope: self.hope(slot, &terms, noise * HOPE_TRIED),
+            speeds,
+            terms,
+            // The first window of its evaluation only set the reference, but it did run alone.
+            windows: record.windows + u32::from(slot.len() == 1),
+            cpus: Some(Cpus(record.cpus.mean)),
+            power: (record.watts.weight > 0.0).then_some(Watts(record.watts.mean)).or(typical),
+            assumed: record.assumed,
+        })
+    }
+}

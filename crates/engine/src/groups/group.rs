@@ -1,0 +1,258 @@
+//! One group's state: what it asks of the machine, and whether it may be paused.
+
+use std::time::Duration;
+
+use types::{CpuSet, Cpus, GroupId, Machine, Move, Reading};
+
+use super::solo::{Solo, Steadiness};
+use crate::input::settings::{Meter, Settings};
+use crate::input::spec::{Class, GroupSpec};
+
+/// The time constant, in seconds, of the averages of usage and demand.
+const SMOOTHING: f64 = 0.3;
+/// More groups than this for each CPU are a crowd.
+const CROWD: f64 = 4.0;
+/// Less CPU than this is none.
+const IDLE: f64 = 0.01;
+/// A group fills its CPUs if it uses this part of them, and more than one.
+const FILLS: f64 = 0.8;
+pub(crate) const WIDE: Cpus = Cpus(1.25);
+/// After this many pauses in a row that did not hold, a group is left alone for a while.
+const FAILED_PAUSES: u32 = 3;
+const RESPITE: Duration = Duration::from_secs(60);
+/// The least that a planned pause stays under its limit.
+const LEAST_MARGIN: Duration = Duration::from_millis(20);
+/// A guest that loses its CPUs for seconds reports lock-ups.
+const VM_PAUSE: Duration = Duration::from_millis(200);
+/// A job that rewrites its progress file leaves it empty for a moment, now and then.
+const MISSED_COUNTS: u32 = 8;
+
+/// The groups that may run at the same time: those of one tenant who must run alone, named after
+/// the oldest of them. `None` is the commons, which holds all other groups.
+pub(crate) type World = Option<GroupId>;
+
+#[derive(Debug)]
+pub(crate) struct Group {
+    pub spec: GroupSpec,
+    /// Its weight, against those of its user's other groups in the rota.
+    pub stake: f64,
+    pub allowed: CpuSet,
+    pub moved: Option<Move>,
+    pub solo: Solo,
+    /// CPU time that it gets under plain Linux.
+    pub usage: Cpus,
+    /// CPU time that it would take: what it gets, and what it waits for.
+    pub demand: Option<Cpus>,
+    /// Windows for which it is still taken to report its own progress, should its file stay empty.
+    counting: u32,
+    /// Measured windows in a row that did not look like the ones before.
+    pub surprises: u32,
+    pub grace_until: Duration,
+    pub held: bool,
+    /// It runs on none of the CPUs that the rota has.
+    pub apart: bool,
+    pub world: World,
+    /// It is a suspect, and is kept from the others for that.
+    pub penalised: bool,
+    /// It has been in the rota, and so has brought its share of time for exploration.
+    pub has_contended: bool,
+    pub paused_since: Option<Duration>,
+    pub paused_total: Duration,
+    pub longest_pause: Duration,
+    gpu: bool,
+    vm: bool,
+    migrating: Option<bool>,
+    failed_pauses: u32,
+    unpausable: Option<(Duration, String)>,
+}
+
+impl Group {
+    pub fn new(spec: GroupSpec, allowed: CpuSet, grace_until: Duration) -> Self {
+        Self {
+            spec,
+            stake: 1.0,
+            allowed,
+            moved: None,
+            solo: Solo::default(),
+            usage: Cpus(0.0),
+            demand: None,
+            counting: 0,
+            surprises: 0,
+            grace_until,
+            held: false,
+            apart: false,
+            world: None,
+            penalised: false,
+            has_contended: false,
+            paused_since: None,
+            paused_total: Duration::ZERO,
+            longest_pause: Duration::ZERO,
+            gpu: false,
+            vm: false,
+            migrating: None,
+            failed_pauses: 0,
+            unpausable: None,
+        }
+    }
+
+    /// Takes in what any reading, however short its window, says about what the group is.
+    pub fn identify(&mut self, reading: &Reading) {
+        self.gpu = reading.gpu.unwrap_or(self.gpu);
+        self.vm = reading.vm.unwrap_or(self.vm);
+        self.migrating = reading.migrating;
+        if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
+            self.allowed.clone_from(allowed);
+        }
+    }
+
+    /// Takes in any window in which it ran. `plain` says that no group was paused, and `crowding`
+    /// is the number of groups that ran for each CPU.
+    pub fn observe(
+        &mut self,
+        reading: &Reading,
+        seconds: f64,
+        plain: bool,
+        in_rota: bool,
+        crowding: f64,
+    ) {
+        // The kernel reports a wait only when it ends, which in a crowd can take many windows.
+        let smoothing = SMOOTHING * (crowding / CROWD).max(1.0);
+        self.counting = match reading.progress {
+            Some(_) => MISSED_COUNTS,
+            None => self.counting.saturating_sub(1),
+        };
+        let blend = match self.demand {
+            Some(_) => 1.0 - (-seconds / smoothing).exp(),
+            None => 1.0,
+        };
+        let towards = |old: Cpus, time: Duration| {
+            Cpus(old.0 + blend * (time.as_secs_f64() / seconds - old.0))
+        };
+        if plain {
+            self.usage = towards(self.usage, reading.cpu);
+        }
+        if plain
+            && crowding <= CROWD
+            && self.solo.steadiness == Steadiness::Tied
+            && reading.cpu.as_secs_f64() < IDLE * seconds
+        {
+            self.demand = Some(Cpus(0.0));
+        }
+        // In a crowd, CPU time alone understates demand.
+        let more = self.demand.is_none_or(|demand| reading.cpu.as_secs_f64() > demand.0 * seconds);
+        let telling = if plain { reading.wait.is_some() } else { !in_rota && crowding <= CROWD };
+        if telling || (!in_rota && more) {
+            let wanted = reading.cpu + reading.wait.unwrap_or_default();
+            self.demand = Some(towards(self.demand.unwrap_or_default(), wanted));
+        }
+    }
+
+    /// What it uses alone, or until that is known, what it asks for.
+    pub fn cpus(&self) -> Cpus {
+        Cpus(self.solo.cpus().or(self.demand).unwrap_or_default().0.max(1e-3))
+    }
+
+    pub fn meter(&self, settings: &Settings) -> Meter {
+        match self.solo.meter(settings.meter) {
+            Meter::Profile if self.is_opaque() => Meter::Proc,
+            meter => meter,
+        }
+    }
+
+    /// Whether it is a guest that samples cannot see into. Under KVM a timer's interrupt first
+    /// makes the guest exit, so the sample shows the host's kernel, whatever the guest was doing.
+    pub fn is_opaque(&self) -> bool {
+        self.vm && self.solo.is_all_kernel()
+    }
+
+    /// Whether it is a virtual machine that could migrate unnoticed.
+    pub fn hides_migration(&self) -> bool {
+        self.vm && self.migrating.is_none()
+    }
+
+    /// Whether it reports its own progress.
+    pub fn counts(&self) -> bool {
+        self.counting > 0 && !self.solo.is_coarse()
+    }
+
+    pub fn is_evaluated(&self) -> bool {
+        self.solo.steadiness != Steadiness::Pending
+    }
+
+    pub fn fills_its_cpus(&self, machine: &Machine) -> bool {
+        let room = machine.capacity.0.min(self.allowed.len() as f64);
+        self.cpus() > WIDE && self.cpus().0 >= FILLS * room
+    }
+
+    /// The longest that it may ever be paused at a stretch.
+    pub fn pause_limit(&self, settings: &Settings) -> Duration {
+        let default = if self.vm { VM_PAUSE } else { Duration::MAX };
+        self.spec.max_pause.unwrap_or(default).min(settings.max_pause)
+    }
+
+    /// The longest that a pause may be planned for. A switch always comes a little after its time,
+    /// so a pause that was planned right up to the limit would pass it. A margin is therefore kept
+    /// back: a tenth of the limit and at least 20 ms, or more if switches have lately been slow.
+    /// With a limit of 2 s, the budget is 1.8 s, and falls to 1.4 s after a switch 0.3 s late.
+    pub fn pause_budget(&self, settings: &Settings, lateness: Duration) -> Duration {
+        let limit = self.pause_limit(settings);
+        let usual_margin = (limit / 10).max(LEAST_MARGIN);
+        // One very late switch must still leave half the limit to plan with.
+        let margin_when_slow = (lateness * 2).min(limit / 2);
+        limit - usual_margin.max(margin_when_slow)
+    }
+
+    pub fn set_paused(&mut self, now: Duration, paused: bool) {
+        if paused {
+            self.paused_since.get_or_insert(now);
+        } else if let Some(since) = self.paused_since.take() {
+            self.paused_total += now.saturating_sub(since);
+            self.longest_pause = self.longest_pause.max(now.saturating_sub(since));
+        }
+    }
+
+    pub fn note_pause(&mut self, now: Duration, held: bool) {
+        self.failed_pauses = if held { 0 } else { self.failed_pauses + 1 };
+        if self.failed_pauses >= FAILED_PAUSES {
+            self.give_up(now, "it does not stay paused; something else may be resuming it".into());
+        }
+    }
+
+    pub fn give_up(&mut self, now: Duration, reason: String) {
+        self.unpausable = Some((now + RESPITE, format!("not pausable: {reason}")));
+    }
+
+    /// Why pausing it has failed, while it is left alone for that.
+    pub fn failure(&self, now: Duration) -> Option<&str> {
+        self.unpausable.as_ref().filter(|(until, _)| now < *until).map(|(_, reason)| &**reason)
+    }
+
+    /// Why it is not paused even to keep tenants apart, if it is not.
+    pub fn escape(&self, now: Duration) -> Option<&str> {
+        match self.failure(now) {
+            _ if self.spec.never_pause => Some("registered as never to be paused"),
+            _ if self.spec.spans_nodes => {
+                Some("it spans several nodes, and its ranks on the others would wait")
+            }
+            _ if self.spec.class == Class::Latency => Some("it is latency-critical"),
+            _ if self.migrating == Some(true) => Some("it is migrating, or may be"),
+            failure => failure,
+        }
+    }
+
+    /// Why the rota must not pause it now, if it must not.
+    pub fn exemption(&self, now: Duration, settings: &Settings) -> Option<&str> {
+        let by_default = settings.schedule.is_empty();
+        match self.escape(now) {
+            Some(reason) => Some(reason),
+            _ if self.apart => Some("it has cores of its own"),
+            _ if self.held => Some("its owner has suspended it, or is signalling it"),
+            _ if now < self.grace_until => Some("it has just started"),
+            _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),
+            _ if by_default && self.demand.unwrap_or_default().0 < settings.min_cpus => {
+                Some("it uses next to no CPU")
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The groups as they are now, with the machine and the settings: all that is needed to lay turns
+//! out in time and to keep pause limits, and nothing of what trials have taught.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use types::{Cpus, GroupId, Machine};
+
+use super::group::Group;
+use crate::input::settings::Settings;
+
+#[derive(Debug)]
+pub(crate) struct Scene {
+    pub settings: Settings,
+    /// The part of the machine that no group has to itself.
+    pub machine: Machine,
+    pub groups: BTreeMap<GroupId, Group>,
+    /// The most that a switch has lately come after its time.
+    pub lateness: Duration,
+}
+
+impl Scene {
+    pub fn new(settings: Settings, machine: Machine) -> Self {
+        Self { settings, machine, groups: BTreeMap::new(), lateness: Duration::ZERO }
+    }
+
+    /// What these groups use alone, in sum.
+    pub fn cpus(&self, slot: &[GroupId]) -> Cpus {
+        Cpus(slot.iter().map(|id| self.groups[id].cpus().0).sum())
+    }
+
+    /// The longest that a pause of any of these groups may be planned for.
+    pub fn pause_budget(&self, groups: &[GroupId]) -> Duration {
+        let budget = |id| self.groups[id].pause_budget(&self.settings, self.lateness);
+        groups.iter().map(budget).min().unwrap_or(Duration::MAX)
+    }
+
+    /// When a group must run again: its budget, counted from the start of its present pause, or if
+    /// it is running, from now.
+    pub fn pause_deadline(&self, now: Duration, group: &Group) -> Duration {
+        group.paused_since.unwrap_or(now) + group.pause_budget(&self.settings, self.lateness)
+    }
+
+    /// Whether some tenant is being kept apart from the others.
+    pub fn isolates(&self) -> bool {
+        self.groups.values().any(|group| group.world.is_some())
+    }
+}

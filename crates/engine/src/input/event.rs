@@ -1,0 +1,57 @@
+//! What the engine is told. Traces store these types, so a change to their serialised form needs a
+//! new trace version.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use types::{GroupId, Machine, Sample, Topology};
+
+use super::protection::Protection;
+use super::settings::Settings;
+use super::spec::GroupSpec;
+
+/// What a service's source said.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Signal {
+    /// At the SLO's quantile. `None` if there were no requests.
+    pub latency: Option<Duration>,
+    /// Requests a second. `None` if the source does not say.
+    pub load: Option<f64>,
+}
+
+/// Something that the engine must know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// A group was registered, or more processes joined it.
+    Arrive(GroupId, GroupSpec),
+    /// A group ended or was let go.
+    Leave(GroupId),
+    /// Its owner is signalling a group (`true`), which must be left alone until they are done.
+    Hold(GroupId, bool),
+    /// A group could not be paused, for this reason.
+    Unpausable(GroupId, String),
+    /// The operator said `on` or `off`.
+    Enable(bool),
+    /// The operator asked for every pair of groups to be measured.
+    Survey,
+    /// The machine changed.
+    Machine(Machine),
+    /// The operator changed the settings. They must have passed [`Settings::check`].
+    Settings(Box<Settings>),
+    /// A window ended.
+    Sample(Sample),
+    /// There is time for a step of search.
+    Think,
+    /// The cores or the caches changed.
+    Topology(Topology),
+    /// The operator changed the policies' settings. They must have passed [`Protection::check`].
+    Protection(Box<Protection>),
+    /// A service's source was read, and said this or nothing new.
+    Latency(GroupId, Option<Signal>),
+    /// A group is to be treated as a suspect (`true`), or no longer.
+    Suspect(GroupId, bool),
+}

@@ -1,0 +1,64 @@
+//! A timetable: windows in order of time, in which every group has a turn before its pause limit.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use types::GroupId;
+
+use crate::groups::group::World;
+use crate::groups::scene::Scene;
+
+/// No window is planned shorter than this: the switch would cost more than the turn gives.
+pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
+/// A pause that has less than this left is over: the switch itself would take as long.
+pub(crate) const SLIVER: Duration = Duration::from_millis(1);
+
+/// What a window is run for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Purpose {
+    #[default]
+    Observe,
+    Evaluate,
+    Try,
+    Enforce,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Window {
+    /// The groups of the rota that run, ascending. Other groups of its world always do.
+    pub running: Vec<GroupId>,
+    pub length: Duration,
+    pub purpose: Purpose,
+    pub world: World,
+    /// While tenants are kept apart, the groups outside the rota that run. Then they too have waited.
+    pub beside: Vec<GroupId>,
+}
+
+/// One cycle, or what is left of it.
+pub(crate) type Timetable = VecDeque<Window>;
+
+/// Puts the most urgent windows first, and shortens all alike until every pause limit is met.
+///
+/// A group waits twice. Before its window, it waits for all earlier ones, and that must fit in what
+/// is left of its budget. After it, it waits for all other windows, if the cycle is repeated, and
+/// that must fit in its whole budget. The tightest of these conditions sets the scale.
+pub(crate) fn fit(now: Duration, scene: &Scene, mut cycle: Timetable) -> Timetable {
+    let least = |window: &Window, left: &dyn Fn(&GroupId) -> Duration| {
+        window.running.iter().chain(&window.beside).map(left).min().unwrap_or(Duration::MAX)
+    };
+    let budget = |id: &GroupId| scene.pause_budget(&[*id]);
+    let left = |id: &GroupId| scene.pause_deadline(now, &scene.groups[id]).saturating_sub(now);
+    cycle.make_contiguous().sort_by_cached_key(|window| least(window, &left));
+    let total: Duration = cycle.iter().map(|window| window.length).sum();
+    let (mut start, mut scale) = (Duration::ZERO, 1.0_f64);
+    for window in &cycle {
+        // A quotient of zeros is NaN, which `min` passes over.
+        scale = scale.min(least(window, &left).div_duration_f64(start));
+        scale = scale.min(least(window, &budget).div_duration_f64(total - window.length));
+        start += window.length;
+    }
+    for window in &mut cycle {
+        window.length = window.length.mul_f64(scale).max(SHORTEST);
+    }
+    cycle
+}

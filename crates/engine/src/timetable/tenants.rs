@@ -1,0 +1,155 @@
+//! Keeps tenants apart in time. Each tenant that needs it is a world, and all other groups are the
+//! commons, in which the rota is made. One world runs at a time, so no partition that the search
+//! can propose puts two together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use types::GroupId;
+
+use super::table::{SHORTEST, SLIVER, Timetable, Window};
+use crate::groups::group::{Group, World};
+use crate::groups::scene::Scene;
+use crate::input::spec::{GroupSpec, Secure};
+
+const MOST_SANITISING: f64 = 0.02;
+/// Slots are lengthened until sanitising takes this part of the time.
+const SANITISING: f64 = 0.8 * MOST_SANITISING;
+/// A world that wants next to no CPU gets this part of a slot.
+const IDLE_SLOT: f64 = 0.1;
+
+/// Puts each group in its world. `has_room` says that a group has cores and cache ways of its own.
+pub(crate) fn divide(scene: &mut Scene, active: bool, has_room: impl Fn(GroupId) -> bool) {
+    let mut tenants: BTreeMap<String, GroupId> = BTreeMap::new();
+    for (id, group) in &mut scene.groups {
+        let secure = group.spec.needs_time(has_room(*id));
+        let first = |tenant: &String| *tenants.entry(tenant.clone()).or_insert(*id);
+        group.world = match group.penalised {
+            true if group.spec.may_pause() => Some(*id),
+            _ => secure.then(|| group.spec.tenant.as_ref().map_or(*id, first)),
+        };
+    }
+    for group in scene.groups.values_mut().filter(|group| group.world.is_none()) {
+        group.world = group.spec.tenant.as_ref().and_then(|tenant| tenants.get(tenant).copied());
+    }
+    let mut worlds = scene.groups.values().map(|group| group.world);
+    let first = worlds.next();
+    if !active || worlds.all(|world| Some(world) == first) {
+        scene.groups.values_mut().for_each(|group| group.world = None);
+    }
+}
+
+/// Refuses to have both a group that must run alone, and one that may not be paused.
+pub(crate) fn admit(
+    now: Duration,
+    scene: &Scene,
+    id: GroupId,
+    spec: &GroupSpec,
+    splits: bool,
+) -> Result<(), String> {
+    if spec.secure != Secure::Off && scene.settings.dry_run {
+        return Err("a dry run keeps nobody apart; start the daemon without it".into());
+    }
+    let others = scene.groups.iter().filter(|(other, _)| **other != id).map(|(_, group)| group);
+    let all = || others.clone().map(|group| &group.spec).chain([spec]);
+    let is_news = scene.groups.get(&id).is_none_or(|group| !group.spec.needs_time(splits));
+    let stray = others.clone().find_map(|group| Some((&group.spec.name, group.escape(now)?)));
+    let secure = all().find(|spec| spec.needs_time(splits));
+    match secure.zip(all().find(|spec| !spec.may_pause())) {
+        Some((secure, fixed)) if [&secure.name, &fixed.name].contains(&&spec.name) => Err(format!(
+            "{} must run alone at times, for which every group must be pausable, and {} is never \
+             to be paused; unregister one, or use --secure full where resctrl can split the cache",
+            secure.name, fixed.name
+        )),
+        _ => stray.filter(|_| is_news && spec.needs_time(splits)).map_or(Ok(()), |(name, why)| {
+            Err(format!(
+                "{} must run alone at times, and {name} cannot be paused now ({why}); \
+                 try again later, or unregister {name}",
+                spec.name
+            ))
+        }),
+    }
+}
+
+/// The members of each world. It is empty while nobody is kept apart.
+pub(crate) fn worlds(scene: &Scene) -> BTreeMap<World, Vec<GroupId>> {
+    let mut worlds: BTreeMap<World, Vec<GroupId>> = BTreeMap::new();
+    if scene.isolates() {
+        scene
+            .groups
+            .iter()
+            .for_each(|(id, group)| worlds.entry(group.world).or_default().push(*id));
+    }
+    worlds
+}
+
+/// A world's turn: a slot for each of its groups that is busy.
+pub(crate) fn turn(scene: &Scene, members: &[GroupId]) -> Duration {
+    let busy = |id: &&GroupId| {
+        scene.groups[id].demand.is_none_or(|cpus| cpus.0 >= scene.settings.min_cpus)
+    };
+    let slots = (members.iter().filter(busy).count() as f64).max(IDLE_SLOT);
+    scene.settings.gamma.mul_f64(slots).max(SHORTEST * 2)
+}
+
+/// Adds the other worlds' turns to a cycle of the commons. `sanitising` is what each of them costs.
+pub(crate) fn surround(
+    scene: &Scene,
+    rota: &[GroupId],
+    mut cycle: Timetable,
+    sanitising: Duration,
+) -> Timetable {
+    let mut worlds = worlds(scene);
+    if worlds.is_empty() {
+        return cycle;
+    }
+    let commons = worlds.remove(&None).unwrap_or_default();
+    cycle.retain(|_| !commons.is_empty());
+    if let [only] = cycle.make_contiguous() {
+        only.length = only.length.min(turn(scene, &commons));
+    }
+    let beside: Vec<GroupId> =
+        commons.into_iter().filter(|id| rota.binary_search(id).is_err()).collect();
+    cycle.iter_mut().for_each(|window| window.beside.clone_from(&beside));
+    let least = sanitising.div_f64(SANITISING) * worlds.len() as u32;
+    for (world, beside) in worlds {
+        cycle.push_back(Window {
+            length: turn(scene, &beside),
+            world,
+            beside,
+            ..Window::default()
+        });
+    }
+    let stretch = least.div_duration_f64(cycle.iter().map(|window| window.length).sum()).max(1.0);
+    cycle.iter_mut().for_each(|window| window.length = window.length.mul_f64(stretch));
+    cycle
+}
+
+/// Whether sanitising takes more of this cycle than it should.
+pub(crate) fn is_cramped(cycle: &Timetable, sanitising: Duration) -> bool {
+    let handovers = cycle.iter().filter(|window| window.world.is_some()).count() as u32;
+    sanitising * handovers
+        > cycle.iter().map(|window| window.length).sum::<Duration>().mul_f64(MOST_SANITISING)
+}
+
+/// Whom to pause so that one world runs alone, and when the first of those pauses must end. If a
+/// pause has reached its limit, that group's world runs instead of the one that was `planned`.
+pub(crate) fn rule(
+    now: Duration,
+    scene: &Scene,
+    planned: World,
+) -> (World, BTreeSet<GroupId>, Duration) {
+    let deadline = |group: &Group| scene.pause_deadline(now, group);
+    let outside = |world: World| {
+        scene
+            .groups
+            .iter()
+            .filter(move |(_, group)| group.world != world && group.escape(now).is_none())
+    };
+    let gone = scene.groups.values().all(|group| group.world != planned);
+    let urgent = outside(planned).map(|(_, group)| (deadline(group), group.world)).min();
+    let overdue = urgent.filter(|(due, _)| gone || *due <= now + SLIVER);
+    let world = overdue.map_or(planned.filter(|_| !gone), |(_, world)| world);
+    let until = outside(world).map(|(_, group)| deadline(group)).min().unwrap_or(Duration::MAX);
+    (world, outside(world).map(|(id, _)| *id).collect(), until.max(now + SLIVER))
+}

@@ -1,0 +1,303 @@
+//! [`Host`], the crate's front. It holds the parts, and passes each call to those that it concerns.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use types::{GroupId, Plan, Reading, Sample, Topology};
+
+use crate::discover::finder::Match;
+use crate::discover::target::{Root, Target};
+use crate::gate::freezer;
+use crate::gate::gates::{Gate, Gates};
+use crate::gate::leftovers::Leftovers;
+use crate::groups::enrolment::Enrolment;
+use crate::groups::group::Group;
+use crate::groups::handover::{Handovers, Isolation};
+use crate::groups::offload::Offload;
+use crate::groups::refusal::Refusal;
+use crate::groups::roster::Roster;
+use crate::groups::shares::Shares;
+use crate::groups::switch;
+use crate::members::forks::Forks;
+use crate::read::cgroups;
+use crate::read::procs::Procs;
+use crate::undo::lock::{Lock, UndoError};
+
+/// The registered groups, and every change that has been made to them.
+#[derive(Debug)]
+pub struct Host {
+    roster: Roster,
+    gates: Gates,
+    shares: Shares,
+    isolation: Isolation,
+    offload: Offload,
+    /// The caller removes the cgroups that groups leave behind.
+    defers: bool,
+}
+
+/// Whether the freezer and fork events can be used by this process, and if not, why.
+pub fn controls(proc_root: &Path) -> (io::Result<()>, io::Result<()>) {
+    let freezer = freezer::parent_for(&Procs::new(proc_root), std::process::id() as i32);
+    (freezer.map(drop), Forks::open().map(drop))
+}
+
+impl Host {
+    /// Begins a new undo log in the locked directory, which must have been restored.
+    pub fn new(proc_root: &Path, lock: &Lock, gate: Gate) -> Result<Self, UndoError> {
+        let procs = Procs::new(proc_root);
+        Ok(Self {
+            shares: Shares::new(&procs, Path::new("/sys")),
+            roster: Roster::new(procs, lock)?,
+            gates: Gates::new(gate),
+            isolation: Isolation::default(),
+            offload: Offload::default(),
+            defers: false,
+        })
+    }
+
+    /// Reads the topology and resctrl from here instead of `/sys`. Call it before any plan.
+    pub fn set_sys_root(&mut self, sys_root: &Path) {
+        self.shares = Shares::new(&self.roster.procs, sys_root);
+    }
+
+    /// Names the guardian, which no group may hold.
+    pub fn set_guardian(&mut self, pid: i32) {
+        self.roster.protected = vec![std::process::id() as i32, pid];
+    }
+
+    /// Chooses the gate for what is registered from now on.
+    pub fn set_gate(&mut self, gate: Gate) {
+        self.gates.choice = gate;
+    }
+
+    /// From the next [`Self::apply`] on: unless another comes within this time, the shim resumes
+    /// every group that it has paused.
+    pub fn set_lease(&mut self, lease: Duration) {
+        self.gates.set_lease(lease);
+    }
+
+    /// Makes a group or adds to it: all of `targets`, or on a refusal none. `user` is the ordinary
+    /// user who asks. Returns warnings for the user.
+    pub fn register(
+        &mut self,
+        id: GroupId,
+        name: &str,
+        targets: &[Target],
+        user: Option<u32>,
+    ) -> Result<Vec<String>, Refusal> {
+        let enrolment = self.begin_register(id, name, targets, user)?;
+        self.finish_register(enrolment)
+    }
+
+    /// The first half of [`Self::register`], for a caller that does the slow part on another thread.
+    /// Finish one registration before the next is begun.
+    pub fn begin_register(
+        &mut self,
+        id: GroupId,
+        name: &str,
+        targets: &[Target],
+        user: Option<u32>,
+    ) -> Result<Enrolment, Refusal> {
+        Enrolment::begin(&mut self.roster, self.gates.choice, id, name, targets, user)
+    }
+
+    /// The second half of [`Self::register`].
+    pub fn finish_register(&mut self, enrolment: Enrolment) -> Result<Vec<String>, Refusal> {
+        self.shares.newcomers.insert(enrolment.id);
+        self.offload.newcomers.insert(enrolment.id);
+        let outcome = enrolment.finish(&mut self.roster, &mut self.gates, &mut self.isolation);
+        self.tidy();
+        outcome
+    }
+
+    /// Resumes a group, undoes every change to it, and forgets it.
+    pub fn release(&mut self, id: GroupId) {
+        self.shares.unlimit(&mut self.roster, id);
+        self.roster.remove(id);
+        self.offload.newcomers.remove(&id);
+        self.tidy();
+    }
+
+    /// From now on, the cgroups that groups leave behind stay until the caller takes them, so that
+    /// it can remove them on another thread.
+    pub fn defer_leftovers(&mut self) {
+        self.defers = true;
+    }
+
+    /// The cgroups that groups have left behind since the last call, if there are any.
+    pub fn take_leftovers(&mut self) -> Option<Leftovers> {
+        Some(std::mem::take(&mut self.roster.leftovers)).filter(|all| !all.is_empty())
+    }
+
+    /// Strikes leftovers from the undo log, removing any that are still there.
+    pub fn settle(&mut self, leftovers: Leftovers) {
+        leftovers.settle(&mut self.roster.log);
+    }
+
+    fn tidy(&mut self) {
+        if !self.defers {
+            std::mem::take(&mut self.roster.leftovers).settle(&mut self.roster.log);
+        }
+    }
+
+    /// Makes the differences between the plan and what is in force. Returns the groups that
+    /// cannot be paused, and why; those are left running.
+    pub fn apply(&mut self, plan: &Plan) -> Vec<(GroupId, String)> {
+        switch::apply(&mut self.roster, &self.gates, &mut self.shares, &mut self.isolation, plan)
+    }
+
+    /// Gives new processes to their parents' groups. Call it before reading or pausing.
+    pub fn follow_forks(&mut self) {
+        self.roster.follow_forks();
+    }
+
+    /// The processes that have begun a new program since the last call. `None` if that is not
+    /// known: on the first call, and where the kernel does not tell us. Unless they are `wanted`,
+    /// they are no longer followed.
+    pub fn take_execs(&mut self, wanted: bool) -> Option<Vec<i32>> {
+        self.roster.take_execs(wanted)
+    }
+
+    /// Call every second or so. A process that has moved into another group's cgroup belongs to
+    /// that group alone: paused in the turns of both, it would never run.
+    pub fn untangle(&mut self) {
+        self.roster.untangle();
+    }
+
+    /// The groups that have lost a process since this descriptor became readable.
+    pub fn exited(&self) -> Vec<GroupId> {
+        self.roster.exited()
+    }
+
+    /// Brings a group's membership up to date, and says whether any of it is left.
+    pub fn is_alive(&mut self, id: GroupId) -> bool {
+        self.roster.update(id);
+        let Roster { groups, log, leftovers, .. } = &mut self.roster;
+        let alive = groups.get_mut(&id).is_some_and(|group| group.prune(log, leftovers));
+        self.tidy();
+        alive
+    }
+
+    /// Drops the matches that some group holds already.
+    pub fn keep_new(&self, matches: &mut Vec<Match>) {
+        matches.retain(|found| match &found.target {
+            Target::Process(root) => self.roster.holder(&[root.pid], None).is_none(),
+            Target::Cgroup { dir, .. } => {
+                !self.roster.groups.values().any(|group| group.encloses(dir))
+            }
+        });
+    }
+
+    /// The uid whose it is. `None` if it has ended.
+    pub fn owner(&self, target: &Target) -> Option<u32> {
+        match target {
+            Target::Process(root) => {
+                self.roster.procs.status(root.pid).filter(|s| s.state != 'Z').map(|s| s.real_uid)
+            }
+            Target::Cgroup { dir, .. } => cgroups::freezer_owner(dir),
+        }
+    }
+
+    /// What a group has done since the last call. `plain` says that no group was paused
+    /// meanwhile, and `closely` asks for its threads' waits and CPUs, which costs more.
+    pub fn read(&mut self, id: GroupId, plain: bool, closely: bool) -> Option<Reading> {
+        let Roster { groups, procs, scanner, .. } = &mut self.roster;
+        Some(groups.get_mut(&id)?.read(procs, scanner, plain, closely))
+    }
+
+    /// Whether a pause is holding. `None` if there is none, or it is too young to tell.
+    pub fn confirm(&mut self, id: GroupId) -> Option<bool> {
+        let held =
+            self.roster.groups.get_mut(&id)?.confirm(&self.roster.procs, &mut self.roster.log);
+        if self.isolation.late.contains(&id) { Some(false) } else { held }
+    }
+
+    /// Adds the work done on the groups' behalf to a sample. `helpers` has each group's, by name or PID.
+    pub fn read_offload<'a>(
+        &mut self,
+        sample: &mut Sample,
+        helpers: impl Fn(GroupId) -> &'a [String],
+    ) {
+        self.offload.read_offload(&self.roster, sample, helpers);
+    }
+
+    /// Call instead of [`Self::read_offload`], so that what is done meanwhile is never charged.
+    pub fn forget_offload(&mut self) {
+        self.offload.forget_offload();
+    }
+
+    /// Adds each group's forks to a sample: by the kernel's events, or without those, by the
+    /// processes that are new. Without a sample, it stops counting.
+    pub fn read_forks(&mut self, sample: Option<&mut Sample>) {
+        self.offload.read_forks(&self.roster, sample);
+    }
+
+    /// Adds the machine's memory bandwidth to a sample.
+    pub fn read_bandwidth(&mut self, sample: &mut Sample) {
+        sample.bandwidth = self.shares.resctrl.take_bandwidth();
+    }
+
+    /// The cores and caches, as they are now.
+    pub fn topology(&self) -> Topology {
+        self.shares.topology()
+    }
+
+    /// Why a group is not held to its CPUs, its cap and its ways, for each that it is not.
+    pub fn limit_faults(&self, id: GroupId) -> [Option<&str>; 3] {
+        self.shares.faults(&self.roster, id)
+    }
+
+    /// What has been done to keep tenants apart.
+    pub fn handovers(&self) -> &Handovers {
+        &self.isolation.handovers
+    }
+
+    /// How often resuming a process, or thawing or removing a cgroup, has failed.
+    pub fn restore_failures(&self) -> u64 {
+        self.roster.log.failures
+    }
+
+    /// A group's live processes, ascending.
+    pub fn pids(&self, id: GroupId) -> Vec<i32> {
+        self.roster.groups.get(&id).map(Group::pids).unwrap_or_default()
+    }
+
+    /// The processes to register for the same group again. Its registered cgroups are left out.
+    pub fn roots(&self, id: GroupId) -> Vec<Root> {
+        self.roster.groups.get(&id).map(|group| group.roots(&self.roster.procs)).unwrap_or_default()
+    }
+
+    /// What a process calls itself, which may be any text.
+    pub fn process_name(&self, pid: i32) -> Option<String> {
+        self.roster.procs.name(pid)
+    }
+
+    /// The cgroup that holds all of a group, if there is one.
+    pub fn cgroup(&self, id: GroupId) -> Option<&Path> {
+        self.roster.groups.get(&id)?.cgroup()
+    }
+
+    /// A group's threads, busiest first, as of the last close reading.
+    pub fn threads(&self, id: GroupId) -> &[i32] {
+        self.roster.groups.get(&id).map_or(&[], |group| &group.gauge.threads)
+    }
+
+    /// By the shim's count: how often a group's threads have left a CPU, and how often unwillingly.
+    pub fn switches(&self, id: GroupId) -> Option<(u64, u64)> {
+        self.roster.groups.get(&id)?.stops.seat.as_ref()?.switches()
+    }
+
+    /// `freezer`, `signal`, `shim`, or `mixed`.
+    pub fn gate(&self, id: GroupId) -> &'static str {
+        self.roster.groups.get(&id).map_or("signal", Group::gate)
+    }
+}
+
+/// Readable when [`Host::exited`] has something to say.
+impl AsFd for Host {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.roster.exits.as_fd()
+    }
+}

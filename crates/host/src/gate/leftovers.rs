@@ -1,0 +1,48 @@
+//! Removes the cgroups that groups have left behind, which can take a fifth of a second each.
+
+use std::io;
+use std::path::PathBuf;
+
+use super::freezer::Freezer;
+use crate::undo::log::{Change, UndoLog};
+use crate::write::cgroupfs;
+
+/// Cgroups that no group needs any more. Call [`Self::remove`] on any thread, and then give them to
+/// [`Host::settle`](crate::Host::settle).
+#[derive(Debug, Default)]
+pub struct Leftovers {
+    waiting: Vec<PathBuf>,
+    tried: Vec<(PathBuf, io::Result<bool>)>,
+}
+
+impl Leftovers {
+    /// Moves their processes back to where they came from, and removes them.
+    pub fn remove(&mut self) {
+        for dir in self.waiting.drain(..) {
+            let outcome = cgroupfs::thaw_ours(&dir).and_then(|()| cgroupfs::dissolve(&dir));
+            self.tried.push((dir, outcome));
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub(crate) fn add(&mut self, freezers: impl IntoIterator<Item = Freezer>) {
+        self.waiting.extend(freezers.into_iter().map(|freezer| freezer.dir));
+    }
+
+    /// One that could not be removed stays in the log, for `restore`.
+    pub(crate) fn settle(mut self, log: &mut UndoLog) {
+        self.remove();
+        for (dir, outcome) in self.tried {
+            match outcome {
+                Ok(_) => log.settle(&[Change::Cgroup(dir)]),
+                Err(error) => {
+                    log.failures += 1;
+                    tracing::warn!("cannot remove {}: {error}", dir.display());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Gives a job that we launch a systemd scope of its own, with `Delegate=`, so that a cgroup may
+//! be made for it and so that it belongs to no unit of ours.
+
+use std::io;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::read::cgroups::{self, PREFIX, name};
+use crate::read::procs::{Procs, text};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MANAGER: [&str; 3] =
+    ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
+
+/// Whether a job would escape a limit by leaving this cgroup.
+fn has_limits(dir: &Path) -> bool {
+    let files = ["cpu.max", "cpuset.cpus", "cpuset.mems", "io.max", "memory.high", "memory.max"];
+    let mut values = files.iter().filter_map(|file| text(dir.join(file)));
+    values.any(|value| value.split_whitespace().next().is_some_and(|first| first != "max"))
+}
+
+/// Whether stopping this service ends all its processes. cron's and sshd's are spared.
+fn kills_all(manager: &str, service: &str) -> bool {
+    let arguments = [manager, "show", "--value", "--property=KillMode", "--", service];
+    let output = Command::new("systemctl").args(arguments).stdin(Stdio::null()).output();
+    output.is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"control-group" | b"mixed"))
+}
+
+/// Moves a child of this process into a new scope of this user's service manager, in the slice
+/// that it is in. It stays where it is without systemd, in a delegated cgroup, and in a unit that
+/// has limits of its own.
+pub fn enter_scope(proc_root: &Path, pid: i32) -> io::Result<()> {
+    let procs = Procs::new(proc_root);
+    let Some((dir, stat)) = procs.cgroup(pid, "").zip(procs.stat(pid)) else { return Ok(()) };
+    let Some(unit) = cgroups::unit_of(&dir) else { return Ok(()) };
+    if cgroups::is_delegated(&dir) || has_limits(unit) {
+        return Ok(());
+    }
+    // The units that belong to the manager that is asked: root's is the system's.
+    let root = rustix::process::geteuid().is_root();
+    let path: Vec<&str> = unit.iter().filter_map(|part| part.to_str()).collect();
+    let user_manager = path.iter().position(|part| part.starts_with("user@"));
+    let own = match (root, user_manager) {
+        (true, at) => &path[..at.map_or(path.len(), |at| at + 1)],
+        (false, Some(at)) => &path[at + 1..],
+        (false, None) if name(unit).starts_with("session-") => &[],
+        (false, None) => return Ok(()),
+    };
+    let manager = if root { "--system" } else { "--user" };
+    let scope = format!("{PREFIX}job-{pid}-{}.scope", stat.starttime);
+    let (pid_text, unlimited) = (pid.to_string(), u64::MAX.to_string());
+    let mut properties = vec![
+        vec!["Description", "s", "A job launched by consolidator"],
+        vec!["PIDs", "au", "1", &pid_text],
+        // With no controllers: switching one on would change how the whole slice is shared.
+        vec!["DelegateControllers", "as", "0"],
+        vec!["TasksMax", "t", &unlimited],
+        vec!["CollectMode", "s", "inactive-or-failed"],
+    ];
+    let slice = own.iter().rfind(|part| part.ends_with(".slice"));
+    properties.extend(slice.map(|slice| vec!["Slice", "s", slice]));
+    // Stopping the service that launched the job stops the job, if it would have done so before.
+    let service = own.last().filter(|part| part.ends_with(".service") && kills_all(manager, part));
+    properties.extend(service.map(|service| vec!["PartOf", "as", "1", service]));
+    let output = Command::new("busctl")
+        .args([manager, "--timeout=5", "--", "call"])
+        .args(MANAGER)
+        .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail"])
+        .arg(properties.len().to_string())
+        .args(properties.concat())
+        .arg("0")
+        .stdin(Stdio::null())
+        .output()?;
+    if !output.status.success() {
+        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+    }
+    // The answer says only that the move is queued.
+    let began = Instant::now();
+    while procs.cgroup(pid, "").is_some_and(|dir| name(&dir) != scope) {
+        if began.elapsed() > PATIENCE {
+            return Err(io::Error::other(format!("systemd did not start {scope}")));
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! The signal gate: SIGSTOP and SIGCONT through pidfds, sent so that parents do not notice and
+//! other people's stops are left in place.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use super::gang::Seat;
+use crate::members::family::{Family, Member};
+use crate::read::process::{Identity, Process};
+use crate::read::procs::{Procs, Status};
+use crate::undo::log::{Change, UndoLog};
+use crate::write::signals;
+
+/// How long one pause waits, in all, for parents to stop before their children do.
+const PARENT_PATIENCE: Duration = Duration::from_millis(15);
+/// A parent that has sat through a pause this long without stopping never will.
+const PROOF: Duration = Duration::from_millis(20);
+/// How many wrappers above a stopped process are watched: `sudo su -c`, and one to spare.
+const WRAPPERS: usize = 3;
+
+/// One group's stops.
+#[derive(Debug, Default)]
+pub(crate) struct Stops {
+    /// What the present pause has logged: wrappers, outermost first, then stops, parents first.
+    changes: Vec<Change>,
+    since: Option<Instant>,
+    /// Parents known not to stop when a child does.
+    calm: Vec<Identity>,
+    /// Leaving a supervisor running has failed once, so every member is stopped.
+    stop_supervisors: bool,
+    /// The present pause is to keep tenants apart, so not even an idle parent is left running.
+    pub strict: bool,
+    /// With a seat, the shim sends the signals.
+    pub seat: Option<Seat>,
+    /// It sent those of the present pause.
+    by_shim: bool,
+    /// Those that were stopped later in it, which the shim would not resume.
+    by_hand: BTreeSet<i32>,
+}
+
+/// Whether it will run no more of its own code. Only a fatal signal wakes a `D` sleep.
+fn is_halted(procs: &Procs, pid: i32) -> bool {
+    procs.status(pid).is_none_or(|status| !matches!(status.state, 'R' | 'S'))
+}
+
+impl Stops {
+    pub fn stops_all(&self) -> bool {
+        self.stop_supervisors || self.strict
+    }
+
+    /// An idle parent that handles SIGCONT would act on each one: `mpirun` prints a line and
+    /// passes it on. It uses no CPU, so it is left running, unless it is a job-control shell.
+    fn spares(&self, member: &Member, status: &Status) -> bool {
+        !self.stops_all()
+            && member.idle
+            && status.catches(Signal::CONT)
+            && !status.ignores(Signal::TTOU)
+    }
+
+    pub fn pause(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
+        let jobs = family.members.iter().filter(|(_, m)| !m.keeper && !m.process.has_ended());
+        let mut targets: BTreeMap<i32, Status> = BTreeMap::new();
+        for (&pid, _) in jobs {
+            targets.extend(procs.status(pid).map(|status| (pid, status)));
+        }
+        if let Some((pid, _)) = targets.iter().find(|(_, status)| status.traced) {
+            return Err(io::Error::other(format!("a debugger is attached to process {pid}")));
+        }
+        let anothers = |(pid, status): &(&i32, &Status)| {
+            family
+                .user
+                .is_some_and(|uid| uid != status.real_uid && !procs.is_in_namespace_of(**pid, uid))
+        };
+        if let Some((pid, _)) = targets.iter().find(anothers) {
+            return Err(io::Error::other(format!("process {pid} now belongs to another user")));
+        }
+        let parents: BTreeSet<i32> = targets.values().map(|status| status.parent).collect();
+        targets.retain(|pid, status| {
+            !(status.is_stopped()
+                || parents.contains(pid) && self.spares(&family.members[pid], status))
+        });
+        let depth = |pid: &i32| {
+            let up = |pid: &i32| Some(targets.get(pid)?.parent);
+            std::iter::successors(Some(*pid), up).take(targets.len() + 1).count()
+        };
+        let mut order: Vec<i32> = targets.keys().copied().collect();
+        order.sort_by_cached_key(depth);
+
+        let tops = order.iter().filter(|pid| !targets.contains_key(&targets[pid].parent));
+        let mut changes: Vec<Change> = Vec::new();
+        for top in tops {
+            let echoes = self.wrappers(procs, family, *top, targets[top].parent);
+            let new: Vec<Change> = echoes.into_iter().filter(|c| !changes.contains(c)).collect();
+            changes.extend(new);
+        }
+        changes.extend(order.iter().map(|pid| Change::Stop(family.members[pid].identity)));
+        log.record(&changes)?;
+        (self.changes, self.since) = (changes, Some(Instant::now()));
+        if let Some(seat) = self.seat.as_ref().filter(|seat| seat.in_step) {
+            seat.pause(
+                family.members.keys().copied().filter(|p| !targets.contains_key(p)).collect(),
+            );
+            self.by_shim = true;
+            return Ok(());
+        }
+
+        // A parent that is still running when its child stops may see that, and act on it later.
+        let (deadline, mut halted) = (Instant::now() + PARENT_PATIENCE, BTreeSet::new());
+        for pid in order {
+            let parent = targets[&pid].parent;
+            if targets.contains_key(&parent) && halted.insert(parent) {
+                while !is_halted(procs, parent) && Instant::now() < deadline {
+                    std::thread::sleep(Duration::from_micros(50));
+                }
+            }
+            family.members[&pid].process.signal(Signal::STOP).map_err(|error| {
+                io::Error::new(error.kind(), format!("cannot signal process {pid}: {error}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Stops the members that have come since the pause began; and `again`, those that someone has
+    /// resumed.
+    pub fn catch_up(
+        &mut self,
+        procs: &Procs,
+        family: &Family,
+        log: &mut UndoLog,
+        again: bool,
+    ) -> io::Result<()> {
+        for member in family.members.values().filter(|member| !member.keeper) {
+            let change = Change::Stop(member.identity);
+            let logged = self.changes.contains(&change);
+            let runs = |status: Status| !status.is_stopped() && status.state != 'Z';
+            if (again || !logged) && procs.status(member.identity.pid).is_some_and(runs) {
+                if !logged {
+                    log.record(std::slice::from_ref(&change))?;
+                    self.changes.push(change);
+                }
+                self.by_hand.insert(member.identity.pid);
+                // A stop may be under way. A second would stay pending, and pass for someone else's.
+                if logged || self.by_shim {
+                    member.process.signal(Signal::CONT)?;
+                }
+                member.process.signal(Signal::STOP)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The running ancestors of `pid` that may stop when it does, outermost first.
+    fn wrappers(&self, procs: &Procs, family: &Family, pid: i32, parent: i32) -> Vec<Change> {
+        let is_calm = |pid: i32| {
+            family.members.get(&pid).is_some_and(|member| member.keeper)
+                || self.calm.iter().any(|calm| calm.pid == pid)
+        };
+        if is_calm(parent) {
+            return Vec::new();
+        }
+        let above = procs.ancestors(pid).take_while(|stat| stat.state != 'T' && !is_calm(stat.pid));
+        let echo = |stat: procfs::process::Stat| {
+            Change::Echo(Identity { pid: stat.pid, start: stat.starttime })
+        };
+        let mut echoes: Vec<Change> = above.take(WRAPPERS).map(echo).collect();
+        echoes.reverse();
+        echoes
+    }
+
+    /// Whether everything that we stopped has stayed so. A process needs a CPU to stop on, so in a
+    /// crowd one may still be runnable; it has escaped only if it has gone on working.
+    pub fn confirm(&mut self, procs: &Procs, family: &Family) -> bool {
+        let escaped = |member: &Member| {
+            procs.status(member.identity.pid).is_some_and(|status| match status.state {
+                'S' => !status.is_pending(Signal::STOP),
+                'R' => member.unread_cpu() > PROOF,
+                _ => false,
+            }) && !member.process.has_ended()
+        };
+        let held = !self.changes.iter().any(|change| match change {
+            Change::Stop(who) => family.members.get(&who.pid).is_some_and(escaped),
+            _ => false,
+        });
+        self.stop_supervisors |= !held;
+        held
+    }
+
+    /// Resumes, children first. Whatever fails, the rest is resumed; an error says why this group
+    /// should not be paused again.
+    pub fn resume(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
+        let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
+        self.strict = false;
+        let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
+        changes.reverse();
+        let seat = self.seat.as_ref().filter(|_| std::mem::take(&mut self.by_shim));
+        let resumed = seat.is_some_and(|seat| seat.resume().is_ok());
+        let by_hand = std::mem::take(&mut self.by_hand);
+        let (logged, mut supervisor_followed) = (changes.len(), false);
+        changes.retain(|change| {
+            let lifted = match change {
+                Change::Stop(who) if resumed && !by_hand.contains(&who.pid) => Ok(false),
+                Change::Stop(who) => match family.members.get(&who.pid) {
+                    Some(member) => signals::lift(procs, &member.process).map(|_| false),
+                    None => Ok(false),
+                },
+                Change::Echo(who) => match Process::find(procs, *who) {
+                    Ok(Some(wrapper)) => signals::lift_echo(procs, &wrapper),
+                    other => other.map(|_| false),
+                },
+                _ => Ok(false),
+            };
+            match (change, &lifted) {
+                (Change::Echo(who), Ok(true)) if family.members.contains_key(&who.pid) => {
+                    (self.stop_supervisors, supervisor_followed) = (true, true);
+                }
+                (Change::Echo(who), Ok(true)) if !supervisor_followed => {
+                    let message =
+                        format!("process {} stops itself whenever its child does", who.pid);
+                    outcome = Err(io::Error::other(message));
+                }
+                (Change::Echo(who), Ok(false)) if proven => self.calm.push(*who),
+                _ => {}
+            }
+            lifted.map_err(|error| outcome = Err(error)).is_ok()
+        });
+        self.calm.retain(|who| family.members.values().any(|member| member.parent == who.pid));
+        log.failures += (logged - changes.len()) as u64;
+        log.settle(&changes);
+        outcome
+    }
+}

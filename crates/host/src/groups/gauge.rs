@@ -1,0 +1,124 @@
+//! Reads what one group's threads have done, and what kind of job it is.
+
+use std::collections::HashMap;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use types::{CpuSet, Reading};
+
+use crate::read::files::{Kinds, Scanner};
+use crate::read::procs::Procs;
+use crate::read::vms;
+use crate::write::affinity;
+
+/// Threads are looked at this often even when nothing asks for it.
+const THREADS_EVERY: Duration = Duration::from_secs(4);
+/// Open files are searched for a GPU or a VM after as long again as the group has lived, up to this.
+const FILES_EVERY: Duration = Duration::from_secs(20);
+/// A thread is busy if it has this part of the busiest one's CPU time.
+const BUSY: u32 = 10;
+
+#[derive(Debug)]
+pub(crate) struct Gauge {
+    /// Busiest first, as of the last look.
+    pub threads: Vec<i32>,
+    /// Each thread's time run and time waited.
+    times: HashMap<i32, (Duration, Duration)>,
+    looked_at: Instant,
+    /// CPU time since the last look, if that was one window ago or all since were plain Linux.
+    unlooked_cpu: Option<Duration>,
+    born: Instant,
+    files_due: Instant,
+    /// The search of open files that is under way.
+    scan: Option<Receiver<Kinds>>,
+    /// Its virtual machines, as of the last search.
+    vms: Vec<i32>,
+}
+
+impl Default for Gauge {
+    fn default() -> Self {
+        let (now, (threads, times, vms)) = (Instant::now(), Default::default());
+        Self {
+            threads,
+            times,
+            looked_at: now,
+            unlooked_cpu: None,
+            born: now,
+            files_due: now,
+            scan: None,
+            vms,
+        }
+    }
+}
+
+impl Gauge {
+    /// Starts a search of open files. The first reading after it has ended gives the result.
+    pub fn scan(&mut self, scanner: &Scanner, pids: Vec<i32>) {
+        self.scan = Some(scanner.scan(pids));
+        self.files_due = Instant::now() + self.born.elapsed().min(FILES_EVERY);
+    }
+
+    pub fn wants_scan(&self) -> bool {
+        self.scan.is_none() && Instant::now() >= self.files_due
+    }
+
+    pub fn wants_look(&self) -> bool {
+        self.wants_scan() || self.looked_at.elapsed() >= THREADS_EVERY
+    }
+
+    /// A window's reading, given the group's `cpu` time in it. `plain` says that no group was
+    /// paused meanwhile, and with `threads_of`, every thread of those processes is looked at.
+    pub fn read(
+        &mut self,
+        procs: &Procs,
+        cpu: Duration,
+        plain: bool,
+        threads_of: Option<&[i32]>,
+    ) -> Reading {
+        let mut reading = Reading::default();
+        reading.cpu = cpu;
+        if let Some(kinds) = self.scan.as_ref().and_then(|scan| scan.try_recv().ok()) {
+            (reading.gpu, reading.vm) = (Some(kinds.gpu), Some(!kinds.vms.is_empty()));
+            (self.vms, self.scan) = (kinds.vms, None);
+        }
+        reading.migrating =
+            self.vms.iter().filter_map(|&pid| vms::is_migrating(procs.root(), pid)).max();
+        self.unlooked_cpu = self
+            .unlooked_cpu
+            .filter(|before| plain || (threads_of.is_some() && before.is_zero()))
+            .map(|before| before + cpu);
+        let Some(pids) = threads_of else { return reading };
+        let (wait, allowed) = self.look_at_threads(procs, pids);
+        // The look may span several windows; this one gets its part of the wait.
+        reading.wait = self.unlooked_cpu.map(|all| match all {
+            Duration::ZERO => wait,
+            _ => wait.mul_f64(cpu.div_duration_f64(all)),
+        });
+        reading.allowed = Some(allowed);
+        (self.unlooked_cpu, self.looked_at) = (Some(Duration::ZERO), Instant::now());
+        reading
+    }
+
+    /// Time waited since the last look, and where the busy threads may run. An idle `mpirun` may
+    /// run anywhere, while its ranks are bound.
+    fn look_at_threads(&mut self, procs: &Procs, pids: &[i32]) -> (Duration, CpuSet) {
+        let before = std::mem::take(&mut self.times);
+        let (mut waited, mut ran) = (Duration::ZERO, Vec::new());
+        for &pid in pids {
+            for tid in procs.threads(pid) {
+                let Some((run, wait)) = procs.run_and_wait(pid, tid) else { continue };
+                let (run_before, wait_before) = before.get(&tid).copied().unwrap_or_default();
+                waited += wait.saturating_sub(wait_before);
+                ran.push((run.saturating_sub(run_before), tid));
+                self.times.insert(tid, (run, wait));
+            }
+        }
+        ran.sort_by(|a, b| b.cmp(a));
+        self.threads = ran.iter().map(|(_, tid)| *tid).collect();
+        let least = ran.first().map_or(Duration::ZERO, |(most, _)| *most / BUSY);
+        let busy = ran.iter().take_while(|(run, _)| *run > least);
+        let mut allowed = CpuSet::default();
+        busy.filter_map(|(_, tid)| affinity::of(*tid)).for_each(|set| allowed.extend(set.iter()));
+        (waited, allowed)
+    }
+}

@@ -1,0 +1,230 @@
+//! One registered group: its cgroups and its loose processes, paused and read as one.
+
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use types::{Move, Reading};
+
+use super::gauge::Gauge;
+use crate::discover::target::Root;
+use crate::gate::foreign::Foreign;
+use crate::gate::freezer::Freezer;
+use crate::gate::leftovers::Leftovers;
+use crate::gate::stops::Stops;
+use crate::limit::cookies;
+use crate::limit::limits::Limits;
+use crate::members::family::Family;
+use crate::read::files::Scanner;
+use crate::read::process::Identity;
+use crate::read::procs::Procs;
+use crate::undo::knobs::Knobs;
+use crate::undo::log::{Change, UndoLog};
+use crate::write::affinity;
+
+/// A pause has had time to take hold after this long.
+const SETTLED: Duration = Duration::from_millis(40);
+
+#[derive(Debug, Default)]
+pub(crate) struct Group {
+    pub name: String,
+    pub family: Family,
+    pub freezers: Vec<Freezer>,
+    pub foreigns: Vec<Foreign>,
+    pub paused_at: Option<Instant>,
+    pub stops: Stops,
+    pub limits: Limits,
+    pub cookies: Knobs,
+    pub gauge: Gauge,
+    moved: Option<(Move, Vec<Change>)>,
+}
+
+impl Group {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    /// Its live processes, the keepers among them.
+    pub fn all_pids(&self) -> Vec<i32> {
+        let mut pids = self.family.live();
+        pids.extend(self.freezers.iter().flat_map(Freezer::pids));
+        pids.extend(self.foreigns.iter().filter(|f| f.freezes()).flat_map(Foreign::pids));
+        pids
+    }
+
+    /// The processes to register for the same group again, its registered cgroups apart.
+    pub fn roots(&self, procs: &Procs) -> Vec<Root> {
+        let in_place = self.family.in_place;
+        let root =
+            |pid, keeper, start| Root { keeper, in_place, start: Some(start), ..Root::new(pid) };
+        let tops = self.family.tops();
+        let mut roots: Vec<Root> =
+            tops.map(|top| root(top.identity.pid, top.keeper, top.identity.start)).collect();
+        for freezer in &self.freezers {
+            let (pids, keeper) = match freezer.root.has_ended() {
+                false => (vec![freezer.root.pid()], freezer.root_is_keeper),
+                true => (freezer.pids(), false),
+            };
+            let stats = pids.into_iter().filter_map(|pid| procs.stat(pid));
+            roots.extend(stats.map(|stat| root(stat.pid, keeper, stat.starttime)));
+        }
+        roots
+    }
+
+    /// Takes in the newcomers to those of its cgroups that are paused by signals, and those that
+    /// the shim has seen born.
+    pub fn gather(&mut self, procs: &Procs) -> io::Result<()> {
+        let pids = self.foreigns.iter().filter(|f| !f.freezes()).flat_map(Foreign::pids);
+        let mut others = pids.filter(|&pid| pid != std::process::id() as i32);
+        others.try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))?;
+        // One who joined in a pause would not be stopped.
+        let seat = self.stops.seat.as_mut().filter(|_| self.paused_at.is_none());
+        seat.map_or(Ok(()), |seat| seat.agree(procs, &mut self.family))
+    }
+
+    /// Its live processes, ascending, without the keepers.
+    pub fn pids(&self) -> Vec<i32> {
+        let mut pids = self.all_pids();
+        pids.retain(|pid| {
+            !self.family.members.get(pid).is_some_and(|member| member.keeper)
+                && !self.freezers.iter().any(|f| f.root_is_keeper && f.root.pid() == *pid)
+        });
+        pids.sort();
+        pids
+    }
+
+    /// Drops the cgroups that have emptied, and says whether any process is left.
+    pub fn prune(&mut self, log: &mut UndoLog, leftovers: &mut Leftovers) -> bool {
+        let empty = |freezer: &mut Freezer| freezer.root.has_ended() && freezer.pids().is_empty();
+        leftovers.add(self.freezers.extract_if(.., empty));
+        // An empty cgroup may fill again, so it is dropped only once it is thawed.
+        self.foreigns.retain_mut(|foreign| foreign.is_populated() || foreign.thaw(log).is_err());
+        !self.freezers.is_empty()
+            || !self.foreigns.is_empty()
+            || self.family.members.values().any(|member| !member.process.has_ended())
+    }
+
+    pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+        let gathered = self.gather(procs);
+        self.paused_at = Some(Instant::now());
+        self.freeze(log)?;
+        gathered?;
+        self.stops.pause(procs, &self.family, log)
+    }
+
+    pub fn freeze(&mut self, log: &mut UndoLog) -> io::Result<()> {
+        if !self.freezers.is_empty() {
+            log.check()?;
+        }
+        self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
+        self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))
+    }
+
+    pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+        let mut thawed: Vec<_> = self.freezers.iter().map(Freezer::thaw).collect();
+        thawed.extend(self.foreigns.iter_mut().map(|foreign| foreign.thaw(log)));
+        // Until every thaw has worked it is still paused, and the next plan tries again.
+        log.failures += thawed.iter().filter(|thaw| thaw.is_err()).count() as u64;
+        self.paused_at.take_if(|_| thawed.iter().all(Result::is_ok));
+        self.stops.resume(procs, &self.family, log)?;
+        thawed.into_iter().collect()
+    }
+
+    pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog) -> Option<bool> {
+        let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
+        let ours = self.freezers.iter().map(|freezer| freezer.confirm(procs, age));
+        let theirs = self.foreigns.iter_mut().map(|foreign| foreign.confirm(procs, log, age));
+        let frozen: Option<Vec<bool>> = ours.chain(theirs).collect();
+        Some(!frozen?.contains(&false) && self.stops.confirm(procs, &self.family))
+    }
+
+    /// Makes `wanted` the move in force.
+    pub fn place(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        wanted: Option<&Move>,
+    ) -> io::Result<()> {
+        if self.moved.as_ref().map(|(moved, _)| moved) == wanted {
+            return Ok(());
+        }
+        if let Some((moved, changes)) = self.moved.take() {
+            // Children born since have inherited the new CPUs, and go back too.
+            self.pids().iter().try_for_each(|&pid| affinity::undo(procs, pid, &moved).map(drop))?;
+            log.settle(&changes);
+        }
+        let Some(wanted) = wanted else { return Ok(()) };
+        self.moved = Some((wanted.clone(), Vec::new()));
+        let stats: Vec<_> = self.pids().into_iter().filter_map(|pid| procs.stat(pid)).collect();
+        let change = |stat: &procfs::process::Stat| {
+            Change::Affinity(Identity { pid: stat.pid, start: stat.starttime }, wanted.clone())
+        };
+        let changes: Vec<Change> = stats.iter().map(change).collect();
+        log.record(&changes)?;
+        self.moved = Some((wanted.clone(), changes));
+        stats.iter().try_for_each(|stat| affinity::apply(procs, stat.pid, wanted).map(drop))
+    }
+
+    pub fn drop_cookie(&mut self, procs: &Procs, log: &mut UndoLog) {
+        if !self.cookies.changes().is_empty() {
+            let pids = self.all_pids();
+            cookies::withdraw(procs, log, &mut self.cookies, &pids);
+        }
+    }
+
+    pub fn release(mut self, procs: &Procs, log: &mut UndoLog, leftovers: &mut Leftovers) {
+        if let Err(error) = self.resume(procs, log).and(self.place(procs, log, None)) {
+            tracing::warn!("while letting {} go: {error}", self.name);
+        }
+        self.drop_cookie(procs, log);
+        leftovers.add(self.freezers);
+    }
+
+    /// What it has done since the last call. `plain` says that no group was paused meanwhile, and
+    /// `closely` asks for a look at every thread.
+    pub fn read(
+        &mut self,
+        procs: &Procs,
+        scanner: &Scanner,
+        plain: bool,
+        closely: bool,
+    ) -> Reading {
+        let mut cpu = self.family.take_cpu(procs);
+        cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
+        cpu += self.foreigns.iter_mut().map(Foreign::take_cpu).sum();
+        let pids = (closely || self.gauge.wants_look()).then(|| self.pids());
+        let reading = self.gauge.read(procs, cpu, plain, pids.as_deref());
+        if self.gauge.wants_scan() {
+            let pids = pids.unwrap_or_else(|| self.pids());
+            self.gauge.scan(scanner, pids);
+        }
+        reading
+    }
+
+    /// Whether a process in this cgroup is one of the group's for that reason.
+    pub fn encloses(&self, dir: &Path) -> bool {
+        self.freezers.iter().any(|ours| ours.dir == dir)
+            || self.foreigns.iter().any(|theirs| dir.starts_with(&theirs.dir) && theirs.exists())
+    }
+
+    /// The cgroup that holds all of it, if there is one.
+    pub fn cgroup(&self) -> Option<&Path> {
+        let enclosed = self.family.members.is_empty();
+        match (&self.freezers[..], &self.foreigns[..]) {
+            ([ours], []) if enclosed => Some(&ours.dir),
+            ([], [theirs]) if enclosed || !theirs.freezes() => Some(&theirs.dir),
+            _ => None,
+        }
+    }
+
+    /// `freezer`, `signal`, `shim`, or `mixed`.
+    pub fn gate(&self) -> &'static str {
+        let freezes = !self.freezers.is_empty() || self.foreigns.iter().any(Foreign::freezes);
+        match (freezes, &self.stops.seat) {
+            (true, _) if self.family.members.is_empty() => "freezer",
+            (true, _) => "mixed",
+            (false, Some(seat)) if seat.in_step => "shim",
+            (false, _) => "signal",
+        }
+    }
+}

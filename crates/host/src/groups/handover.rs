@@ -1,0 +1,253 @@
+//! Hands the machine from one tenant to the next: makes sure that the last has left every CPU,
+//! and has the shim clear what it left behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use shim::Shim;
+use types::{CpuSet, GroupId, Plan};
+
+use super::group::Group;
+use super::roster::Roster;
+use super::shares::Shares;
+use crate::read::procs::{Procs, text};
+use crate::read::topology;
+use crate::write::{affinity, cgroupfs};
+
+/// Within the time that the guardian allows a switch.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// A thread that is blocked in the kernel finishes its work there when it wakes, paused or not. So
+/// it is waited for, but briefly: it may be waiting for a paused child, or a dead disk.
+const BLOCKED_PATIENCE: Duration = Duration::from_millis(20);
+const LOOK_EVERY: Duration = Duration::from_micros(100);
+
+/// What has been done to keep tenants apart.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Handovers {
+    /// Times that a tenant was seen off the CPUs.
+    pub confirmed: u64,
+    /// Times that one was not in the time allowed, or was found running in another's turn.
+    pub breaches: u64,
+    /// Times that the shim cleared up after one.
+    pub sanitised: u64,
+    /// The time that took.
+    pub sanitising_s: f64,
+    /// Times that it could not.
+    pub failed: u64,
+    /// Why it could not, the last time.
+    pub unsanitised: Option<String>,
+}
+
+/// The CPUs and cache ways that a secret group has had the use of.
+type Traces = BTreeMap<GroupId, (CpuSet, Option<u64>)>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Isolation {
+    pub handovers: Handovers,
+    /// Those that are paused to keep tenants apart, and have been seen to be.
+    settled: BTreeSet<GroupId>,
+    /// Those that have not, in the time allowed.
+    pub late: BTreeSet<GroupId>,
+    traces: Traces,
+    shim: Option<Shim>,
+}
+
+/// Whether a thread is off the CPUs, and will run none of its own code until it is resumed. A frozen
+/// one shows as asleep. Its state is set just before it leaves, and reading `syscall` waits for that.
+fn is_still(procs: &Procs, pid: i32, tid: i32, frozen: bool, strict: bool) -> bool {
+    let Some(stat) = procs.file(pid, &format!("task/{tid}/stat")) else { return true };
+    let state = stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next());
+    let halted = match state {
+        Some('R') => false,
+        Some('S') => frozen,
+        Some('D') => !strict,
+        _ => true,
+    };
+    halted
+        && procs
+            .file(pid, &format!("task/{tid}/syscall"))
+            .is_none_or(|call| !call.starts_with("running"))
+}
+
+fn is_quiet(procs: &Procs, group: &Group, strict: bool) -> bool {
+    let is_keeper = |pid: &i32| group.family.members.get(pid).is_some_and(|member| member.keeper);
+    let live: BTreeSet<i32> = group.all_pids().into_iter().collect();
+    // A child that is ending has left the group, and may not have left its CPU.
+    let ending = live.iter().flat_map(|pid| procs.children(*pid)).filter(|pid| {
+        !live.contains(pid)
+            && procs.stat(*pid).is_some_and(|stat| stat.flags & libc::PF_EXITING as u32 != 0)
+    });
+    live.iter().copied().filter(|pid| !is_keeper(pid)).chain(ending).all(|pid| {
+        let frozen = !group.family.members.contains_key(&pid);
+        procs.threads(pid).into_iter().all(|tid| is_still(procs, pid, tid, frozen, strict))
+    })
+}
+
+fn cache_bytes(cache: &Path) -> u64 {
+    let kibibytes = text(cache.join("size"))
+        .and_then(|size| size.trim().strip_suffix('K')?.parse::<u64>().ok());
+    kibibytes.unwrap_or(0) << 10
+}
+
+impl Isolation {
+    /// Has the next plan wait for a group's newcomers too. Returns whether the group is paused to
+    /// keep tenants apart.
+    pub fn doubt(&mut self, id: GroupId) -> bool {
+        self.settled.remove(&id)
+    }
+
+    /// Waits for the groups that are paused to keep tenants apart to leave the CPUs.
+    pub fn see_off(&mut self, roster: &mut Roster, isolated: &BTreeSet<GroupId>) {
+        let Isolation { settled, late, handovers, .. } = self;
+        late.retain(|id| isolated.contains(id));
+        // Whoever may signal a process can lift its stop.
+        let has_escaped = |id: &GroupId| {
+            let signalled = roster.groups.get(id).filter(|group| !group.family.members.is_empty());
+            !late.contains(id)
+                && signalled.is_some_and(|group| !is_quiet(&roster.procs, group, false))
+        };
+        settled.retain(|id| isolated.contains(id));
+        let mut escaped: BTreeSet<GroupId> = settled.extract_if(.., has_escaped).collect();
+        handovers.breaches += escaped.len() as u64;
+        let sound = |id: &&GroupId| {
+            roster.groups.contains_key(id) && roster.faults.iter().all(|(faulty, _)| faulty != *id)
+        };
+        let leaving: Vec<GroupId> = isolated.difference(settled).filter(sound).copied().collect();
+        let (began, mut was_quiet) = (Instant::now(), false);
+        while !leaving.is_empty() {
+            roster.follow_forks();
+            for id in &leaving {
+                roster.update(*id);
+                let Some(Group { stops, family, .. }) = roster.groups.get_mut(id) else { continue };
+                if let Err(error) =
+                    stops.catch_up(&roster.procs, family, &mut roster.log, escaped.remove(id))
+                {
+                    roster.faults.push((*id, error.to_string()));
+                }
+            }
+            let strict = began.elapsed() < BLOCKED_PATIENCE;
+            let loud =
+                leaving.iter().filter(|id| !is_quiet(&roster.procs, &roster.groups[id], strict));
+            let loud: Vec<GroupId> = loud.copied().collect();
+            match loud.is_empty() {
+                // A child's last act is to wake its parent, so one quiet look is not enough.
+                true if was_quiet => {
+                    self.handovers.confirmed += 1;
+                    break;
+                }
+                // The next tenant has a pause limit too.
+                false if began.elapsed() > PATIENCE => {
+                    self.handovers.breaches += 1;
+                    self.late.extend(loud);
+                    break;
+                }
+                false => std::thread::sleep(LOOK_EVERY),
+                true => {}
+            }
+            was_quiet = loud.is_empty();
+        }
+        self.settled.extend(leaving);
+    }
+
+    fn traces(shares: &Shares, plan: &Plan) -> Traces {
+        // What is a group's own passes to nobody while it is paused.
+        let holds = |(id, share): &(&GroupId, &types::Share)| {
+            share.secret
+                && (!plan.isolated.contains(id) || share.own_cpus.is_some() && share.ways.is_some())
+        };
+        let all = || topology::cpus(&shares.sys_root, "online");
+        let holders = plan.shares.iter().filter(holds);
+        holders
+            .map(|(id, share)| (*id, (share.cpus.clone().unwrap_or_else(all), share.ways)))
+            .collect()
+    }
+
+    /// The plan, with the secret groups that lose cache ways paused too, lest they fill them again.
+    pub fn for_handover(&self, plan: &Plan) -> Plan {
+        let mut strict = plan.clone();
+        for (id, (_, ways)) in &self.traces {
+            let kept = plan
+                .shares
+                .get(id)
+                .filter(|share| share.secret)
+                .map(|share| share.ways.unwrap_or(0));
+            if ways.zip(kept).is_some_and(|(had, kept)| had & !kept != 0) {
+                strict.paused.insert(*id);
+                strict.isolated.insert(*id);
+            }
+        }
+        strict
+    }
+
+    /// Whether this plan takes anything from a secret group.
+    pub fn is_handover(&self, shares: &Shares, plan: &Plan) -> bool {
+        !self.traces.is_empty() && self.traces != Self::traces(shares, plan)
+    }
+
+    /// Clears the CPUs and the cache ways that secret groups have left. Call it once they have,
+    /// and before anyone else is let in.
+    pub fn sanitise(&mut self, shares: &Shares, plan: &Plan) {
+        let now = Self::traces(shares, plan);
+        let before = std::mem::replace(&mut self.traces, now.clone());
+        let (began, mut outcome) = (Instant::now(), None);
+        let mut done = CpuSet::default();
+        for (id, (cpus, ways)) in before {
+            let (kept_cpus, kept_ways) = now.get(&id).cloned().unwrap_or_default();
+            let ways = ways.filter(|ways| ways & !kept_ways.unwrap_or(0) != 0);
+            let cpus = if ways.is_some() { cpus } else { cpus.without(&kept_cpus).without(&done) };
+            if !cpus.is_empty() {
+                outcome = Some(outcome.unwrap_or(Ok(())).and(self.clear(
+                    shares,
+                    &cpus,
+                    ways.map(|_| id),
+                )));
+                done.extend(cpus.iter());
+            }
+        }
+        let handovers = &mut self.handovers;
+        if let Some(outcome) = outcome {
+            handovers.sanitised += u64::from(outcome.is_ok());
+            handovers.failed += u64::from(outcome.is_err());
+            handovers.sanitising_s +=
+                outcome.as_ref().map_or(0.0, |()| began.elapsed().as_secs_f64());
+            handovers.unsanitised = outcome.err().map(|error| error.to_string());
+        }
+        self.shim.take_if(|_| plan.shares.values().all(|share| !share.secret));
+    }
+
+    /// The shim works on the CPU, and in the cache ways, of its caller. So we go to each CPU, and
+    /// join the resctrl group of the `ways`' owner.
+    fn clear(&mut self, shares: &Shares, cpus: &CpuSet, ways: Option<GroupId>) -> io::Result<()> {
+        let class = ways.map(|id| shares.resctrl.class(&shares.name_for(id)));
+        let (sys_root, us) = (&shares.sys_root, rustix::thread::gettid().as_raw_pid());
+        let shim = self.shim.take().map_or_else(Shim::open, Ok)?;
+        let (online, mut cores) =
+            (topology::cpus(sys_root, "online"), topology::read(sys_root).cores);
+        let home = affinity::of(0).filter(|home| !online.is_within(home));
+        cores.retain(|core| core.cpus.shared(cpus) > 0);
+        class.iter().try_for_each(|class| cgroupfs::write(class, "tasks", us))?;
+        let outcome = cores.iter().enumerate().try_for_each(|(at, core)| {
+            // Each write-back empties the shared cache too, so that is overwritten after the last.
+            let last = core
+                .cpus
+                .and(cpus)
+                .iter()
+                .last()
+                .filter(|_| cores[at + 1..].iter().all(|c| c.cache != core.cache));
+            core.cpus.and(cpus).iter().try_for_each(|cpu| {
+                let cache = topology::last_cache(sys_root, cpu).filter(|_| last == Some(cpu));
+                affinity::set(0, Some(&[cpu].into_iter().collect()))?;
+                shim.sanitise(cpu, cache.map_or(0, |cache| cache_bytes(&cache)))
+            })
+        });
+        self.shim = Some(shim);
+        let left = class
+            .iter()
+            .filter_map(|class| class.parent())
+            .try_for_each(|root| cgroupfs::write(root, "tasks", us));
+        affinity::set(0, home.as_ref()).and(left).and(outcome)
+    }
+}

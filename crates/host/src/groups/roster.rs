@@ -1,0 +1,209 @@
+//! The registered groups: which processes are in each, as they fork, move and end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use rustix::event::{Timespec, epoll};
+use types::GroupId;
+
+use super::group::Group;
+use super::refusal::descriptor_hint;
+use crate::gate::foreign::Foreign;
+use crate::gate::leftovers::Leftovers;
+use crate::members::deed;
+use crate::members::forks::Forks;
+use crate::read::files::Scanner;
+use crate::read::process::Process;
+use crate::read::procs::Procs;
+use crate::undo::lock::{Lock, UndoError};
+use crate::undo::log::UndoLog;
+
+#[derive(Debug)]
+pub(crate) struct Roster {
+    pub procs: Procs,
+    pub log: UndoLog,
+    pub groups: BTreeMap<GroupId, Group>,
+    /// Opened with the first group that needs it.
+    pub forks: Option<io::Result<Forks>>,
+    /// An epoll set of the pidfds whose exit may end a group.
+    pub exits: OwnedFd,
+    /// This process, and its guardian.
+    pub protected: Vec<i32>,
+    /// Groups that we have lost our grip on, and why.
+    pub faults: Vec<(GroupId, String)>,
+    pub leftovers: Leftovers,
+    pub scanner: Scanner,
+}
+
+pub(crate) fn watch(exits: &OwnedFd, process: &Process, id: GroupId) {
+    let flags = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
+    // Without the watch, the exit is noticed when the window ends.
+    let _ = epoll::add(exits, process, epoll::EventData::new_u64(id.0), flags);
+}
+
+impl Roster {
+    pub fn new(procs: Procs, lock: &Lock) -> Result<Self, UndoError> {
+        let exits = epoll::create(epoll::CreateFlags::CLOEXEC);
+        let scanner = Scanner::start(procs.clone());
+        Ok(Self {
+            log: UndoLog::create(&procs, lock)?,
+            exits: exits.map_err(|error| UndoError::Io("epoll".into(), error.into()))?,
+            scanner: scanner.map_err(|error| UndoError::Io("a thread".into(), error))?,
+            procs,
+            groups: BTreeMap::new(),
+            forks: None,
+            protected: vec![std::process::id() as i32],
+            faults: Vec::new(),
+            leftovers: Leftovers::default(),
+        })
+    }
+
+    /// Resumes a group and forgets it. Its cgroups become leftovers.
+    pub fn remove(&mut self, id: GroupId) {
+        if let Some(group) = self.groups.remove(&id) {
+            group.release(&self.procs, &mut self.log, &mut self.leftovers);
+        }
+        if self.groups.is_empty() && !matches!(&self.forks, Some(Ok(f)) if f.execs.is_some()) {
+            self.forks = None;
+        }
+    }
+
+    /// The first of `pids` that is in a group other than `except`, and that group. It reads about
+    /// these processes alone, however many groups there are.
+    pub fn holder(&self, pids: &[i32], except: Option<GroupId>) -> Option<(i32, &Group)> {
+        let groups = || self.groups.iter();
+        let by_family = |pid: i32| {
+            groups().find(|(_, group)| {
+                group.family.members.get(&pid).is_some_and(|m| !m.process.has_ended())
+            })
+        };
+        let mut dirs = BTreeMap::new();
+        pids.iter().find_map(|&pid| {
+            let dir = dirs
+                .entry(self.procs.file(pid, "cgroup")?)
+                .or_insert_with(|| self.procs.cgroup(pid, ""));
+            let by_cgroup =
+                || groups().find(|(_, group)| dir.as_ref().is_some_and(|dir| group.encloses(dir)));
+            // Without fork events, a member's latest children are not members yet.
+            let unseen = !matches!(self.forks, Some(Ok(_)));
+            let by_descent = || {
+                let above = self.procs.ancestors(pid).map(|stat| stat.pid);
+                above.take_while(|pid| unseen && !self.protected.contains(pid)).find_map(by_family)
+            };
+            let (id, group) = by_family(pid).or_else(by_cgroup).or_else(by_descent)?;
+            (Some(*id) != except).then_some((pid, group))
+        })
+    }
+
+    /// The processes that have begun a new program since the last call. `None` if that is not
+    /// known: on the first call, and where the kernel does not tell us. Unless they are `wanted`,
+    /// they are no longer followed.
+    pub fn take_execs(&mut self, wanted: bool) -> Option<Vec<i32>> {
+        if wanted {
+            self.forks.get_or_insert_with(Forks::open);
+        }
+        self.follow_forks();
+        let forks = self.forks.as_mut()?.as_mut().ok()?;
+        let execs = std::mem::replace(&mut forks.execs, wanted.then(BTreeSet::new));
+        Some(execs?.into_iter().collect())
+    }
+
+    /// Gives new processes to their parents' groups. Call it before reading or pausing.
+    pub fn follow_forks(&mut self) {
+        let Some(Ok(forks)) = &mut self.forks else { return };
+        let groups = &mut self.groups;
+        let births = forks
+            .drain(|pid, id| groups.get(&id).is_some_and(|g| g.family.members.contains_key(&pid)));
+        for (pid, id) in births.children {
+            let Some(group) = groups.get_mut(&id) else { continue };
+            if let Err(error) = group.family.adopt(&self.procs, pid, false) {
+                self.faults.push((
+                    id,
+                    format!("cannot follow a fork: {error}{}", descriptor_hint(&error)),
+                ));
+            }
+        }
+        if births.lost {
+            self.groups
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.search(id));
+        }
+    }
+
+    /// Finds a group's descendants in procfs.
+    pub fn search(&mut self, id: GroupId) {
+        let Some(group) = self.groups.get_mut(&id) else { return };
+        if let Err(error) = group.family.search(&self.procs, &self.protected) {
+            self.faults
+                .push((id, format!("cannot follow a fork: {error}{}", descriptor_hint(&error))));
+        }
+        if let Some(Ok(forks)) = &mut self.forks {
+            group.family.live().into_iter().for_each(|pid| forks.follow(pid, id));
+        }
+        self.take_deeds(id);
+    }
+
+    /// Takes deeds on, and watches, the members whose parent is not one.
+    fn take_deeds(&mut self, id: GroupId) {
+        let Some(family) = self.groups.get_mut(&id).map(|g| &mut g.family) else { return };
+        let tops = family.tops().filter(|member| member.deed.is_none());
+        for pid in tops.map(|member| member.identity.pid).collect::<Vec<_>>() {
+            family.members.entry(pid).and_modify(|member| {
+                member.deed = deed::take(deed::Subject::Process(member.identity)).ok();
+                watch(&self.exits, &member.process, id);
+            });
+        }
+    }
+
+    pub fn update(&mut self, id: GroupId) {
+        // Should this fail, so will the next pause, which reports it.
+        let _ = self.groups.get_mut(&id).map(|group| group.gather(&self.procs));
+        match self.forks {
+            Some(Ok(_)) => self.take_deeds(id),
+            _ => self.search(id),
+        }
+    }
+
+    /// The groups that have lost a process since this descriptor became readable.
+    pub fn exited(&self) -> Vec<GroupId> {
+        let mut ids = Vec::new();
+        let mut buffer = [MaybeUninit::uninit(); 64];
+        while let Ok((events @ [_, ..], _)) =
+            epoll::wait(&self.exits, &mut buffer, Some(&Timespec::default()))
+        {
+            ids.extend(events.iter().map(|event: &epoll::Event| GroupId(event.data.u64())));
+        }
+        ids
+    }
+
+    /// Call every second or so. A process that has moved into another group's cgroup belongs to
+    /// that group alone: paused in the turns of both, it would never run.
+    pub fn untangle(&mut self) {
+        let mut homes: BTreeMap<i32, GroupId> = BTreeMap::new();
+        if self.groups.values().any(|group| !group.family.members.is_empty()) {
+            for (id, group) in &self.groups {
+                homes.extend(group.foreigns.iter().flat_map(Foreign::pids).map(|pid| (pid, *id)));
+            }
+        }
+        for (id, group) in &mut self.groups {
+            group.foreigns.iter().flat_map(|foreign| &foreign.deed).for_each(deed::clear);
+            group.family.members.values().flat_map(|member| &member.deed).for_each(deed::clear);
+            let elsewhere = |pid: &i32| homes.get(pid).is_some_and(|home| home != id);
+            group.family.ceded.retain(elsewhere);
+            let gone: Vec<i32> = group.family.members.keys().copied().filter(elsewhere).collect();
+            if !gone.is_empty() {
+                // The next plan pauses the rest again.
+                if let Err(error) = group.resume(&self.procs, &mut self.log) {
+                    self.faults.push((*id, error.to_string()));
+                }
+                group.family.members.retain(|pid, _| !gone.contains(pid));
+                group.family.ceded.extend(gone);
+            }
+        }
+    }
+}

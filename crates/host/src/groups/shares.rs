@@ -1,0 +1,206 @@
+//! Applies a plan's shares to the groups: their CPUs, caps, cookies and cache ways.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use types::{CpuSet, GroupId, Plan, Topology};
+
+use super::group::Group;
+use super::roster::Roster;
+use crate::limit::cookies;
+use crate::limit::limits::{Limit, Members, Tools};
+use crate::limit::resctrl::Resctrl;
+use crate::read::procs::Procs;
+use crate::read::{cgroups, topology};
+use crate::undo::knobs::Knobs;
+use crate::undo::log::Change;
+use crate::write::affinity;
+
+/// How often limits are read back, and newcomers put under them.
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+
+/// How many ways the last-level cache has, or why it cannot be split.
+pub fn cache_ways(sys_root: &Path) -> Result<u32, String> {
+    Resctrl::new(sys_root).ways().map(|ways| ways.count)
+}
+
+fn threads_now(roster: &mut Roster, id: GroupId) -> BTreeSet<i32> {
+    roster.follow_forks();
+    roster.update(id);
+    roster.groups[&id].all_pids().into_iter().flat_map(|pid| roster.procs.threads(pid)).collect()
+}
+
+#[derive(Debug)]
+pub(crate) struct Shares {
+    pub sys_root: PathBuf,
+    pub resctrl: Resctrl,
+    /// The groups that have gained processes since the last plan.
+    pub newcomers: BTreeSet<GroupId>,
+    /// When this process began, which with its PID names what it makes.
+    started: u64,
+    controllers: Knobs,
+    /// The masks in force.
+    ways: BTreeMap<GroupId, u64>,
+    ways_fault: Option<String>,
+    checked: Instant,
+}
+
+impl Shares {
+    pub fn new(procs: &Procs, sys_root: &Path) -> Self {
+        Self {
+            sys_root: sys_root.into(),
+            resctrl: Resctrl::new(sys_root),
+            newcomers: BTreeSet::new(),
+            started: procs.stat(std::process::id() as i32).map_or(0, |stat| stat.starttime),
+            controllers: Knobs::default(),
+            ways: BTreeMap::new(),
+            ways_fault: None,
+            checked: Instant::now(),
+        }
+    }
+
+    /// The cores and caches, as they are now.
+    pub fn topology(&self) -> Topology {
+        let mut topology = topology::read(&self.sys_root);
+        topology.ways = self.resctrl.ways().ok();
+        topology
+    }
+
+    /// Why a group is not held to its CPUs, its cap and its ways, for each that it is not.
+    pub fn faults<'a>(&'a self, roster: &'a Roster, id: GroupId) -> [Option<&'a str>; 3] {
+        let limits = roster.groups.get(&id).map(|group| &group.limits);
+        let ways = self.ways_fault.as_deref().filter(|_| self.ways.contains_key(&id));
+        [
+            limits.and_then(|l| l.cpus_fault.as_deref()),
+            limits.and_then(|l| l.cap_fault.as_deref()),
+            ways,
+        ]
+    }
+
+    /// The name of a cgroup or a resctrl group that is made for a group's limits.
+    pub fn name_for(&self, id: GroupId) -> String {
+        let us = std::process::id() as i32;
+        format!("{}{us}-{}-group{}", cgroups::PREFIX, self.started, id.0)
+    }
+
+    pub fn limit(&mut self, roster: &mut Roster, id: GroupId, wanted: &Limit, recheck: bool) {
+        let Some(limits) = roster.groups.get(&id).map(|group| &group.limits) else { return };
+        if limits.in_force == *wanted && (!recheck || *wanted == Limit::default()) {
+            return;
+        }
+        let Some(old) =
+            limits.by_affinity().filter(|_| limits.in_force.cpus != wanted.cpus).cloned()
+        else {
+            return self.set_limit(roster, id, wanted, recheck);
+        };
+        // A thread that inherits the old mask unseen would later seem to have chosen it.
+        let known = threads_now(roster, id);
+        self.set_limit(roster, id, wanted, recheck);
+        for &tid in threads_now(roster, id).difference(&known) {
+            if affinity::of(tid).as_ref() == Some(&old) {
+                // One that we may not set has changed its user, and is beyond any limit of ours.
+                let _ = affinity::set(tid, roster.groups[&id].limits.held.as_ref());
+            }
+        }
+    }
+
+    fn set_limit(&mut self, roster: &mut Roster, id: GroupId, wanted: &Limit, recheck: bool) {
+        let name = self.name_for(id);
+        let Some(group) = roster.groups.get_mut(&id) else { return };
+        let dirs = group.freezers.iter().map(|ours| ours.dir.clone());
+        let dirs = dirs.chain(group.foreigns.iter().map(|theirs| theirs.dir.clone())).collect();
+        let members = Members { pids: group.all_pids().into_iter().collect(), dirs, name };
+        let Self { sys_root, controllers, .. } = self;
+        let mut tools = Tools { procs: &roster.procs, sys_root, log: &mut roster.log, controllers };
+        group.limits.apply(&mut tools, &members, wanted, recheck);
+    }
+
+    /// Lifts a departing group's limits. Its processes can return to their own cgroup only once
+    /// that passes no controller on.
+    pub fn unlimit(&mut self, roster: &mut Roster, id: GroupId) {
+        self.limit(roster, id, &Limit::default(), false);
+        let freezers = roster.groups.get(&id).into_iter().flat_map(|group| &group.freezers);
+        let homes = freezers.filter_map(|freezer| freezer.dir.parent());
+        let homes: Vec<&Path> = homes.filter(|home| home.join("cgroup.type").exists()).collect();
+        self.controllers.undo(&roster.procs, &mut roster.log, |change| {
+            matches!(change, Change::Controller(dir, _) if homes.contains(&dir.as_path()) || !dir.exists())
+        });
+    }
+
+    /// Takes groups off the CPUs that pass to a new owner, who must never find them there.
+    pub fn vacate(&mut self, roster: &mut Roster, plan: &Plan) {
+        let owned: CpuSet =
+            plan.shares.values().flat_map(|s| &s.own_cpus).flat_map(|c| c.iter()).collect();
+        for (id, share) in plan.shares.iter().filter(|_| !owned.is_empty()) {
+            let Some(now) = roster.groups.get(id).map(|group| group.limits.in_force.clone()) else {
+                continue;
+            };
+            let kept = now.cpus.as_ref().zip(share.cpus.as_ref()).map(|(old, new)| old.and(new));
+            let cpus = kept.filter(|kept| !kept.is_empty()).or_else(|| share.cpus.clone());
+            self.limit(roster, *id, &Limit { cpus, floats: share.floats, ..now }, false);
+        }
+    }
+
+    pub fn share_out(&mut self, roster: &mut Roster, plan: &Plan) {
+        let recheck = self.checked.elapsed() >= RECHECK_EVERY;
+        let newcomers = std::mem::take(&mut self.newcomers);
+        if recheck {
+            self.checked = Instant::now();
+        }
+        let limited = |(id, group): &(&GroupId, &Group)| {
+            plan.shares.contains_key(id) || group.limits.in_force != Limit::default()
+        };
+        for id in roster.groups.iter().filter(limited).map(|(id, _)| *id).collect::<Vec<_>>() {
+            let share = plan.shares.get(&id).cloned().unwrap_or_default();
+            self.limit(
+                roster,
+                id,
+                &Limit {
+                    cpus: share.cpus,
+                    floats: share.floats,
+                    cap: share.cap,
+                    yields: share.yields,
+                },
+                recheck || newcomers.contains(&id),
+            );
+        }
+        for (id, group) in &mut roster.groups {
+            let (secret, has) = (
+                plan.shares.get(id).is_some_and(|share| share.secret),
+                !group.cookies.changes().is_empty(),
+            );
+            if !secret {
+                group.drop_cookie(&roster.procs, &mut roster.log);
+            } else if (!has || newcomers.contains(id)) && cookies::core_scheduling().is_ok() {
+                let pids = group.all_pids();
+                if let Err(error) =
+                    cookies::give(&roster.procs, &mut roster.log, &mut group.cookies, &pids)
+                {
+                    tracing::warn!("{} gets no core-scheduling cookie: {error}", group.name);
+                }
+            }
+        }
+
+        if plan.shares.is_empty() {
+            self.controllers.undo(&roster.procs, &mut roster.log, |_| true);
+        }
+        let ways: BTreeMap<GroupId, u64> =
+            plan.shares.iter().filter_map(|(id, s)| Some((*id, s.ways?))).collect();
+        if recheck || ways != self.ways || ways.keys().any(|id| newcomers.contains(id)) {
+            let class = |(id, mask): (&GroupId, &u64)| {
+                let threads = roster
+                    .groups
+                    .get(id)?
+                    .all_pids()
+                    .into_iter()
+                    .flat_map(|pid| roster.procs.threads(pid));
+                Some((self.resctrl.class(&self.name_for(*id)), (*mask, threads.collect())))
+            };
+            let classes = ways.iter().filter_map(class).collect();
+            let outcome =
+                self.resctrl.apply(&roster.procs, &mut roster.log, plan.common_ways, &classes);
+            (self.ways, self.ways_fault) = (ways, outcome.err().map(|error| error.to_string()));
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Holds processes to CPUs, caps, cache ways and core-scheduling cookies.
+
+pub(crate) mod cookies;
+pub(crate) mod limits;
+pub(crate) mod resctrl;

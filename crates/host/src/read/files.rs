@@ -1,0 +1,44 @@
+//! Searches processes' open files for GPUs and virtual machines. A server can have a million, so
+//! that is done on a thread of its own.
+
+use std::io;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use super::procs::Procs;
+
+#[derive(Debug, Default)]
+pub(crate) struct Kinds {
+    pub gpu: bool,
+    /// The processes that are virtual machines.
+    pub vms: Vec<i32>,
+}
+
+/// Its thread ends when it is dropped.
+#[derive(Debug)]
+pub(crate) struct Scanner(Sender<(Vec<i32>, Sender<Kinds>)>);
+
+impl Scanner {
+    pub fn start(procs: Procs) -> io::Result<Self> {
+        let (sender, questions) = channel::<(Vec<i32>, Sender<Kinds>)>();
+        let serve = move || {
+            for (pids, answer) in questions {
+                let mut kinds = Kinds::default();
+                for pid in pids {
+                    let (gpu, vm) = procs.is_gpu_job_and_vm(pid);
+                    kinds.gpu |= gpu;
+                    kinds.vms.extend(vm.then_some(pid));
+                }
+                // The group may have left meanwhile.
+                let _ = answer.send(kinds);
+            }
+        };
+        std::thread::Builder::new().name("cons-files".into()).spawn(serve).map(|_| Self(sender))
+    }
+
+    /// Returns at once, with the place where the answer will come.
+    pub fn scan(&self, pids: Vec<i32>) -> Receiver<Kinds> {
+        let (sender, answer) = channel();
+        let _ = self.0.send((pids, sender));
+        answer
+    }
+}

@@ -1,0 +1,112 @@
+//! The machine that this process may use: its quota, its CPUs' idle time and its free memory.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use procfs::{FromRead, Meminfo};
+use types::CpuSet;
+
+use super::procs::{Procs, text};
+
+/// Our cgroup for a controller, and those above it: a limit on any of them binds us.
+pub(crate) fn cgroups(proc_root: &Path, controller: &str) -> Vec<PathBuf> {
+    let procs = Procs::new(proc_root);
+    let own = [controller, ""].map(|name| procs.cgroup(std::process::id() as i32, name));
+    own.iter().flatten().flat_map(|dir| dir.ancestors().map(PathBuf::from)).collect()
+}
+
+fn number(path: PathBuf) -> Option<u64> {
+    text(path)?.trim().parse().ok()
+}
+
+/// `max` and `-1` mean no limit, and do not parse.
+pub(crate) fn quota(dir: &Path) -> Option<f64> {
+    let (quota, period) = match text(dir.join("cpu.max")) {
+        Some(line) => {
+            let (quota, period) = line.trim().split_once(' ')?;
+            (quota.parse::<u64>().ok()?, period.parse::<u64>().ok()?)
+        }
+        None => (number(dir.join("cpu.cfs_quota_us"))?, number(dir.join("cpu.cfs_period_us"))?),
+    };
+    Some(quota as f64 / period as f64)
+}
+
+/// Reads how long a set of CPUs has been idle.
+#[derive(Debug)]
+pub struct IdleClock(PathBuf);
+
+impl IdleClock {
+    /// A clock that reads from this procfs.
+    pub fn new(proc_root: &Path) -> Self {
+        Self(proc_root.join("stat"))
+    }
+
+    /// The sum since boot. Busy time is taken as the rest, so guest time counts once.
+    pub fn read(&self, cpus: &CpuSet) -> Option<Duration> {
+        let mut ticks = 0;
+        for line in text(&self.0)?.lines().skip(1).map_while(|line| line.strip_prefix("cpu")) {
+            let mut fields = line.split(' ').map_while(|field| field.parse::<u64>().ok());
+            if cpus.contains(fields.next()? as u32) {
+                // After user, nice and system come idle and iowait.
+                ticks += fields.skip(3).take(2).sum::<u64>();
+            }
+        }
+        Some(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()))
+    }
+}
+
+/// Bytes of memory, within our cgroups' limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// All that we may use.
+    pub total: u64,
+    /// What could be used now without swapping.
+    pub available: u64,
+}
+
+/// How much memory there is for jobs.
+pub fn memory(proc_root: &Path) -> Option<Memory> {
+    let info = Meminfo::from_file(proc_root.join("meminfo")).ok()?;
+    let mut memory = Memory { total: info.mem_total, available: info.mem_available? };
+    for dir in cgroups(proc_root, "memory") {
+        let either = |v2, v1| number(dir.join(v2)).or_else(|| number(dir.join(v1)));
+        let Some(limit) = either("memory.max", "memory.limit_in_bytes") else { continue };
+        let stat = text(dir.join("memory.stat")).unwrap_or_default();
+        let cache = stat.lines().find_map(|line| line.strip_prefix("inactive_file ")?.parse().ok());
+        let used = either("memory.current", "memory.usage_in_bytes").unwrap_or(0);
+        memory.total = memory.total.min(limit);
+        memory.available =
+            memory.available.min(limit.saturating_sub(used.saturating_sub(cache.unwrap_or(0))));
+    }
+    Some(memory)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_time_is_read_by_cpu_number_across_gaps() {
+        let root = tempfile::tempdir().unwrap();
+        let stat = "cpu  9 9 9 999 9 0 0 0 0 0\ncpu0 5 0 5 100 20 0 0 0 5 0\n\
+                    cpu2 5 0 5 300 0 0 0 7 5 0\ncpu3 0 0 0 500 0 0 0 0 0 0\nintr 1 2 3 4 5 6\n";
+        std::fs::write(root.path().join("stat"), stat).unwrap();
+        let idle = IdleClock::new(root.path()).read(&"0,2".parse().unwrap()).unwrap();
+        assert_eq!(idle.as_millis() as u64 * procfs::ticks_per_second(), 420_000);
+    }
+
+    #[test]
+    fn a_quota_is_read_from_either_cgroup_version() {
+        let read = |files: &[(&str, &str)]| {
+            let dir = tempfile::tempdir().unwrap();
+            files
+                .iter()
+                .for_each(|(name, text)| std::fs::write(dir.path().join(name), text).unwrap());
+            quota(dir.path())
+        };
+        assert_eq!(read(&[("cpu.max", "150000 100000\n")]), Some(1.5));
+        assert_eq!(read(&[("cpu.max", "max 100000\n")]), None);
+        let v1 = |quota| read(&[("cpu.cfs_quota_us", quota), ("cpu.cfs_period_us", "100000\n")]);
+        assert_eq!((v1("50000\n"), v1("-1\n")), (Some(0.5), None));
+    }
+}

@@ -1,0 +1,10 @@
+//! Reads procfs, sysfs and cgroups. Nothing here changes anything.
+
+pub(crate) mod cgroups;
+pub(crate) mod files;
+pub(crate) mod machine;
+pub(crate) mod process;
+pub(crate) mod procs;
+pub(crate) mod topology;
+pub(crate) mod vms;
+pub(crate) mod workers;

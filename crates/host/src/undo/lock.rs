@@ -1,0 +1,66 @@
+//! The lock on a runtime directory, and the reasons why one cannot be used.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::read::procs::{Procs, text};
+
+/// The version of the undo log.
+pub(crate) const VERSION: u32 = 3;
+/// How long to wait for a lock that a guardian or a `restore` holds.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Why the runtime directory cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum UndoError {
+    /// Another process has it.
+    #[error("a daemon (pid {1}) is already running in {0}")]
+    Busy(PathBuf, String),
+    /// A file in it is out of reach.
+    #[error("cannot use {0}: {1}")]
+    Io(PathBuf, io::Error),
+    /// Its log is from a later release.
+    #[error("{0} has version {1}, and this release reads {VERSION}; run the newer `restore`")]
+    Version(PathBuf, u32),
+    /// Some changes remain. The log is kept, for another attempt.
+    #[error("could not undo everything in {0}: {1}")]
+    Incomplete(PathBuf, String),
+}
+
+/// The sole right to a runtime directory, for as long as this is held.
+#[derive(Debug)]
+pub struct Lock {
+    pub(crate) dir: PathBuf,
+    _file: File,
+}
+
+impl Lock {
+    /// Fails at once if a live daemon holds the directory, and waits for anyone else.
+    pub fn acquire(proc_root: &Path, dir: &Path) -> Result<Self, UndoError> {
+        let failed = |error| UndoError::Io(dir.into(), error);
+        // The directory itself is locked, which works even when it is full or read-only.
+        let file = File::open(dir).map_err(failed)?;
+        let began = Instant::now();
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Self { dir: dir.into(), _file: file }),
+                Err(TryLockError::Error(error)) => return Err(failed(error)),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            let holder = text(dir.join("pid")).and_then(|pid| pid.trim().parse().ok());
+            let alive = |pid: &i32| {
+                Procs::new(proc_root).file(*pid, "cmdline").is_some_and(|c| !c.is_empty())
+            };
+            match holder.filter(alive) {
+                Some(pid) => return Err(UndoError::Busy(dir.into(), pid.to_string())),
+                None if began.elapsed() > LOCK_PATIENCE => {
+                    return Err(UndoError::Busy(dir.into(), "unknown".into()));
+                }
+                None => std::thread::sleep(Duration::from_millis(5)),
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! What is measured: the machine, and what the groups did on it in one window.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::CpuSet;
+use crate::profile::Profile;
+use crate::units::{Cpus, GroupId, Joules};
+
+/// The CPUs that we may use, and what can be measured on them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    /// Online, and within our affinity and cpuset.
+    pub cpus: CpuSet,
+    /// Their number, or our CPU quota if that is less.
+    pub capacity: Cpus,
+    /// Whether readings can carry profiles.
+    pub profiles: bool,
+    /// Whether they can carry retired slots too.
+    #[serde(default)]
+    pub counters: bool,
+}
+
+/// What one running group did in a window.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Reading {
+    /// CPU time, over all its threads.
+    pub cpu: Duration,
+    /// Time spent runnable but without a CPU. `None` unless read at both ends of the window.
+    pub wait: Option<Duration>,
+    /// Where it spent its CPU time. `None` if it was not sampled.
+    pub profile: Option<Profile>,
+    /// The slots that it retired, at the places of `profile`. `None` without counters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retired: Option<Profile>,
+    /// The part of its pipeline slots that were retired. `None` without counters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retiring: Option<f64>,
+    /// The growth of its own count of work. `None` if it keeps none, or that was unreadable.
+    pub progress: Option<f64>,
+    /// Where its busy threads may run. `None` if not looked up in this window.
+    pub allowed: Option<CpuSet>,
+    /// Whether it has a GPU open. `None` if not looked up in this window.
+    pub gpu: Option<bool>,
+    /// Whether it is a virtual machine. `None` if not looked up in this window.
+    pub vm: Option<bool>,
+    /// Whether a virtual machine of its own is migrating. `None` if that cannot be seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub migrating: Option<bool>,
+    /// CPU time that was spent outside it, for it alone. `None` if that is not looked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offloaded: Option<Duration>,
+    /// Processes that it started. `None` if they are not counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forks: Option<u32>,
+}
+
+/// The measurements of one window.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Sample {
+    /// The [`Plan::window`](crate::Plan::window) that was in force.
+    pub window: u64,
+    /// How long the window lasted.
+    pub length: Duration,
+    /// The groups that ran.
+    pub groups: BTreeMap<GroupId, Reading>,
+    /// The paused groups that were checked, and whether each had stayed paused.
+    pub pauses: BTreeMap<GroupId, bool>,
+    /// Time that the machine's CPUs were busy or stolen. `None` if it was not read.
+    pub busy: Option<Duration>,
+    /// Energy used by the whole machine. `None` if it cannot be read.
+    pub energy: Option<Joules>,
+    /// CPU time that was spent for several groups: those listed, or if none is, any that offload.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shared_work: Vec<(Vec<GroupId>, Duration)>,
+    /// Bytes a second to and from memory. `None` if it was not read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<f64>,
+    /// What sanitising took for each hand-over in it. `None` if there was none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sanitising: Option<Duration>,
+    /// From the system's random source, for the next slot's draw. Without it, nothing is drawn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entropy: Option<u64>,
+}

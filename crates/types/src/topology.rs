@@ -1,0 +1,61 @@
+//! Which CPUs share a core, which cores share a cache, and how that cache can be split.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::CpuSet;
+
+/// One physical core.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Core {
+    /// Its online hardware threads.
+    pub cpus: CpuSet,
+    /// Names its last-level cache.
+    pub cache: u32,
+}
+
+impl Core {
+    /// A core of these CPUs, on this cache.
+    pub fn new(cpus: CpuSet, cache: u32) -> Self {
+        Self { cpus, cache }
+    }
+}
+
+/// How the last-level caches can be split.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Ways {
+    /// How many each has: 64 at most.
+    pub count: u32,
+    /// The fewest that a mask may have.
+    pub least: u32,
+    /// How many masks there may be, the default one apart.
+    pub masks: u32,
+}
+
+/// The machine's cores and caches.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Topology {
+    /// Lowest CPU first. While this is empty, each CPU is taken for a core, and all share a cache.
+    pub cores: Vec<Core>,
+    /// `None` without resctrl.
+    pub ways: Option<Ways>,
+}
+
+impl Topology {
+    /// The cores that lie wholly within `cpus`, and share no CPU with an earlier one.
+    pub fn whole_cores(&self, cpus: &CpuSet) -> Vec<Core> {
+        if self.cores.is_empty() {
+            return cpus.iter().map(|cpu| Core::new([cpu].into_iter().collect(), 0)).collect();
+        }
+        let mut left = cpus.clone();
+        let whole = |core: &&Core| {
+            let within = !core.cpus.is_empty() && core.cpus.is_within(&left);
+            left = left.without(&core.cpus);
+            within
+        };
+        self.cores.iter().filter(whole).cloned().collect()
+    }
+}
