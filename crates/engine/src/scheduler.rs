@@ -209,7 +209,7 @@ impl Engine {
                 known.reset_all();
                 self.planner.study.reshape(now, known, Vec::new());
             }
-            Event::Sample(_) | Event::Think | Event::Latency(..) => {}
+            Event::Sample(_) | Event::Think | Event::Unapplied | Event::Latency(..) => {}
         }
         fairness::weigh(&mut known.scene, &self.planner.study.rota);
     }

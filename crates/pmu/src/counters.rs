@@ -5,12 +5,10 @@ use std::io;
 use std::time::Duration;
 
 use perf_event_open::config::{Cpu, Inherit, OnExecve, Opts, Proc};
-use perf_event_open::count::group::CounterGroup;
 use serde::Serialize;
 
-use crate::group::{self, CONTEXT_SWITCHES, PAGE_FAULTS, TASK_CLOCK, Totals};
+use crate::group::{self, CONTEXT_SWITCHES, Events, PAGE_FAULTS, TASK_CLOCK, Totals};
 use crate::sampler::SamplerError;
-
 use crate::topdown::{Analysis, Core, Focus, Layout, Rates};
 
 /// One layout, open on each thread.
@@ -19,7 +17,7 @@ struct Open {
     core: Option<usize>,
     layout: Layout,
     /// Each with its last reading.
-    groups: Vec<(CounterGroup, Totals)>,
+    groups: Vec<(Events, Totals)>,
     /// As of the start of the present interval.
     marked: Totals,
 }
@@ -52,8 +50,7 @@ pub struct Counters {
 impl Open {
     /// Returns why a group could not be read, if one could not. It keeps its last reading.
     fn read(&mut self) -> io::Result<()> {
-        let read =
-            |(group, last): &mut (CounterGroup, Totals)| group::read(group).map(|now| *last = now);
+        let read = |(group, last): &mut (Events, Totals)| group::read(group).map(|now| *last = now);
         self.groups.iter_mut().map(read).fold(Ok(()), Result::and)
     }
 
@@ -103,7 +100,7 @@ impl Counters {
         layout: &Layout,
         threads: &[u32],
         from_exec: bool,
-    ) -> io::Result<Vec<(CounterGroup, Totals)>> {
+    ) -> io::Result<Vec<(Events, Totals)>> {
         let codes: Vec<_> = layout.iter().map(|(_, code)| *code).collect();
         let mut options = Opts { inherit: Some(Inherit::NewChild), ..Opts::default() };
         (options.on_execve, options.exclude.kernel) =

@@ -24,6 +24,21 @@ const fn software(event: u64) -> Code {
     Code { pmu: SOFTWARE, config: [event, 0, 0] }
 }
 
+/// An open group. It can be handed to another thread, since opening and closing one is slow.
+pub(crate) struct Events(CounterGroup);
+
+#[allow(unsafe_code)]
+// SAFETY: a `Counter` is `Send`. The group is not, only because it keeps its siblings in `Rc`s and
+// can hand out clones. `open` drops each clone at once and `Events` hands out none, so every `Rc`
+// is the only one of its kind, and moves with the group.
+unsafe impl Send for Events {}
+
+impl Events {
+    pub fn leader(&self) -> &Counter {
+        self.0.leader()
+    }
+}
+
 /// A group's counts so far.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Totals {
@@ -34,7 +49,7 @@ pub(crate) struct Totals {
 }
 
 /// `options` are the leader's. The others count whenever it does.
-pub(crate) fn open(codes: &[Code], target: Target, mut options: Opts) -> io::Result<CounterGroup> {
+pub(crate) fn open(codes: &[Code], target: Target, mut options: Opts) -> io::Result<Events> {
     let event = |&Code { pmu, config: [config, config1, config2] }: &Code| DynamicPmu {
         ty: pmu,
         config,
@@ -50,10 +65,10 @@ pub(crate) fn open(codes: &[Code], target: Target, mut options: Opts) -> io::Res
     follower.exclude.kernel = options.exclude.kernel;
     let mut group = CounterGroup::from(Counter::new(event(leader), target, options)?);
     members.iter().try_for_each(|member| group.add(event(member), &follower).map(drop))?;
-    Ok(group)
+    Ok(Events(group))
 }
 
-pub(crate) fn read(group: &CounterGroup) -> io::Result<Totals> {
+pub(crate) fn read(group: &Events) -> io::Result<Totals> {
     // An inherited group cannot be read while a child's copy of it is being made or taken down.
     let mut stat = group.leader().stat();
     for _ in 0..READ_ATTEMPTS {

@@ -1,6 +1,6 @@
 //! Reads the machine's instruments: samples and counters through `perf_event_open`, top-down
 //! analysis of the counts, and RAPL energy. It changes nothing.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod caches;
 mod counters;

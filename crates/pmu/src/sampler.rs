@@ -252,6 +252,11 @@ impl Sampler {
         wanted
     }
 
+    /// Whether [`Self::start`] would have no stream to open for these targets, which is its slow part.
+    pub fn is_ready(&self, targets: &[Target]) -> bool {
+        self.wanted(targets).iter().all(|(key, _)| self.streams.contains_key(key))
+    }
+
     /// Begins a window. A thread that has gone, or that we may not observe, is passed over; any
     /// other failure is returned once the rest have been started.
     pub fn start(&mut self, targets: &[Target]) -> Result<(), SamplerError> {

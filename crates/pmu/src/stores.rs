@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use std::io;
 
 use perf_event_open::config::{Cpu, Opts, Proc, SampleOn, SampleSkid, WakeUpOn};
-use perf_event_open::count::group::CounterGroup;
 use perf_event_open::sample::Sampler as Ring;
 use perf_event_open::sample::record::Record;
 use shim::{Rings, Shim, Source, What};
 
 use crate::description::Code;
-use crate::group::{self, PAGE_FAULTS};
+use crate::group::{self, Events, PAGE_FAULTS};
 
 /// `PERF_TYPE_RAW`.
 const STORES: Code = Code { pmu: 4, config: [shim::ALL_STORES, 0, 0] };
@@ -34,7 +33,7 @@ pub enum StoreEvent {
 enum Route {
     /// With the threads that are traced.
     Shim(Shim, Rings, Vec<u32>),
-    Perf(BTreeMap<u32, (Ring, CounterGroup)>),
+    Perf(BTreeMap<u32, (Ring, Events)>),
 }
 
 /// A sampler of data addresses.

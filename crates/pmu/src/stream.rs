@@ -5,14 +5,13 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use perf_event_open::config::{Cpu, Opts, Proc, SampleOn, Target, WakeUpOn};
-use perf_event_open::count::group::CounterGroup;
 use perf_event_open::sample::Sampler as Ring;
 use perf_event_open::sample::record::Record;
 use serde::{Deserialize, Serialize};
 use types::CpuSet;
 
 use crate::description::Code;
-use crate::group::{self, CPU_CLOCK, Totals};
+use crate::group::{self, CPU_CLOCK, Events, Totals};
 use crate::topdown::formula::Formula;
 use crate::topdown::{Core, Layout};
 
@@ -131,7 +130,7 @@ pub(crate) fn time_event(code: Code) -> Option<f64> {
 
 pub(crate) struct Stream {
     ring: Ring,
-    group: CounterGroup,
+    group: Events,
     /// The counts in the last sample, and what they had grown by.
     last: Vec<u64>,
     growth: Vec<u64>,

@@ -4,20 +4,19 @@ use std::io;
 use std::time::Duration;
 
 use perf_event_open::config::{Cpu, Opts, Proc, WakeUpOn};
-use perf_event_open::count::group::CounterGroup;
 use perf_event_open::sample::Sampler as Ring;
 use perf_event_open::sample::record::Record;
 use perf_event_open::sample::record::ctx::Switch;
 use types::CpuSet;
 
-use crate::group::{self, DUMMY};
+use crate::group::{self, DUMMY, Events};
 
 /// A ring has two to this power of pages.
 const RING_ORDER: u8 = 6;
 
 /// A reader of switch records.
 pub struct Switches {
-    rings: Vec<(u32, Ring, CounterGroup)>,
+    rings: Vec<(u32, Ring, Events)>,
     /// Records dropped so far, because a ring was full.
     pub lost: u64,
 }

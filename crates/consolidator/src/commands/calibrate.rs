@@ -9,10 +9,10 @@ use engine::{CacheCounts, Detection, Thresholds};
 use pmu::{CacheWatch, Description};
 use serde::Deserialize;
 
-use crate::cli::Format;
-use crate::counts::Recorded;
-use crate::input::{bad, read_text};
-use crate::{output, proc_root, sys_root};
+use crate::base::input::{bad, read_text};
+use crate::base::output::{self, Format};
+use crate::base::paths::{proc_root, sys_root};
+use crate::formats::counts::Recorded;
 
 const EACH: Duration = Duration::from_millis(700);
 /// Larger than any cache that one core can use.

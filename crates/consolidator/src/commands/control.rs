@@ -4,15 +4,15 @@ use std::path::PathBuf;
 
 use host::Restored;
 
+use super::args::{GroupArgs, RegisterArgs};
 use super::qemu;
-use crate::cli::{Format, GroupArgs, RegisterArgs};
-use crate::client::Client;
-use crate::config::{Config, SYSTEM_FILE};
-use crate::input::bad;
-use crate::output::{report, tame, warn};
-use crate::protocol::{Registration, Request};
-use crate::rule::Rule;
-use crate::runtime;
+use crate::base::input::bad;
+use crate::base::output::{Format, report, tame, warn};
+use crate::base::runtime;
+use crate::client::connection::Client;
+use crate::formats::config::{Config, SYSTEM_FILE};
+use crate::protocol::messages::{Registration, Request};
+use crate::protocol::rule::Rule;
 
 /// A checked registration, as yet without processes.
 pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {

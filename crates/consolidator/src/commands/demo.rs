@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::workload;
-use crate::cli::{DaemonOptions, Format, RunArgs};
-use crate::output::{report, say, table};
-use crate::protocol::Report;
-use crate::{ourselves, proc_root, render, row, run};
+use super::args::RunArgs;
+use super::{run, workload};
+use crate::base::output::{Format, report, row, say, table};
+use crate::base::paths::{ourselves, proc_root};
+use crate::client::render;
+use crate::formats::flags::DaemonOptions;
+use crate::protocol::messages::Report;
 
 const JOBS: usize = 2;
 const JOB_ALONE: Duration = Duration::from_secs(3);

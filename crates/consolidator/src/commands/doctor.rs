@@ -6,12 +6,12 @@ use std::path::Path;
 use pmu::{Core, Description, Energy, Sampler, Scope};
 use serde::Serialize;
 
-use crate::cli::Format;
-use crate::client::Client;
-use crate::config::Config;
-use crate::input::bad;
-use crate::output::{report, table, tame, warn};
-use crate::{proc_root, row, runtime, sys_root};
+use crate::base::input::bad;
+use crate::base::output::{Format, report, row, table, tame, warn};
+use crate::base::paths::{proc_root, sys_root};
+use crate::base::runtime;
+use crate::client::connection::Client;
+use crate::formats::config::Config;
 
 #[derive(Serialize)]
 struct Check {

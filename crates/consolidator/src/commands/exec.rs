@@ -9,15 +9,15 @@ use std::os::unix::process::ExitStatusExt;
 use nix::sys::signal::Signal;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
+use super::args::ExecArgs;
 use super::control;
-use crate::cli::ExecArgs;
-use crate::client::Client;
-use crate::input::bad;
-use crate::keeper::Keeper;
-use crate::output::warn;
-use crate::protocol::{Registration, Request};
-use crate::signals::{RELAYED, Signals, shell_code, succumb};
-use crate::witness::Witness;
+use crate::base::input::bad;
+use crate::base::output::warn;
+use crate::base::signals::{RELAYED, Signals, shell_code, succumb};
+use crate::client::connection::Client;
+use crate::helpers::keeper::Keeper;
+use crate::helpers::witness::Witness;
+use crate::protocol::messages::{Registration, Request};
 
 /// The controls are a thread's, so one of its own sets them, and a daemon that we start has none.
 fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {

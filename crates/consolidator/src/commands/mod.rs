@@ -1,13 +1,16 @@
-//! The commands, other than `run` and `daemon`.
+//! One file or folder for each command, or for a few that belong together.
 
+pub mod args;
 pub mod calibrate;
 pub mod control;
 pub mod demo;
 pub mod doctor;
 pub mod exec;
-pub mod manuals;
 pub mod offline;
-mod qemu;
+pub mod qemu;
 pub mod reports;
-pub mod slurm;
+pub mod run;
+pub mod stat;
+pub mod top;
 pub mod workload;
+pub mod writes;

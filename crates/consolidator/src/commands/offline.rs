@@ -7,10 +7,11 @@ use engine::report::Phase;
 use partitioner::Candidate;
 use serde::Serialize;
 
-use crate::cli::{Format, SimulateArgs};
-use crate::input::bad;
-use crate::output::{report, table};
-use crate::{render, row, trace};
+use super::args::SimulateArgs;
+use crate::base::input::bad;
+use crate::base::output::{Format, report, row, table};
+use crate::client::render;
+use crate::formats::trace;
 
 #[derive(Serialize)]
 struct Partitions {

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::input::{bad, read_text};
-use crate::proc_root;
+use crate::base::input::{bad, read_text};
+use crate::base::paths::proc_root;
 
 /// Anything else is a libvirt name.
 pub fn is_path(what: &str) -> bool {

@@ -5,11 +5,10 @@ use std::time::Duration;
 use engine::report::Matrix;
 use indicatif::ProgressBar;
 
-use crate::cli::Format;
-use crate::client::Client;
-use crate::output::report;
-use crate::protocol::Request;
-use crate::render;
+use crate::base::output::{Format, report};
+use crate::client::connection::Client;
+use crate::client::render;
+use crate::protocol::messages::Request;
 
 pub fn status(format: Format) -> anyhow::Result<()> {
     report(format, &Client::existing()?.ask(Request::Status)?, render::status)

@@ -1,67 +1,50 @@
-//! The daemon's life: start-up, the one loop that owns all state, and shutdown.
+//! The daemon's life, from start-up to shutdown.
 
-mod access;
-mod detection;
-mod exporter;
-mod exposure;
-mod instruments;
-mod metrics;
-mod monitor;
-mod progress;
-mod protect;
-mod registry;
-mod reload;
-mod report;
-mod requests;
-mod rules;
-mod service;
-mod slo;
-mod socket;
-mod state;
-mod store;
-mod trust;
+mod aside;
+mod doors;
+mod flows;
+mod parts;
+mod readers;
 
-use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Context;
-use engine::Event;
 use host::{Lock, UndoError};
 use nix::sys::signal::SigSet;
 use sd_notify::NotifyState;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local, yield_now};
-use tokio::time::sleep_until;
+use tokio::time::timeout;
 
-use crate::cli::DaemonOptions;
-use crate::client::Client;
-use crate::config::Config;
-use crate::input::bad;
-use crate::protocol::Reply;
-use crate::{output, proc_root, runtime};
-use service::Service;
-pub use slo::Source;
-use socket::{Listener, Message};
-use state::Daemon;
+use crate::base::input::bad;
+use crate::base::paths::proc_root;
+use crate::base::{output, runtime};
+use crate::client::connection::Client;
+use crate::formats::config::Config;
+use crate::formats::flags::DaemonOptions;
+use crate::protocol::messages::Reply;
+use doors::service::{self, Service};
+use doors::signals::Signals;
+use doors::socket::Listener;
+use flows::checks;
+use flows::desk::Desk;
+use flows::state::{Daemon, Shared};
+use flows::switching::{self, Inputs};
+use parts::store::Store;
 
-/// Search stops this long before a switch is due.
-const THINKING_MARGIN: Duration = Duration::from_millis(8);
-/// How long a daemon started on demand waits for its first work.
-const FIRST_WORK: Duration = Duration::from_secs(10);
-/// How often rules are applied and groups saved. That is done just after a switch, unless none
-/// comes in as long again.
-const CHORES_EVERY: Duration = Duration::from_secs(1);
 /// Clients' tasks that may run between two looks at the clock.
 const TASKS_AT_A_TIME: u32 = 4;
+
+/// How long an ending daemon waits for the desk to finish its job, and save.
+const LAST_JOB: Duration = Duration::from_secs(5);
 
 pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
     let config = if on_demand { detach()? } else { Config::from_options(options)? };
     service::start_logging();
     let (dir, mut service) = (runtime::dir(), Service::new(on_demand));
+    // The client that starts a daemon on demand waits to hear how that went.
     let announce = |outcome: anyhow::Result<()>| match on_demand {
         true => output::print(serde_json::to_string(&Reply::from(outcome))?),
         false => outcome,
@@ -75,39 +58,87 @@ pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
     };
     host::prepare_daemon();
     let mut executor = tokio::runtime::Builder::new_current_thread();
+    // One thread serves the desk and one the sampler. They are kept, as a later start could fail.
+    executor.max_blocking_threads(2).thread_keep_alive(Duration::MAX).thread_name("cons-aside");
     let executor = executor.enable_all().event_interval(TASKS_AT_A_TIME).build()?;
-    LocalSet::new().block_on(&executor, async {
-        let (inbox, messages) = mpsc::channel(64);
-        let public = !on_demand && rustix::process::geteuid().is_root();
-        let start = || {
-            let (signals, listener) = (Signals::catch()?, Listener::bind(&dir, public)?);
-            spawn_local(listener.serve(inbox.clone()));
-            Ok((signals, Daemon::new(config, &dir, &lock, inbox, on_demand)?))
-        };
-        let (signals, mut daemon) = match start() {
-            Ok(started) => started,
+    let served = LocalSet::new().block_on(&executor, async {
+        let (shared, mut desk, inputs) = match assemble(config, options, &dir, &lock, on_demand) {
+            Ok(parts) => parts,
             Err(error) => {
                 runtime::clean(&dir, &lock)?;
                 return announce(Err(error));
             }
         };
-        let served = match daemon.begin(service.managed) {
+        let served = match desk.begin(service.managed).await {
             Ok(()) => {
+                shared.edit(Daemon::end_pass);
                 tracing::info!("listening in {}", dir.display());
                 service.tell(NotifyState::Ready);
                 match announce(Ok(())) {
-                    Ok(()) => serve(&mut daemon, messages, signals, &mut service, options).await,
+                    Ok(()) => serve(&shared, desk, inputs, &mut service).await,
                     failed => failed,
                 }
             }
             failed => announce(failed),
         };
-        service.tell(NotifyState::Stopping);
-        let guardian = daemon.release_all();
+        shared.edit(release_all);
         runtime::clean(&dir, &lock)?;
-        guardian.into_iter().for_each(crate::guardian::Guardian::dismiss);
+        shared.edit(|daemon| daemon.enforcer.dismiss_guardian());
         served
-    })
+    });
+    executor.shutdown_background();
+    served
+}
+
+/// Opens the socket, and makes the parts.
+fn assemble(
+    config: Config,
+    options: &DaemonOptions,
+    dir: &Path,
+    lock: &Lock,
+    on_demand: bool,
+) -> anyhow::Result<(Rc<Shared>, Desk, Inputs)> {
+    let ((inbox, messages), (heard, latencies)) = (mpsc::channel(64), mpsc::channel(64));
+    let public = !on_demand && rustix::process::geteuid().is_root();
+    let (signals, listener) = (Signals::catch()?, Listener::bind(dir, public)?);
+    spawn_local(listener.serve(inbox.clone()));
+    checks::check_gate(config.gate)?;
+    let store = Store::open(dir, on_demand)?;
+    let shared = Rc::new(Shared::new(Daemon::new(config, dir, lock, heard, on_demand)?));
+    let desk = Desk::new(shared.clone(), store, options.clone(), inbox);
+    Ok((shared, desk, Inputs { signals, messages, latencies }))
+}
+
+/// Runs the loop and the desk side by side, until the daemon is to end.
+async fn serve(
+    shared: &Shared,
+    desk: Desk,
+    inputs: Inputs,
+    service: &mut Service,
+) -> anyhow::Result<()> {
+    let (jobs, queue) = mpsc::unbounded_channel();
+    let desk = spawn_local(desk.serve(queue));
+    let outcome = switching::run(shared, inputs, jobs, service).await;
+    service.tell(NotifyState::Stopping);
+    shared.edit(stand_down);
+    // The last reply is still to be written.
+    yield_now().await;
+    if let Ok(Ok(Err(error))) = timeout(LAST_JOB, desk).await {
+        tracing::warn!("{error:#}");
+    }
+    outcome
+}
+
+fn stand_down(Daemon { life, enforcer, host, .. }: &mut Daemon) {
+    life.ending = true;
+    enforcer.stand_down(host);
+}
+
+fn release_all(daemon: &mut Daemon) {
+    stand_down(daemon);
+    let Daemon { registry, host, .. } = daemon;
+    registry.groups.keys().for_each(|&id| host.release(id));
+    host.take_leftovers().into_iter().for_each(|leftovers| host.settle(leftovers));
 }
 
 /// Leaves the client's terminal and descriptors behind, and reads the config that it sends.
@@ -137,81 +168,4 @@ fn take_over(dir: &Path) -> anyhow::Result<Lock> {
         }
     }
     Ok(lock)
-}
-
-/// Caught before the daemon says that it is ready, so that none of them can simply kill it.
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-    hangup: Signal,
-    suspend: Signal,
-    child: Signal,
-}
-
-impl Signals {
-    fn catch() -> std::io::Result<Self> {
-        Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            hangup: signal(SignalKind::hangup())?,
-            suspend: signal(SignalKind::from_raw(libc::SIGTSTP))?,
-            child: signal(SignalKind::child())?,
-        })
-    }
-}
-
-async fn serve(
-    daemon: &mut Daemon,
-    mut messages: mpsc::Receiver<Message>,
-    mut signals: Signals,
-    service: &mut Service,
-    options: &DaemonOptions,
-) -> anyhow::Result<()> {
-    let exits = daemon.host.as_fd().try_clone_to_owned()?;
-    // SAFETY: the `AsyncFd` owns this descriptor, so it stays open and the same while registered.
-    let exits = unsafe { AsyncFd::register_with_interest(exits, Interest::READABLE) }?;
-    let (began, mut chores_at) = (Instant::now(), Instant::now() + CHORES_EVERY);
-    while !daemon.ending {
-        if daemon.is_unwanted() && (daemon.has_had_work || began.elapsed() > FIRST_WORK) {
-            // With nothing left to be off for, the next daemon starts afresh.
-            daemon.step(Event::Enable(true));
-            return daemon.save_rules().and(daemon.save_groups());
-        }
-        // Read from the clock and not from a timer, which a stream of requests could starve.
-        let switching = Instant::now() >= daemon.due();
-        if switching {
-            daemon.end_window();
-        }
-        if Instant::now() >= chores_at + if switching { Duration::ZERO } else { CHORES_EVERY } {
-            daemon.do_chores();
-            chores_at = Instant::now() + CHORES_EVERY;
-        }
-        if service.due().is_some_and(|due| Instant::now() >= due) {
-            service.feed();
-        }
-        let due = daemon.due();
-        let wake = service.due().unwrap_or(due).min(due).min(chores_at + CHORES_EVERY);
-        let may_think = daemon.engine.plan().thinking && Instant::now() + THINKING_MARGIN < due;
-        tokio::select! {
-            biased;
-            _ = signals.terminate.recv() => break,
-            _ = signals.interrupt.recv() => break,
-            _ = signals.hangup.recv(), if !daemon.on_demand => daemon.reload(options),
-            _ = signals.suspend.recv() => tracing::warn!("a suspended daemon would leave jobs paused; use `consolidator off`"),
-            _ = signals.child.recv() => daemon.enforce(),
-            ready = exits.readable() => {
-                ready?.clear_ready();
-                daemon.note_exits();
-            }
-            Some(message) = messages.recv() => daemon.receive(message),
-            () = sleep_until(wake.into()) => {}
-            () = yield_now(), if may_think => daemon.step(Event::Think),
-        }
-    }
-    // The last reply is still to be written.
-    yield_now().await;
-    if let Err(error) = daemon.save_groups() {
-        tracing::warn!("{error:#}");
-    }
-    Ok(())
 }

@@ -8,7 +8,7 @@ use rand_pcg::Pcg64;
 use serde::{Deserialize, Serialize};
 
 use super::file::{ALONE, Experiment, MOST_WORKLOADS, Method, Mix};
-use crate::input::bad;
+use crate::base::input::bad;
 
 const MOST_TRIALS: usize = 100_000;
 

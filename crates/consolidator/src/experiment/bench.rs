@@ -15,12 +15,12 @@ use super::machine::{Machine, Throttling};
 use super::qemu;
 use super::results::{Outcome, Store, VERSION};
 use super::subject::{Launch, Subject, disk_use};
-use super::watcher::Watcher;
-use crate::client::Client;
-use crate::config::Config;
-use crate::protocol::{Registration, Report, Request};
-use crate::signals::Signals;
-use crate::{proc_root, sys_root};
+use crate::base::paths::{proc_root, sys_root};
+use crate::base::signals::Signals;
+use crate::client::connection::Client;
+use crate::client::watcher::Watcher;
+use crate::formats::config::Config;
+use crate::protocol::messages::{Registration, Report, Request};
 
 /// How often caps are checked, and the daemon and the energy counters read.
 const LOOK_EVERY: Duration = Duration::from_millis(500);

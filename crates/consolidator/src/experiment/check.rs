@@ -13,8 +13,8 @@ use super::file::{Experiment, Vm};
 use super::machine::{Machine, on_or_off};
 use super::qemu;
 use super::results::Results;
-use crate::output::{table, tame_line};
-use crate::{proc_root, row};
+use crate::base::output::{row, table, tame_line};
+use crate::base::paths::proc_root;
 
 #[derive(Serialize)]
 pub struct Difference {

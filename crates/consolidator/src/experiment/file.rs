@@ -12,8 +12,8 @@ use regex_lite::Regex;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
-use crate::input::{BadKey, bad, read_toml};
-pub use crate::mitigation::Mitigation;
+use crate::base::input::{BadKey, bad, read_toml};
+use crate::base::mitigation::Mitigation;
 
 const VERSION: u32 = 1;
 pub const MOST_WORKLOADS: usize = 64;

@@ -8,7 +8,7 @@ use pmu::{Core, Description, Energy};
 use procfs::{CpuInfo, FromRead, FromReadSI, KernelStats};
 use serde::{Deserialize, Serialize};
 
-use crate::{proc_root, sys_root};
+use crate::base::paths::{proc_root, sys_root};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

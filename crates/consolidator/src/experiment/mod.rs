@@ -6,11 +6,9 @@ mod check;
 mod file;
 mod machine;
 mod qemu;
-mod report;
+pub mod report;
 mod results;
 mod subject;
-pub mod warden;
-mod watcher;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,18 +17,15 @@ use clap::{Args, Subcommand};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use nix::sys::signal::Signal;
 
-use crate::cli::Format;
-use crate::input::bad;
-use crate::output::{self, say, tame_line, warn};
-use crate::signals::succumb;
+use crate::base::input::bad;
+use crate::base::output::{self, Format, say, tame_line, warn};
+use crate::base::signals::succumb;
 use agenda::Trial;
 use bench::{Bench, Interrupted};
 use check::Forecast;
 use file::{ALONE, Experiment, Vm};
 use machine::Machine;
-pub use report::page_of_run;
 use results::{Outcome, Results, Store};
-pub use watcher::Watcher;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -145,7 +140,7 @@ fn forecast(choice: &Choice) -> anyhow::Result<()> {
 
 fn describe(trial: &Trial) -> String {
     let detail = match &trial.partition {
-        Some(slots) => format!(" {}", report::numbered(slots)),
+        Some(slots) => format!(" {}", report::analysis::numbered(slots)),
         None if trial.strategy == ALONE => format!(" {}", trial.workloads.concat()),
         None => String::new(),
     };

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use anyhow::Context;
 
 use super::file::{Accelerator, Bus, Vm};
-use crate::input::bad;
+use crate::base::input::bad;
 
 pub const QEMU: &str = "qemu-system-x86_64";
 /// Where a guest finds what `prepare` made.

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::agenda::Trial;
 use super::file::Experiment;
 use super::machine::{Machine, Throttling};
-use super::watcher::Seen;
-use crate::input::bad;
+use crate::base::input::bad;
+use crate::client::watcher::Seen;
 
 pub const VERSION: u32 = 1;
 const HEADER: &str = "experiment.json";

@@ -19,10 +19,12 @@ use procfs::WithCurrentSystemInfo;
 use regex_lite::Regex;
 use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, waitid};
 
-use super::file::{Mitigation, Throughput, Workload};
+use super::file::{Throughput, Workload};
+use super::qemu;
 use super::results::Job;
-use super::{qemu, warden};
-use crate::{ourselves, proc_root};
+use crate::base::mitigation::Mitigation;
+use crate::base::paths::{ourselves, proc_root};
+use crate::helpers::warden;
 
 const MARK: &str = "consolidator-mark";
 const LONGEST_LINE: usize = 64 * 1024;

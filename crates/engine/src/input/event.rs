@@ -34,6 +34,8 @@ pub enum Event {
     Hold(GroupId, bool),
     /// A group could not be paused, for this reason.
     Unpausable(GroupId, String),
+    /// The plan could not be applied, so for now every group is running.
+    Unapplied,
     /// The operator said `on` or `off`.
     Enable(bool),
     /// The operator asked for every pair of groups to be measured.

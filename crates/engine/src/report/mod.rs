@@ -12,3 +12,27 @@ pub use matrix::{Cell, Matrix, SURVEY_LIMIT};
 pub use protection::{Protected, SloStatus};
 pub use status::{Gain, GroupStatus, Phase, Status};
 pub use view::View;
+
+use crate::scheduler::Engine;
+
+impl Engine {
+    /// The reports for an ordinary user, or without one, for the operator.
+    pub fn view(&self, user: Option<u32>) -> View<'_> {
+        View { engine: self, user }
+    }
+
+    /// What runs when, in full.
+    pub fn status(&self) -> Status {
+        self.view(None).status()
+    }
+
+    /// Why the schedule is what it is, in full.
+    pub fn explain(&self) -> Explanation {
+        self.view(None).explain()
+    }
+
+    /// The slowdown of each group beside each other one, in full.
+    pub fn matrix(&self) -> Matrix {
+        self.view(None).matrix()
+    }
+}

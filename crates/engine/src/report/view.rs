@@ -2,9 +2,6 @@
 
 use types::GroupId;
 
-use super::explain::Explanation;
-use super::matrix::Matrix;
-use super::status::Status;
 use crate::decide::partition::Partition;
 use crate::groups::group::Group;
 use crate::scheduler::Engine;
@@ -15,28 +12,6 @@ pub struct View<'a> {
     pub(super) engine: &'a Engine,
     /// An ordinary user, who sees only their own groups, and nothing that depends on energy.
     pub(super) user: Option<u32>,
-}
-
-impl Engine {
-    /// The reports for an ordinary user, or without one, for the operator.
-    pub fn view(&self, user: Option<u32>) -> View<'_> {
-        View { engine: self, user }
-    }
-
-    /// What runs when, in full.
-    pub fn status(&self) -> Status {
-        self.view(None).status()
-    }
-
-    /// Why the schedule is what it is, in full.
-    pub fn explain(&self) -> Explanation {
-        self.view(None).explain()
-    }
-
-    /// The slowdown of each group beside each other one, in full.
-    pub fn matrix(&self) -> Matrix {
-        self.view(None).matrix()
-    }
 }
 
 impl View<'_> {

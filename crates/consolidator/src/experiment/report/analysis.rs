@@ -5,10 +5,16 @@
 use engine::report::Trial as Scored;
 use serde::Serialize;
 
-use super::numbered;
 use super::stats::{Interval, rank_correlation};
+use crate::client::render;
 use crate::experiment::file::{ALONE, Experiment, Mix, Throughput};
 use crate::experiment::results::{Job, Outcome, Results};
+
+/// A partition, with workloads numbered from 1.
+pub fn numbered(slots: &[Vec<usize>]) -> String {
+    let numbers = |slot: &Vec<usize>| slot.iter().map(|at| (at + 1).to_string()).collect();
+    render::schedule(&slots.iter().map(numbers).collect::<Vec<_>>())
+}
 
 /// The terms of the daemon's score.
 #[derive(Clone, Debug, Default, Serialize)]

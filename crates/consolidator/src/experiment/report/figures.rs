@@ -3,8 +3,8 @@
 use super::analysis::{MixFigures, Terms};
 use super::plots::{self, BAD, Bar, GOOD, LINUX};
 use super::stats::Interval;
-use crate::experiment::watcher::Seen;
-use crate::protocol::TIMELINE_SPAN;
+use crate::client::watcher::Seen;
+use crate::protocol::messages::TIMELINE_SPAN;
 
 /// The thesis shows this many of the best partitions, and of the worst.
 const EXTREMES: usize = 4;
@@ -37,7 +37,7 @@ impl Names {
 
     pub fn partition(&self, slots: &[Vec<String>]) -> String {
         let numbers = |slot: &Vec<String>| slot.iter().map(|group| self.number(group)).collect();
-        crate::render::schedule(&slots.iter().map(numbers).collect::<Vec<_>>())
+        crate::client::render::schedule(&slots.iter().map(numbers).collect::<Vec<_>>())
     }
 }
 

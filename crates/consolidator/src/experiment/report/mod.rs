@@ -1,6 +1,6 @@
 //! Reports: of an experiment, as a page, plots, CSV, JSON and text; and of an ordinary run, as a page.
 
-mod analysis;
+pub(super) mod analysis;
 mod figures;
 mod page;
 mod plots;
@@ -9,6 +9,7 @@ mod stats;
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use maud::html;
@@ -17,14 +18,11 @@ use serde::Serialize;
 use super::file::Method;
 use super::machine::Machine;
 use super::results::{Results, VERSION};
-use super::watcher::Seen;
-use crate::cli::Format;
-use crate::output::{self, say, table, tame, tame_line};
-use crate::run::Summary;
-use crate::{render, row};
-use analysis::{MixFigures, Row};
+use crate::base::output::{self, Format, row, say, table, tame, tame_line};
+use crate::client::render;
+use crate::client::watcher::Seen;
+use analysis::MixFigures;
 use figures::Names;
-use stats::Interval;
 
 /// `results.json`.
 #[derive(Serialize)]
@@ -37,44 +35,10 @@ struct Digest<'a> {
     mixes: &'a [MixFigures],
 }
 
-/// A partition, with workloads numbered from 1.
-pub fn numbered(slots: &[Vec<usize>]) -> String {
-    let numbers = |slot: &Vec<usize>| slot.iter().map(|at| (at + 1).to_string()).collect();
-    render::schedule(&slots.iter().map(numbers).collect::<Vec<_>>())
-}
-
-fn row_label(row: &Row) -> String {
-    row.partition.clone().unwrap_or(row.strategy.clone())
-}
-
-/// With only the columns that some row has a figure for.
-fn strategy_table(rows: &[&Row], baseline: &str) -> Vec<Vec<String>> {
-    type Column = fn(&Row) -> Option<Interval>;
-    let columns: [(&str, Column); 8] = [
-        ("seconds", |row| row.seconds),
-        (&format!("speed against {baseline}"), |row| row.speedup),
-        ("true throughput", |row| row.true_throughput),
-        ("score", |row| row.terms.score),
-        ("joules", |row| row.joules),
-        (&format!("energy against {baseline}"), |row| row.energy_ratio),
-        ("performance isolation", |row| row.performance_isolation),
-        ("fault isolation", |row| row.fault_isolation),
-    ];
-    let mut lines = vec![row!["", "rounds"]];
-    lines.extend(rows.iter().map(|row| row![row_label(row), row.rounds]));
-    for (heading, of) in
-        columns.into_iter().filter(|(_, of)| rows.iter().any(|row| of(row).is_some()))
-    {
-        let cells = rows.iter().map(|row| of(row).map_or("-".into(), |value| value.to_string()));
-        let cells = [heading.to_owned()].into_iter().chain(cells);
-        lines.iter_mut().zip(cells).for_each(|(line, cell)| line.push(cell));
-    }
-    lines
-}
-
 fn text(digest: &Digest) -> String {
     let part = |mix: &MixFigures| {
-        let lines = table(strategy_table(&mix.rows.iter().collect::<Vec<_>>(), &mix.baseline));
+        let lines =
+            table(page::strategy_table(&mix.rows.iter().collect::<Vec<_>>(), &mix.baseline));
         let correlation = mix
             .rank_correlation
             .map(|rho| format!("\nrank correlation of score with true throughput: {rho:.2}"));
@@ -141,21 +105,28 @@ pub fn write(results: &Results, dir: &Path, format: Format) -> anyhow::Result<()
     Ok(())
 }
 
+/// One job of a `run`.
+pub struct Ended {
+    pub name: String,
+    pub command: String,
+    /// The exit code and the time. `None` if it never started.
+    pub end: Option<(u8, Duration)>,
+}
+
 /// The page for `run --report`.
-pub fn page_of_run(summary: &Summary) -> anyhow::Result<String> {
+pub fn page_of_run(ended: &[Ended], wall: Duration, seen: Option<&Seen>) -> anyhow::Result<String> {
     let short = |command: &str| console::truncate_str(&tame_line(command), 60, "...").into_owned();
-    let names =
-        Names(summary.outcomes.iter().map(|job| (job.name.clone(), short(&job.command))).collect());
+    let names = Names(ended.iter().map(|job| (job.name.clone(), short(&job.command))).collect());
     let mut jobs = vec![row!["", "group", "exit", "seconds", "command"]];
-    jobs.extend(summary.outcomes.iter().map(|job| {
+    jobs.extend(ended.iter().map(|job| {
         let code = job.end.map_or("-".into(), |(code, _)| code.to_string());
         let seconds = render::figure(job.end.map(|(_, wall)| wall.as_secs_f64()));
         row![names.number(&job.name), job.name, code, seconds, tame(&job.command)]
     }));
     let body = html! {
-        p { "Finished in " (format!("{:.1}", summary.wall.as_secs_f64())) " s." }
+        p { "Finished in " (format!("{:.1}", wall.as_secs_f64())) " s." }
         (page::table(&jobs))
-        @if let Some(seen) = summary.watcher.as_ref().and_then(|watcher| watcher.seen.as_ref()) {
+        @if let Some(seen) = seen {
             (page::plots(&figures::tried(seen, &names)?))
             (page::decision(seen, &names))
             (page::plots(&[figures::timeline(seen, &names)?]))

@@ -7,12 +7,13 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::analysis::{MixFigures, Row};
 use super::figures::{Figure, Names};
-use super::{row_label, strategy_table};
+use super::stats::Interval;
+use crate::base::output::row;
+use crate::client::render;
+use crate::client::watcher::Seen;
 use crate::experiment::check::differences;
 use crate::experiment::machine::Machine;
 use crate::experiment::results::{Outcome, Results};
-use crate::experiment::watcher::Seen;
-use crate::{render, row};
 
 const STYLE: &str = "
 body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 1160px; margin: 2em auto; padding: 0 1em }
@@ -228,4 +229,33 @@ pub fn conditions(results: &Results) -> Markup {
             ul { @for text in &paper.differences { li { (text) } } }
         }
     }
+}
+
+fn row_label(row: &Row) -> String {
+    row.partition.clone().unwrap_or(row.strategy.clone())
+}
+
+/// With only the columns that some row has a figure for.
+pub fn strategy_table(rows: &[&Row], baseline: &str) -> Vec<Vec<String>> {
+    type Column = fn(&Row) -> Option<Interval>;
+    let columns: [(&str, Column); 8] = [
+        ("seconds", |row| row.seconds),
+        (&format!("speed against {baseline}"), |row| row.speedup),
+        ("true throughput", |row| row.true_throughput),
+        ("score", |row| row.terms.score),
+        ("joules", |row| row.joules),
+        (&format!("energy against {baseline}"), |row| row.energy_ratio),
+        ("performance isolation", |row| row.performance_isolation),
+        ("fault isolation", |row| row.fault_isolation),
+    ];
+    let mut lines = vec![row!["", "rounds"]];
+    lines.extend(rows.iter().map(|row| row![row_label(row), row.rounds]));
+    for (heading, of) in
+        columns.into_iter().filter(|(_, of)| rows.iter().any(|row| of(row).is_some()))
+    {
+        let cells = rows.iter().map(|row| of(row).map_or("-".into(), |value| value.to_string()));
+        let cells = [heading.to_owned()].into_iter().chain(cells);
+        lines.iter_mut().zip(cells).for_each(|(line, cell)| line.push(cell));
+    }
+    lines
 }

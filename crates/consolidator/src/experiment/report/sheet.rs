@@ -21,7 +21,7 @@ pub fn csv(results: &Results) -> anyhow::Result<Vec<u8>> {
         for (at, workload) in trial.workloads.iter().enumerate() {
             let job = outcome.jobs.get(at).filter(|_| ended).unwrap_or(&unstarted);
             let stalls = outcome.jobs.get(at).map_or(0, |job| job.stalls.len());
-            let partition = trial.partition.as_deref().map(super::numbered);
+            let partition = trial.partition.as_deref().map(super::analysis::numbered);
             sheet.serialize((
                 (
                     text(&trial.mix),

@@ -1,0 +1,8 @@
+//! What every command needs: input, output, signals and paths.
+
+pub mod input;
+pub mod mitigation;
+pub mod output;
+pub mod paths;
+pub mod runtime;
+pub mod signals;

@@ -1,0 +1,19 @@
+//! Where this program finds the kernel's files, and itself.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+
+pub fn proc_root() -> &'static Path {
+    Path::new("/proc")
+}
+
+pub fn sys_root() -> &'static Path {
+    Path::new("/sys")
+}
+
+/// Starts this very program again, even if its file has since been replaced.
+pub fn ourselves(subcommand: &str) -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("consolidator").arg(subcommand);
+    command
+}

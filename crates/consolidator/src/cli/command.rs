@@ -1,0 +1,139 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use crate::base::output::Format;
+use crate::commands::args::{ExecArgs, RegisterArgs, RunArgs, SimulateArgs, StatArgs};
+use crate::formats::flags::DaemonOptions;
+use crate::helpers::keeper::KeeperArgs;
+
+/// Makes parallel jobs that share a machine finish sooner, by measuring which should take turns.
+#[derive(Parser)]
+#[command(version, disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run shell commands side by side, one group each
+    Run(RunArgs),
+    /// Run one command in a group, with this terminal
+    Exec(ExecArgs),
+    /// Put processes, a program, a unit, a container, a VM or a cgroup in a group
+    Register(RegisterArgs),
+    /// Let a group go, running
+    Unregister {
+        /// The group's name, or the name that it was registered under
+        name: String,
+    },
+    /// Show what runs when
+    Status(Format),
+    /// Watch the groups take turns
+    Top,
+    /// Show each tried partition's score beside plain Linux's
+    Explain(Format),
+    /// Show how much each group slows beside each other one
+    Matrix {
+        /// First run every pair, so that no cell is a prediction
+        #[arg(long)]
+        measure: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show the top-down tree, IPC and energy of a command, a process or a group
+    Stat(StatArgs),
+    /// Show where a process writes, and its write working set
+    Writes(crate::commands::writes::WritesArgs),
+    /// Release everything, and keep the groups
+    Off,
+    /// Start scheduling again
+    On,
+    /// Compare built-in jobs under plain Linux and consolidated
+    Demo(Format),
+    /// Run an experiment on commands or VMs, and plot it
+    #[command(subcommand)]
+    Experiment(crate::experiment::Command),
+    /// List what this machine can measure and control
+    Doctor {
+        /// Run small kernels, and check that counters and energy respond as they must
+        #[arg(long)]
+        self_test: bool,
+        /// Save the description of the CPU, its PMUs and its energy zones, for a bug report
+        #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "consolidator-bundle.json", conflicts_with = "self_test")]
+        bundle: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Find the side-channel detector's thresholds for this machine
+    Calibrate {
+        /// Take the patterns' counts from this file, instead of measuring them
+        #[arg(long, value_name = "FILE")]
+        from: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Undo what a dead daemon left
+    Restore(Format),
+    /// Check a config file, and change nothing
+    CheckConfig {
+        /// The file [default: the service's, /etc/consolidator/consolidator.toml]
+        file: Option<PathBuf>,
+        #[arg(long, hide = true, conflicts_with = "file")]
+        config: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run the service in the foreground; SIGHUP reloads its config
+    Daemon {
+        #[command(flatten)]
+        options: DaemonOptions,
+        /// Take the config from standard input, and end with the last group
+        #[arg(long, hide = true)]
+        on_demand: bool,
+    },
+    /// Make groups of a Kubernetes node's annotated pods
+    #[cfg(feature = "kubernetes")]
+    Kubernetes(crate::integrations::kubernetes::args::AgentArgs),
+    /// List the partitions that exhaustive search would try
+    Plan {
+        /// Each group's CPU usage alone, as a fraction of the machine
+        #[arg(long, required = true, value_delimiter = ',', allow_negative_numbers = true)]
+        usage: Vec<f64>,
+        /// Slots hold from alpha to twice alpha of the machine
+        #[arg(long, default_value_t = engine::Settings::default().alpha)]
+        alpha: f64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Make a recorded trace's decisions again
+    Replay {
+        /// A trace written by --record
+        file: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Run the scheduler on a simulated machine
+    Simulate(SimulateArgs),
+    #[command(hide = true)]
+    Guardian { daemon: i32, dir: PathBuf },
+    #[command(hide = true)]
+    Keeper(KeeperArgs),
+    #[command(hide = true)]
+    Manuals { dir: PathBuf },
+    #[command(hide = true)]
+    Warden {
+        #[arg(required = true, last = true)]
+        command: Vec<OsString>,
+    },
+    #[command(hide = true)]
+    SlurmTask,
+    #[command(hide = true)]
+    Witness,
+    #[command(hide = true)]
+    Workload { threads: u16, steps: u64 },
+}

@@ -1,0 +1,52 @@
+//! Hands each command to its code.
+
+use super::command::Command;
+use super::manuals;
+use crate::commands::{
+    calibrate, control, demo, doctor, exec, offline, reports, run, stat, top, workload, writes,
+};
+use crate::helpers::{guardian, keeper, warden, witness};
+use crate::integrations::slurm;
+use crate::{daemon, experiment};
+
+/// Returns the exit status.
+pub fn dispatch(command: Command) -> anyhow::Result<u8> {
+    match command {
+        Command::Run(args) => return run::main(&args),
+        Command::Exec(args) => return exec::main(&args),
+        Command::Stat(args) => return stat::main(&args),
+        Command::Experiment(command) => return experiment::main(command),
+        Command::Warden { command } => return warden::main(&command),
+        Command::Demo(format) => demo::main(format)?,
+        Command::Register(args) => control::register(&args)?,
+        Command::Unregister { name } => control::unregister(name)?,
+        Command::Status(format) => reports::status(format)?,
+        Command::Top => top::main()?,
+        Command::Explain(format) => reports::explain(format)?,
+        Command::Matrix { measure, format } => reports::matrix(measure, format)?,
+        Command::Writes(args) => writes::main(&args)?,
+        Command::Calibrate { from, format } => calibrate::main(from.as_deref(), format)?,
+        Command::Off => control::enable(false)?,
+        Command::On => control::enable(true)?,
+        Command::Restore(format) => control::restore(format)?,
+        Command::Doctor { bundle: Some(file), .. } => doctor::bundle(&file)?,
+        Command::Doctor { self_test: true, format, .. } => doctor::self_test(format)?,
+        Command::Doctor { format, .. } => doctor::main(format)?,
+        Command::CheckConfig { file, config, format } => {
+            control::check_config(file.or(config), format)?
+        }
+        Command::Daemon { options, on_demand } => daemon::main(&options, on_demand)?,
+        Command::Plan { usage, alpha, format } => offline::plan(&usage, alpha, format)?,
+        Command::Replay { file, format } => offline::replay(&file, format)?,
+        Command::Simulate(args) => offline::simulate(&args)?,
+        Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
+        Command::Keeper(args) => keeper::main(&args)?,
+        Command::Manuals { dir } => manuals::main(&dir)?,
+        #[cfg(feature = "kubernetes")]
+        Command::Kubernetes(args) => crate::integrations::kubernetes::main(&args)?,
+        Command::SlurmTask => slurm::main()?,
+        Command::Witness => witness::main()?,
+        Command::Workload { threads, steps } => workload::main(threads, steps)?,
+    }
+    Ok(0)
+}

@@ -1,0 +1,129 @@
+//! Draws one frame of `top`.
+
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Paragraph, Row, Table, TableState, Wrap};
+
+use crate::base::output::tame_line;
+use crate::client::render::{self, figure};
+use crate::protocol::messages::{GroupReport, Report, Timeline};
+
+/// The time that one column of the timeline stands for.
+const COLUMN_MS: u64 = 100;
+const SLOT_COLOURS: [Color; 6] =
+    [Color::Green, Color::Cyan, Color::Yellow, Color::Magenta, Color::Blue, Color::Red];
+const MOST_NAME_COLUMNS: usize = 28;
+
+pub fn draw(frame: &mut Frame, seen: &anyhow::Result<(Report, Timeline)>, state: &mut TableState) {
+    let heights =
+        [Constraint::Length(5), Constraint::Fill(1), Constraint::Length(2), Constraint::Length(1)];
+    let [head, body, detail, keys] = Layout::vertical(heights).areas(frame.area());
+    frame.render_widget("q quit   ↑↓ select   █ running   · paused".dim(), keys);
+    let wrapped = |text: String| Paragraph::new(tame_line(&text)).wrap(Wrap { trim: true });
+    match seen {
+        Ok((report, timeline)) => {
+            frame.render_widget(summary(report), head);
+            groups(frame, body, report, timeline, state);
+            let selected = state.selected().and_then(|at| report.status.groups.get(at));
+            let exempt = selected.and_then(|GroupReport { status, .. }| {
+                Some(format!("{} is not paused: {}", status.name, status.exempt.as_ref()?))
+            });
+            let remarks: Vec<String> =
+                exempt.into_iter().chain(report.status.notes.clone()).collect();
+            frame.render_widget(wrapped(remarks.join(". ")), detail);
+        }
+        Err(error) => frame.render_widget(wrapped(format!("{error:#}")).red(), head),
+    }
+}
+
+fn summary(report: &Report) -> Paragraph<'static> {
+    let status = &report.status;
+    let gain = match (render::gain(report), &status.gain) {
+        (Some(text), Some(gain)) if gain.ratio.is_some() => {
+            format!("{text}, {:.0} s ago", gain.age_s)
+        }
+        (text, _) => text.unwrap_or_else(|| "-".into()),
+    };
+    let power = match (report.watts, &report.energy_source) {
+        (Some(watts), Some(source)) => format!("{:.1} W (RAPL, from {source})", watts.0),
+        (None, Some(_)) => "for operators only".into(),
+        _ => "cannot be read here".into(),
+    };
+    let outside = figure(status.unregistered_cpus.map(|cpus| cpus.0));
+    let line = |label: &str, text: String| {
+        Line::from(vec![format!("{label:11}").bold(), tame_line(&text).into()])
+    };
+    Paragraph::new(vec![
+        line(&status.phase.to_string(), status.reason.clone()),
+        line("schedule", render::schedule(&status.schedule)),
+        line("gain", gain),
+        line(
+            "power",
+            format!("{power}; unregistered load {outside} of {} CPUs", status.machine_cpus.0),
+        ),
+    ])
+}
+
+/// Each column shows how much of its time the group was free to run. The newest is on the right.
+fn strip(pauses: &[(u64, u64)], columns: u64) -> String {
+    let shade = |column: u64| {
+        let (newer, older) = (column * COLUMN_MS, (column + 1) * COLUMN_MS);
+        let overlap = |&(from, to): &(u64, u64)| from.min(older).saturating_sub(to.max(newer));
+        match pauses.iter().map(overlap).sum::<u64>() * 100 / COLUMN_MS {
+            ..25 => '█',
+            25..75 => '▒',
+            75..95 => '░',
+            _ => '·',
+        }
+    };
+    (0..columns).rev().map(shade).collect()
+}
+
+fn groups(
+    frame: &mut Frame,
+    area: Rect,
+    report: &Report,
+    timeline: &Timeline,
+    state: &mut TableState,
+) {
+    let (groups, slots) = (&report.status.groups, &report.status.schedule);
+    let longest = groups.iter().map(|group| Span::raw(&group.status.name).width()).max();
+    let widths = [longest.unwrap_or(0).clamp(5, MOST_NAME_COLUMNS) as u16, 12, 4, 5, 5, 7];
+    let room = area.width.saturating_sub(widths.iter().map(|width| width + 1).sum());
+    let columns = u64::from(room)
+        .min(crate::protocol::messages::TIMELINE_SPAN.as_millis() as u64 / COLUMN_MS);
+    let row = |GroupReport { status, process, .. }: &GroupReport| {
+        let mut within = (0..slots.len()).filter(|&at| slots[at].contains(&status.name));
+        let slot = within.next().filter(|_| slots.len() > 1 && within.next().is_none());
+        let pauses = timeline.pauses_ms_ago.get(&status.name).map_or(&[][..], Vec::as_slice);
+        let colour = slot.map_or(Color::Reset, |at| SLOT_COLOURS[at % SLOT_COLOURS.len()]);
+        Row::new([
+            Span::raw(status.name.clone()),
+            tame_line(process.as_deref().unwrap_or_default()).into(),
+            slot.map_or("all".into(), |at| (at + 1).to_string()).into(),
+            figure(status.solo_cpus.or(status.demand_cpus).map(|cpus| cpus.0)).into(),
+            figure(status.speed.map(|speed| speed.0)).into(),
+            format!("{:.0} s", status.paused_s).into(),
+            strip(pauses, columns).fg(colour),
+        ])
+    };
+    let span = format!("the last {:.1} s", (columns * COLUMN_MS) as f64 / 1e3);
+    let heading = Row::new(["group", "process", "slot", "CPUs", "speed", "paused", &span]);
+    let widths = widths.into_iter().map(Constraint::Length).chain([Constraint::Fill(1)]);
+    let table = Table::new(groups.iter().map(row), widths)
+        .header(heading.reversed())
+        .row_highlight_style(Style::new().bold());
+    frame.render_stateful_widget(table, area, state);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_strip_has_the_newest_on_the_right() {
+        assert_eq!(strip(&[(550, 300), (100, 0)], 7), "█▒··██·");
+    }
+}

@@ -1,0 +1,91 @@
+//! Refuses what a user may not ask for, or this machine cannot give.
+
+use engine::{GroupId, GroupSpec, Secure};
+use host::Gate;
+
+use super::machine;
+use super::state::{Daemon, Shared};
+use crate::base::input::bad;
+use crate::base::paths::proc_root;
+use crate::daemon::parts::registry::Registered;
+use crate::protocol::options::Options;
+
+pub fn check_gate(gate: Gate) -> anyhow::Result<()> {
+    match gate {
+        Gate::Freezer => host::controls(proc_root()).0.map_err(|error| {
+            bad(format!("cannot use the freezer: {error}; run as root, or use --gate signal"))
+        }),
+        Gate::Shim => shim::Shim::open().map(drop).map_err(|error| {
+            bad(format!(
+                "cannot use the shim: {error}; load it and run as root, or use --gate auto"
+            ))
+        }),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses an ordinary user the options that are an operator's.
+pub fn permit(options: &Options, user: Option<u32>) -> anyhow::Result<()> {
+    match user.is_some() && options.are_an_operators() {
+        true => Err(bad(
+            "those options bear on other users' groups, so they are for root and admin_group",
+        )),
+        false => Ok(()),
+    }
+}
+
+/// Refuses a guarantee that cannot be given here.
+pub fn check_means(spec: &GroupSpec) -> anyhow::Result<()> {
+    match (spec.secure == Secure::Full).then(shim::Shim::open) {
+        Some(Err(error)) => Err(bad(format!(
+            "--secure full needs the shim, to sanitise cores and caches, and {error}; load it, or use --secure time"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// A daemon that is off would accept a secure group, and keep nobody from it.
+pub fn check_on(daemon: &Daemon, secure: Option<Secure>) -> anyhow::Result<()> {
+    if secure.is_some_and(|level| level != Secure::Off) && daemon.decider.is_off() {
+        return Err(bad("the daemon is off, and keeps nobody apart; say `consolidator on` first"));
+    }
+    Ok(())
+}
+
+/// Refuses a name that is someone else's.
+pub fn check_name(daemon: &Daemon, name: &str, user: Option<u32>) -> anyhow::Result<()> {
+    if daemon.registry.find(name).is_some_and(|(_, group)| group.by != user)
+        || daemon.rulebook.is_anothers(name, user)
+        || daemon.sessions.is_reserved(name, user)
+    {
+        return Err(bad(format!("the name {name:?} is in use by someone else; choose another")));
+    }
+    Ok(())
+}
+
+/// Refuses what the policies could not give this group.
+pub async fn admit(shared: &Shared, id: GroupId, spec: &GroupSpec) -> anyhow::Result<()> {
+    check_means(spec)?;
+    if spec.cpus.is_some() || spec.secure == Secure::Full {
+        machine::follow(shared, true).await;
+    }
+    shared.read().decider.engine().admit(id, spec).map_err(bad)
+}
+
+/// Puts a group's share in force. Fails if it cannot have something that it asks for itself, and
+/// did not `before`.
+pub fn check_share(daemon: &mut Daemon, id: GroupId, before: &GroupSpec) -> anyhow::Result<()> {
+    let Some(Registered { spec, .. }) = daemon.registry.groups.get(&id) else { return Ok(()) };
+    let full = spec.secure == Secure::Full && before.secure != Secure::Full;
+    let needs = [
+        full || spec.cpus.is_some() && spec.cpus != before.cpus,
+        spec.cpu_cap.is_some() && spec.cpu_cap != before.cpu_cap,
+        full,
+    ];
+    if needs.contains(&true) {
+        daemon.end_pass();
+    }
+    let faults = daemon.host.limit_faults(id).into_iter().zip(needs);
+    let fault = faults.filter(|(_, needed)| *needed).find_map(|(fault, _)| fault);
+    fault.map(bad).map_or(Ok(()), Err)
+}

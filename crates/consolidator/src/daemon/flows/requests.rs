@@ -1,0 +1,113 @@
+//! Answers clients, each within what it may do. What may take long is passed to the desk.
+
+use std::collections::BTreeSet;
+
+use engine::report::SURVEY_LIMIT;
+use engine::{Event, GroupId};
+use serde_json::{Value, to_value};
+
+use super::desk::{Errand, Job};
+use super::report;
+use super::state::Daemon;
+use crate::base::input::bad;
+use crate::daemon::doors::socket::{Connection, Message};
+use crate::protocol::messages::{Reply, Request};
+
+enum Handling {
+    Done(Value),
+    Later(Errand),
+}
+
+/// Returns the job that the desk is to do for it, if any.
+pub fn receive(daemon: &mut Daemon, message: Message) -> Option<Job> {
+    match message {
+        Message::Request(connection, peer, request, answer) => {
+            // A passing `status` must not end the daemon before its starter has connected.
+            daemon.life.has_had_work |= matches!(
+                *request,
+                Request::Register(_) | Request::Rule(_) | Request::Reserve { count: 1.. }
+            );
+            let user = peer.user(daemon.setup.admin_gid);
+            daemon.sessions.open(connection, user);
+            let handling = handle(daemon, connection, user, *request);
+            // The reply promises that the change has been made.
+            daemon.end_pass();
+            let _ = match handling {
+                Ok(Handling::Later(errand)) => return Some(Job::Errand(errand, user, answer)),
+                Ok(Handling::Done(value)) => answer.send(Reply::Ok(value)),
+                Err(error) => answer.send(Err(error).into()),
+            };
+        }
+        Message::Closed(connection) => {
+            daemon.sessions.close(connection).into_iter().for_each(|id| tell_hold(daemon, id));
+        }
+        Message::Scrape(answer) => drop(answer.send(report::status(daemon, None))),
+    }
+    None
+}
+
+fn handle(
+    daemon: &mut Daemon,
+    connection: Connection,
+    user: Option<u32>,
+    request: Request,
+) -> anyhow::Result<Handling> {
+    use Handling::{Done, Later};
+    Ok(match request {
+        Request::Status => Done(to_value(report::status(daemon, user))?),
+        Request::Explain => Done(to_value(daemon.decider.engine().view(user).explain())?),
+        Request::Matrix => Done(to_value(daemon.decider.engine().view(user).matrix())?),
+        Request::Timeline => Done(to_value(report::timeline(daemon, user))?),
+        // Every client begins with this, to see that the daemon answers.
+        Request::Reserve { count: 0 } => Done(Value::Array(Vec::new())),
+        Request::Reserve { count } => Later(Errand::Reserve(connection, count)),
+        Request::Register(registration) => Later(Errand::Register(registration.into())),
+        Request::Rule(rule) => Later(Errand::AddRule(rule.into())),
+        Request::Unregister { name } => Later(Errand::Unregister(name)),
+        Request::Hold { names, held } => {
+            let names: BTreeSet<String> = names.into_iter().collect();
+            let groups = daemon.registry.groups.iter();
+            let named =
+                groups.filter(|(_, group)| names.contains(&group.spec.name) && group.obeys(user));
+            for id in named.map(|(id, _)| *id).collect::<Vec<_>>() {
+                daemon.sessions.hold(connection, id, held);
+                tell_hold(daemon, id);
+            }
+            Done(Value::Null)
+        }
+        Request::Enable { .. } | Request::Survey | Request::HandOver if user.is_some() => {
+            return Err(bad("that acts on every user's groups, so it is for root and admin_group"));
+        }
+        // It takes effect at once, whatever the desk is busy with.
+        Request::Enable { enabled } => {
+            daemon.tell(Event::Enable(enabled));
+            daemon.isolation.lost.take_if(|_| enabled);
+            Later(Errand::SaveSwitch)
+        }
+        Request::Survey => Done(survey(daemon)?.into()),
+        Request::HandOver if !daemon.life.on_demand => {
+            return Err(bad("only a daemon that was started on demand gives way to another"));
+        }
+        Request::HandOver => {
+            daemon.life.ending = true;
+            Done(Value::Null)
+        }
+    })
+}
+
+fn tell_hold(daemon: &mut Daemon, id: GroupId) {
+    daemon.tell(Event::Hold(id, daemon.sessions.is_held(id)));
+}
+
+fn survey(daemon: &mut Daemon) -> anyhow::Result<()> {
+    if daemon.setup.config.scheduler.dry_run || daemon.decider.is_off() {
+        return Err(bad("measuring pairs needs pauses, and this daemon is off or on a dry run"));
+    }
+    if daemon.registry.groups.len() > SURVEY_LIMIT {
+        return Err(bad(format!(
+            "pairs are measured for at most {SURVEY_LIMIT} groups; leave out --measure to see predictions"
+        )));
+    }
+    daemon.tell(Event::Survey);
+    Ok(())
+}

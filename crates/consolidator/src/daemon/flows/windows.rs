@@ -1,0 +1,85 @@
+//! The path that data takes: the host and the readers give a sample, the engine gives a plan, the
+//! enforcer applies it, and what goes wrong there is the engine's next event.
+
+use engine::report::Phase;
+use engine::{Event, GroupId, Sample, Shuffle};
+
+use super::state::Daemon;
+use crate::daemon::readers::latency::Heard;
+use crate::daemon::readers::monitor::Monitor;
+use crate::daemon::readers::progress::Progress;
+
+/// Ends the present window, and begins the next.
+pub fn switch(daemon: &mut Daemon) {
+    let (due, paused_before) = (daemon.decider.due(), daemon.enforcer.paused().clone());
+    daemon.host.follow_forks();
+    let sample = sample(daemon);
+    remove_ended(daemon, sample.groups.keys().copied());
+    daemon.tell(Event::Sample(sample));
+    daemon.end_pass();
+    let switched = *daemon.enforcer.paused() != paused_before;
+    daemon.enforcer.begin_window(switched.then(|| due.elapsed()));
+    let members = matches!(daemon.readers.neighbours, Some(Ok(_))).then(|| daemon.members());
+    if let (Some(Ok(neighbours)), Some(members)) = (&mut daemon.readers.neighbours, members) {
+        neighbours.read(&members);
+    }
+    let (measure, paused) = (daemon.decider.plan().measure, daemon.enforcer.paused());
+    let running = daemon.registry.groups.keys().filter(|id| measure && !paused.contains(id));
+    let sampled: Vec<GroupId> = running.copied().collect();
+    daemon.readers.instruments.begin(&daemon.host, &sampled, measure || paused.is_empty());
+}
+
+/// Call when a watched process has ended.
+pub fn note_exits(daemon: &mut Daemon) {
+    daemon.host.follow_forks();
+    remove_ended(daemon, daemon.host.exited());
+    daemon.doubt();
+}
+
+pub fn hear(daemon: &mut Daemon, (id, reading): Heard) {
+    let group = daemon.registry.groups.get_mut(&id);
+    if let Some(listener) = group.and_then(|group| group.listener.as_mut()) {
+        listener.fault = reading.as_ref().err().cloned();
+        daemon.tell(Event::Latency(id, reading.ok().flatten()));
+    }
+}
+
+fn remove_ended(daemon: &mut Daemon, candidates: impl IntoIterator<Item = GroupId>) {
+    for id in candidates {
+        if !daemon.host.is_alive(id) {
+            daemon.remove(id);
+        }
+    }
+}
+
+/// Paused groups do nothing, so only those that ran are read.
+fn sample(daemon: &mut Daemon) -> Sample {
+    let Daemon { host, readers, decider, enforcer, registry, setup, .. } = daemon;
+    let (plan, mut sample) = (decider.plan(), Sample::default());
+    let plain = enforcer.waiting().is_subset(&plan.isolated);
+    let closely = match decider.engine().phase() {
+        // No other window would show how much each group wants.
+        _ if setup.config.protect.shuffle == Shuffle::On => true,
+        _ if plain && !plan.isolated.is_empty() => true,
+        Phase::Enforcing => false,
+        Phase::Evaluating => true,
+        _ => plain || readers.instruments.follows_threads(),
+    };
+    for (&id, group) in
+        registry.groups.iter_mut().filter(|(id, _)| !enforcer.waiting().contains(id))
+    {
+        let Some(mut reading) = host.read(id, plain, closely) else { continue };
+        reading.progress = group.progress.as_mut().and_then(Progress::take);
+        let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
+        reading.migrating = reading.migrating.max(asked);
+        sample.groups.insert(id, reading);
+    }
+    sample.pauses = enforcer.confirm(host, plan);
+    // The engine learns no speeds from a sample that lacks its window's tag.
+    if readers.instruments.finish(&mut sample) {
+        sample.window = plan.window;
+    }
+    let specs = registry.groups.iter().map(|(id, group)| (*id, &group.spec)).collect();
+    readers.policies.read(host, &specs, &setup.config.protect, &mut sample);
+    sample
+}

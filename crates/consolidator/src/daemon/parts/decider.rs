@@ -1,0 +1,55 @@
+//! The engine with a clock, and the trace of all that it is told.
+
+use std::path::Path;
+use std::time::Instant;
+
+use engine::{Engine, Event, Machine, Plan, Settings};
+
+use crate::formats::trace::{Recorder, Step};
+
+pub struct Decider {
+    engine: Engine,
+    epoch: Instant,
+    recorder: Option<Recorder>,
+}
+
+impl Decider {
+    pub fn new(
+        settings: &Settings,
+        machine: &Machine,
+        trace: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let record = |path| Recorder::create(path, settings.clone(), machine.clone());
+        let engine = Engine::new(settings.clone(), machine.clone());
+        Ok(Self { engine, epoch: Instant::now(), recorder: trace.map(record).transpose()? })
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub fn plan(&self) -> &Plan {
+        self.engine.plan()
+    }
+
+    pub fn is_off(&self) -> bool {
+        self.engine.phase() == engine::report::Phase::Off
+    }
+
+    /// When the present window ends.
+    pub fn due(&self) -> Instant {
+        self.epoch + self.plan().until
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        let at = self.epoch.elapsed();
+        let copy = self.recorder.as_ref().map(|_| event.clone());
+        let plan = self.engine.step(at, event);
+        if let Some((recorder, event)) = self.recorder.as_mut().zip(copy)
+            && let Err(error) = recorder.write(&Step { at, event, plan: plan.clone() })
+        {
+            tracing::warn!("the trace ends here: {error}");
+            self.recorder = None;
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The parts that own the daemon's state. Each can be used without the others.
+
+pub mod decider;
+pub mod enforcer;
+pub mod isolation;
+pub mod pauses;
+pub mod registry;
+pub mod rulebook;
+pub mod sessions;
+pub mod store;

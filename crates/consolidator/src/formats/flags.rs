@@ -1,0 +1,55 @@
+//! The flags that override the config.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use engine::{Meter, Objective, Order, SearchMode};
+use host::Gate;
+
+use crate::base::input::word;
+
+#[derive(Args, Clone, Default, PartialEq)]
+#[command(next_help_heading = "Scheduling (with any of these, `run` uses a private daemon)")]
+pub struct DaemonOptions {
+    /// Read settings from this TOML file; flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// How groups are paused
+    #[arg(long, value_parser = word::<Gate>(&["auto", "signal", "freezer", "shim"]))]
+    pub gate: Option<Gate>,
+    /// How speed is measured
+    #[arg(long, value_parser = word::<Meter>(&["auto", "retiring", "profile", "cpu"]))]
+    pub meter: Option<Meter>,
+    /// Which partitions are tried
+    #[arg(long, value_parser = word::<SearchMode>(&["auto", "exhaustive"]))]
+    pub search: Option<SearchMode>,
+    /// What to maximise
+    #[arg(long, value_parser = word::<Objective>(&["balanced", "efficiency", "throughput"]))]
+    pub objective: Option<Objective>,
+    /// Advance all groups together, or the oldest first
+    #[arg(long, value_parser = word::<Order>(&["fair", "fifo"]))]
+    pub order: Option<Order>,
+    /// Enforce this partition, such as 'job1,job2/job3'
+    #[arg(long, value_name = "SLOTS")]
+    pub schedule: Option<String>,
+    /// With --schedule, also measure each group's speed under it
+    #[arg(long, requires = "schedule")]
+    pub measure: bool,
+    /// The longest pause, such as 500ms
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub max_pause: Option<Duration>,
+    /// Move jobs that are pinned to the same CPUs while others are free
+    #[arg(long)]
+    pub spread: bool,
+    /// Pause nothing; only report contention
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Write every event and decision to this file, for `replay`
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+    /// Serve Prometheus metrics [default address: 127.0.0.1:9788]
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics: Option<Option<SocketAddr>>,
+}

@@ -1,0 +1,6 @@
+//! The files that the daemon is given or writes: config, traces and recorded counts.
+
+pub mod config;
+pub mod counts;
+pub mod flags;
+pub mod trace;

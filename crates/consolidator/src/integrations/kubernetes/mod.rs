@@ -1,0 +1,97 @@
+//! `kubernetes`: watches this node's pods, and has the daemon make a group of each that opts in.
+
+mod api;
+pub mod args;
+mod groups;
+mod pods;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Context;
+use futures_util::{FutureExt, StreamExt};
+use k8s_openapi::api::core::v1::{Event, EventSource};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::runtime::{WatchStreamExt, reflector, watcher};
+use kube::{Api, Resource, ResourceExt};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::base::input::bad;
+use crate::base::output::warn;
+use api::Pod;
+use args::AgentArgs;
+use groups::Groups;
+
+/// How often the daemon is looked at, and pods that have not started yet are looked for.
+const TICK: Duration = Duration::from_secs(1);
+const EVENT_PATIENCE: Duration = Duration::from_millis(500);
+
+async fn tell(client: &kube::Client, node: &str, pod: &Pod, cause: &str) -> anyhow::Result<()> {
+    let (component, now) =
+        (Some("consolidator".to_owned()), Some(Time(k8s_openapi::jiff::Timestamp::now())));
+    let event = Event {
+        metadata: ObjectMeta {
+            generate_name: Some("consolidator-".into()),
+            ..ObjectMeta::default()
+        },
+        involved_object: pod.object_ref(&api::pods()),
+        type_: Some("Warning".into()),
+        reason: Some("Refused".into()),
+        message: Some(cause.into()),
+        source: Some(EventSource { component, host: Some(node.into()) }),
+        first_timestamp: now.clone(),
+        last_timestamp: now,
+        ..Event::default()
+    };
+    let events = Api::<Event>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+    tokio::time::timeout(EVENT_PATIENCE, events.create(&Default::default(), &event)).await??;
+    Ok(())
+}
+
+async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
+    let client = kube::Client::try_default()
+        .await
+        .map_err(|error| bad(format!("cannot find the API server: {error}")))?;
+    let ours = watcher::Config::default().fields(&format!("spec.nodeName={}", args.node));
+    // After an outage or an expired watch it lists again, and the store changes only once that is whole.
+    let writer = reflector::store::Writer::new(api::pods());
+    let (store, all) = (writer.as_reader(), Api::<Pod>::all_with(client.clone(), &api::pods()));
+    let changes = watcher(all, ours).default_backoff().reflect(writer);
+    let (mut changes, mut ticks) = (std::pin::pin!(changes), tokio::time::interval(TICK));
+    let mut terminate = signal(SignalKind::terminate())?;
+    let (mut groups, mut told, mut trouble) = (Groups::default(), BTreeMap::new(), None);
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => return Ok(()),
+            _ = ticks.tick() => {}
+            change = changes.next() => {
+                change.context("the watch has ended")?.err().into_iter().for_each(|error| warn(format!("{error}; trying again")));
+                continue;
+            }
+        }
+        let pods = store.wait_until_ready().now_or_never().map(|_| store.state());
+        let outcome = groups
+            .reconcile(pods, args)
+            .map_err(|error| format!("the daemon does not answer: {error:#}"));
+        if std::mem::replace(&mut trouble, outcome.clone().err()) != trouble {
+            warn(trouble.as_deref().unwrap_or("the daemon answers"));
+        }
+        let Ok(refusals) = outcome else { continue };
+        told.retain(|uid, _| refusals.iter().any(|(pod, _)| pod.uid() == *uid));
+        for (pod, cause) in refusals {
+            if told.get(&pod.uid()) != Some(&cause) {
+                match tell(&client, &args.node, &pod, &cause).await {
+                    Ok(()) => drop(told.insert(pod.uid(), cause)),
+                    Err(error) => warn(format!(
+                        "cannot tell {} that {cause}: {error}",
+                        pods::group_name(&pod)
+                    )),
+                }
+            }
+        }
+    }
+}
+
+pub fn main(args: &AgentArgs) -> anyhow::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(serve(args))
+}

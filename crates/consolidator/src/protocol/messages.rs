@@ -1,0 +1,250 @@
+//! What passes over the daemon's socket: one JSON object a line, a reply for each request.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use engine::Watts;
+use engine::report::{GroupStatus, Phase, Status};
+use serde::{Deserialize, Serialize};
+
+use super::rule::Rule;
+
+pub const VERSION: u32 = 1;
+pub const LONGEST_REQUEST: u64 = 64 * 1024;
+/// The most names that one client, or one user, may reserve.
+pub const MOST_JOBS: usize = 10_000;
+/// How far back a [`Timeline`] goes.
+pub const TIMELINE_SPAN: Duration = Duration::from_secs(20);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub version: u32,
+    #[serde(flatten)]
+    pub request: Request,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    /// Answers with the next free `jobN` names, and keeps them until the connection closes.
+    Reserve {
+        count: usize,
+    },
+    /// Answers with warnings.
+    Register(Registration),
+    /// Answers with warnings.
+    Rule(Rule),
+    Unregister {
+        name: String,
+    },
+    /// Stops pausing these groups, until told otherwise or until the connection closes.
+    Hold {
+        names: Vec<String>,
+        held: bool,
+    },
+    Enable {
+        enabled: bool,
+    },
+    Survey,
+    /// Ends a daemon that was started on demand, so that the service can take up its groups.
+    HandOver,
+    Status,
+    Timeline,
+    Explain,
+    Matrix,
+}
+
+impl Request {
+    /// A daemon of version 1 passes over the keys of a registration that it does not know. So one
+    /// that has them is of version 2, which that daemon refuses.
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::Register(new @ Registration { in_place, spans_nodes, qmp, .. })
+                if *in_place
+                    || *spans_nodes
+                    || qmp.is_some()
+                    || new.options() != Default::default() =>
+            {
+                2
+            }
+            _ => VERSION,
+        }
+    }
+}
+
+crate::protocol::options::with_options! {
+/// Options that are left out stay as they are, in a group that exists.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Registration {
+    pub name: String,
+    pub pids: Vec<i32>,
+    /// The processes are keepers.
+    pub keepers: bool,
+    /// They are in another manager's cgroups, and must stay there, so signals pause them.
+    pub in_place: bool,
+    /// They are part of a job that has processes on other machines too.
+    pub spans_nodes: bool,
+    pub weight: Option<f64>,
+    #[serde(with = "humantime_serde")]
+    pub max_pause: Option<Duration>,
+    pub never_pause: bool,
+    pub progress_file: Option<PathBuf>,
+    /// The QMP socket of the first process, which is asked whether it is migrating.
+    pub qmp: Option<PathBuf>,
+}
+}
+
+impl Registration {
+    /// Applies its options to `spec`, and checks the result.
+    pub fn onto(&self, mut spec: engine::GroupSpec) -> anyhow::Result<engine::GroupSpec> {
+        spec.name.clone_from(&self.name);
+        spec.weight = self.weight.unwrap_or(spec.weight);
+        spec.max_pause = self.max_pause.or(spec.max_pause);
+        spec.never_pause |= self.never_pause;
+        spec.spans_nodes |= self.spans_nodes;
+        self.options().onto(&mut spec);
+        crate::protocol::options::check(&spec).map_err(crate::base::input::bad)?;
+        Ok(spec)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply<T> {
+    Ok(T),
+    /// The request was at fault, and nothing was changed.
+    Refused(String),
+    Failed(String),
+}
+
+impl<T> From<anyhow::Result<T>> for Reply<T> {
+    fn from(result: anyhow::Result<T>) -> Self {
+        match result {
+            Ok(value) => Self::Ok(value),
+            Err(error) if error.is::<crate::base::input::BadInput>() => {
+                Self::Refused(format!("{error:#}"))
+            }
+            Err(error) => Self::Failed(format!("{error:#}")),
+        }
+    }
+}
+
+impl<T> Reply<T> {
+    pub fn into_result(self) -> anyhow::Result<T> {
+        match self {
+            Self::Ok(value) => Ok(value),
+            Self::Refused(cause) => Err(crate::base::input::bad(cause)),
+            Self::Failed(cause) => Err(anyhow::anyhow!(cause)),
+        }
+    }
+}
+
+/// The object that `status --json` prints.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub version: u32,
+    #[serde(flatten)]
+    pub status: Status<GroupReport>,
+    #[serde(default)]
+    pub rules: Vec<RuleReport>,
+    pub energy_source: Option<String>,
+    /// The machine's power over the last few seconds. Only operators are told.
+    pub watts: Option<Watts>,
+    pub sampling: Option<Sampling>,
+    pub daemon_pid: u32,
+    pub guardian_pid: Option<u32>,
+    /// How long after it was due a slot switch was complete, over the last thousand.
+    pub switch_late_p99_ms: Option<f64>,
+    #[serde(default)]
+    pub max_pause_s: f64,
+    #[serde(default)]
+    pub restore_failures: u64,
+    /// The last reload was refused.
+    #[serde(default)]
+    pub config_refused: bool,
+    /// A secure group has not always been kept apart. `on` clears this.
+    #[serde(default)]
+    pub isolation_lost: bool,
+    /// These three are for operators only.
+    pub handovers: Option<host::Handovers>,
+    pub exposure: Option<ExposureReport>,
+    /// Where its counts come from, if it is on: `counters`, `replay`, or `unavailable`.
+    pub detector: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Beside {
+    pub group: String,
+    pub other: String,
+    pub share: f64,
+}
+
+/// By group, the part of its run time that it spent beside each other one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExposureReport {
+    pub core: BTreeMap<String, BTreeMap<String, f64>>,
+    pub cache: BTreeMap<String, BTreeMap<String, f64>>,
+    /// On a cache.
+    pub worst: Option<Beside>,
+    /// The least that that could be, were each busy group one thread.
+    pub bound: Option<f64>,
+    pub slots: u64,
+    pub lost_records: u64,
+}
+
+impl Report {
+    /// Ranks reports by how much they say of the groups that are `ours`: a settled schedule
+    /// first, then the most groups.
+    pub fn worth(&self, ours: impl Fn(&str) -> bool) -> (u8, usize) {
+        let stage = match self.status.phase {
+            Phase::Enforcing => 2,
+            _ => u8::from(!self.status.contending.is_empty()),
+        };
+        (stage, self.status.groups.iter().filter(|group| ours(&group.status.name)).count())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sampling {
+    /// The one that paces the samples.
+    pub event: String,
+    /// Whether they carry retired slots.
+    pub counters: bool,
+    #[serde(flatten)]
+    pub health: pmu::Health,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleReport {
+    pub name: String,
+    pub matches: String,
+    /// It comes from the config.
+    pub configured: bool,
+    pub groups: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Timeline {
+    /// By group: when each recent pause began and ended, oldest first. One under way ends at 0.
+    pub pauses_ms_ago: BTreeMap<String, Vec<(u64, u64)>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupReport {
+    #[serde(flatten)]
+    pub status: GroupStatus,
+    pub pids: Vec<i32>,
+    /// What the first of them calls itself, which may be any text.
+    pub process: Option<String>,
+    pub gate: String,
+    /// By the shim's count: how often its threads have left a CPU, and how often unwillingly.
+    pub switches: Option<u64>,
+    pub preemptions: Option<u64>,
+    /// The detector suspects it now, and has begun to so many times.
+    #[serde(default)]
+    pub suspect: bool,
+    #[serde(default)]
+    pub alerts: u64,
+}
