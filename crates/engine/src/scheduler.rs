@@ -8,7 +8,7 @@ use crate::decide::planner::Planner;
 use crate::decide::survey::Survey;
 use crate::decide::{fairness, layout};
 use crate::estimate::knowledge::Knowledge;
-use crate::estimate::learning;
+use crate::estimate::learning::{self, SHORTEST_READING};
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::input::event::Event;
@@ -18,7 +18,7 @@ use crate::input::spec::GroupSpec;
 use crate::policy::policies::Policies;
 use crate::policy::{shuffle, spread};
 use crate::timetable::dispatcher::Dispatcher;
-use crate::timetable::table::{self, Purpose, SHORTEST, Timetable, Window};
+use crate::timetable::table::{self, Purpose, Timetable, Window};
 use crate::timetable::tenants;
 
 /// The time constant, in seconds, with which a late switch is forgotten.
@@ -35,6 +35,9 @@ pub struct Engine {
     pub(crate) now: Duration,
     /// The last cycle was too short for what sanitising costs.
     pub(crate) cramped: bool,
+    /// It decides as the releases did that wrote traces up to version 4: every arrival and departure
+    /// begins a new cycle, and no turn is repaid.
+    restarts: bool,
 }
 
 impl Engine {
@@ -48,7 +51,13 @@ impl Engine {
             enabled: true,
             now: Duration::ZERO,
             cramped: false,
+            restarts: false,
         }
+    }
+
+    /// An engine that decides as the one did that wrote a trace of this version.
+    pub fn for_trace(version: u32, settings: Settings, machine: Machine) -> Self {
+        Self { restarts: version <= 4, ..Self::new(settings, machine) }
     }
 
     /// The plan in force.
@@ -74,6 +83,18 @@ impl Engine {
                 if self.allot() {
                     self.interrupt();
                 }
+            }
+            Event::Unapplied => {
+                self.dispatcher.give_up_pauses(now, &mut self.known.scene);
+                self.arbitrate();
+            }
+            Event::Arrive(id, _)
+            | Event::Leave(id)
+            | Event::Hold(id, _)
+            | Event::Unpausable(id, _)
+                if !self.restarts =>
+            {
+                self.follow_group(id, event)
             }
             change => {
                 self.change(change);
@@ -113,17 +134,56 @@ impl Engine {
         self.arbitrate();
     }
 
+    /// Takes in a change of one group. The others keep their turns, and what is known about them.
+    fn follow_group(&mut self, id: GroupId, event: Event) {
+        let (isolated, had_changed) = (self.known.scene.isolates(), self.known.changed);
+        self.change(event);
+        // The study rests on nothing that was known about a group outside the rota.
+        if !self.planner.study.has(id) {
+            self.known.changed = had_changed;
+        }
+        self.policies.follow(&self.known.scene);
+        if self.allot() || self.known.scene.isolates() != isolated {
+            return self.interrupt();
+        }
+        let regrouped = self.regroup();
+        if regrouped && !self.keeps_cycle() {
+            return self.interrupt();
+        }
+        self.dispatcher.spoiled |= regrouped;
+        self.dispatcher.amend(self.now, &self.known.scene, &self.planner.study.rota);
+        self.arbitrate();
+    }
+
+    /// Whether the cycle goes on after a change of the rota. That matters only while some group waits
+    /// for its turn; otherwise a new cycle can begin at once.
+    fn keeps_cycle(&self) -> bool {
+        let takes_turns = !self.plan().paused.is_empty() && self.dispatcher.has_turns();
+        !self.restarts && takes_turns && !self.planner.study.rota.is_empty()
+    }
+
     fn end_window(&mut self, sample: &Sample) {
         self.learn(sample);
+        if !self.restarts {
+            self.dispatcher.repay(self.now);
+        }
         self.policies.learn(self.now, &self.known, &self.dispatcher.window.running, sample);
         self.allot();
-        if self.regroup() {
-            self.dispatcher.end_cycle();
+        match self.regroup() {
+            true if self.keeps_cycle() => {
+                self.dispatcher.amend_ahead(&self.known.scene, &self.planner.study.rota)
+            }
+            true => self.dispatcher.end_cycle(),
+            false => {}
         }
         let (now, new) = (self.now, self.dispatcher.is_spent().then(|| self.next_timetable()));
         let slots = self.planner.study.incumbent.len();
         let measure = |window: &Window| layout::measure(now, &self.known, window, slots);
-        self.dispatcher.advance(now, &self.known.scene, new, measure);
+        self.dispatcher.advance(now, new, measure);
+        // What is left of a trial would be too short to learn from.
+        if self.restarts || !self.dispatcher.window.purpose.explores() {
+            self.dispatcher.mind_graces(&self.known.scene);
+        }
         let draws = self.shuffles() && self.dispatcher.window.world.is_none();
         if let Some(seed) = sample.entropy.filter(|_| draws) {
             let cores = self.policies.topology.whole_cores(&self.known.scene.machine.cpus);
@@ -167,7 +227,9 @@ impl Engine {
         match event {
             Event::Arrive(id, spec) => {
                 known.reset(id);
-                let new = Group::new(spec.clone(), known.scene.machine.cpus.clone(), grace_until);
+                let mut new =
+                    Group::new(spec.clone(), known.scene.machine.cpus.clone(), grace_until);
+                new.arrived = (!self.restarts).then_some(now);
                 let group = known.scene.groups.entry(id).or_insert(new);
                 (group.spec, group.grace_until) = (spec, grace_until);
             }
@@ -216,7 +278,7 @@ impl Engine {
 
     fn learn(&mut self, sample: &Sample) {
         let (now, known, study) = (self.now, &mut self.known, &self.planner.study);
-        let Dispatcher { plan, window, spoiled, .. } = &self.dispatcher;
+        let Dispatcher { plan, window, spoiled, unapplied, .. } = &self.dispatcher;
         if !spoiled {
             let fading = (-sample.length.as_secs_f64() / LATENESS_MEMORY).exp();
             // A tenant's turn begins only once the last one's traces have been cleared.
@@ -231,8 +293,14 @@ impl Engine {
             known.scene.groups.entry(*id).and_modify(|group| group.identify(reading));
         }
         let mut hopeless = false;
-        if sample.length >= SHORTEST / 2 {
-            learning::observe(known, &study.rota, sample, plan.paused == plan.isolated && !spoiled);
+        if sample.length >= SHORTEST_READING {
+            learning::observe(
+                known,
+                now,
+                &study.rota,
+                sample,
+                plan.paused == plan.isolated && !spoiled,
+            );
             let as_planned = !spoiled
                 && sample.window == plan.window
                 && sample.pauses.values().all(|held| *held);
@@ -242,7 +310,7 @@ impl Engine {
             }
             known.discarded += u64::from(plan.measure && !as_planned);
         }
-        let exploring = self.planner.explores_in(window);
+        let exploring = self.planner.explores_in(window) && !unapplied;
         self.planner.study.budget.pass(
             sample.length,
             exploring,

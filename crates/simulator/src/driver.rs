@@ -4,10 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use engine::report::Phase;
-use engine::{
-    Cpus, Engine, Event, GroupId, GroupSpec, Joules, Machine, Place, Profile, Reading, Sample,
-    Settings,
-};
+use engine::{Cpus, Engine, Event, GroupId, GroupSpec, Machine, Place, Profile, Sample, Settings};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
@@ -31,6 +28,8 @@ pub struct Simulation {
     present: BTreeSet<usize>,
     /// By job: seconds of solo work done.
     work: Vec<f64>,
+    /// What has been read so far in the present window.
+    sample: Sample,
     random: Pcg64Mcg,
 }
 
@@ -56,6 +55,7 @@ impl Simulation {
             profiles,
             now: Duration::ZERO,
             present: BTreeSet::new(),
+            sample: Sample::default(),
             work: vec![0.0; world.jobs.len()],
             random: Pcg64Mcg::seed_from_u64(seed),
             world,
@@ -73,6 +73,7 @@ impl Simulation {
     /// Ends a job.
     pub fn leave(&mut self, job: usize) {
         self.present.remove(&job);
+        self.sample.groups.remove(&GroupId(job as u64));
         self.send(Event::Leave(GroupId(job as u64)));
     }
 
@@ -94,6 +95,17 @@ impl Simulation {
         }
         let seconds = (self.now - began).as_secs_f64();
         self.work.iter().zip(before).map(|(now, then)| (now - then) / seconds).collect()
+    }
+
+    /// Runs for exactly this long, so that the next event comes in the middle of a window. Returns
+    /// the seconds of solo work that each job did meanwhile.
+    pub fn pass(&mut self, time: Duration) -> Vec<f64> {
+        let (end, before) = (self.now + time, self.work.clone());
+        while self.engine.plan().until + self.lateness <= end {
+            self.window();
+        }
+        self.advance(end.saturating_sub(self.now));
+        self.work.iter().zip(before).map(|(now, then)| now - then).collect()
     }
 
     /// Runs until the engine has made up its mind, or for `limit`.
@@ -133,34 +145,40 @@ impl Simulation {
         while self.engine.plan().thinking {
             self.send(Event::Think);
         }
-        let plan = self.engine.plan().clone();
-        let mut sample = Sample::default();
-        (sample.window, sample.length) =
-            (plan.window, plan.until.saturating_sub(self.now) + self.lateness);
-        self.now += sample.length;
-        let seconds = sample.length.as_secs_f64();
+        self.advance(self.engine.plan().until.saturating_sub(self.now) + self.lateness);
+        let (plan, mut sample) = (self.engine.plan(), std::mem::take(&mut self.sample));
+        sample.window = plan.window;
+        sample.pauses.extend(plan.paused.iter().map(|&id| (id, true)));
+        sample
+    }
+
+    /// Runs the plan for this long, and adds to the window's readings.
+    fn advance(&mut self, time: Duration) {
+        let (plan, mut sample) = (self.engine.plan().clone(), std::mem::take(&mut self.sample));
+        (self.now, sample.length) = (self.now + time, sample.length + time);
+        let seconds = time.as_secs_f64();
         let runs = |job: &usize| !plan.paused.contains(&GroupId(*job as u64));
         let running: Vec<usize> = self.present.iter().copied().filter(runs).collect();
         let mut busy = self.world.hog_cpus(&running);
         for (&job, pace) in running.iter().zip(self.world.paces(&running)) {
             self.work[job] += pace.speed * seconds;
             busy += pace.cpus;
-            let mut reading = Reading::default();
-            reading.cpu = sample.length.mul_f64(pace.cpus);
-            reading.wait = (plan.paused.is_empty() || self.engine.phase() == Phase::Evaluating)
-                .then(|| sample.length.mul_f64(pace.waiting));
-            if self.world.jobs[job].counts {
-                reading.progress = Some(pace.speed * seconds * self.jitter());
-            } else if plan.measure && self.profiles {
-                reading.profile = Some(self.profile(job, pace, seconds));
+            let reading = sample.groups.entry(GroupId(job as u64)).or_default();
+            reading.cpu += time.mul_f64(pace.cpus);
+            if plan.paused.is_empty() || self.engine.phase() == Phase::Evaluating {
+                *reading.wait.get_or_insert_default() += time.mul_f64(pace.waiting);
             }
-            sample.groups.insert(GroupId(job as u64), reading);
+            if self.world.jobs[job].counts {
+                *reading.progress.get_or_insert_default() += pace.speed * seconds * self.jitter();
+            } else if plan.measure && self.profiles {
+                self.take_samples(reading.profile.get_or_insert_default(), job, pace, seconds);
+            }
         }
-        sample.pauses.extend(plan.paused.iter().map(|&id| (id, true)));
-        sample.busy = Some(sample.length.mul_f64(busy));
-        sample.energy =
-            self.world.power.map(|(idle, each)| Joules((idle.0 + each.0 * busy) * seconds));
-        sample
+        *sample.busy.get_or_insert_default() += time.mul_f64(busy);
+        if let Some((idle, each)) = self.world.power {
+            sample.energy.get_or_insert_default().0 += (idle.0 + each.0 * busy) * seconds;
+        }
+        self.sample = sample;
     }
 
     /// About normal, around 1.
@@ -169,9 +187,9 @@ impl Simulation {
         (1.0 + self.world.noise * (sum - 6.0)).max(0.0)
     }
 
-    fn profile(&mut self, job: usize, pace: Pace, seconds: f64) -> Profile {
+    fn take_samples(&mut self, profile: &mut Profile, job: usize, pace: Pace, seconds: f64) {
         let working = 1.0 - (1.0 - pace.working) * self.jitter();
-        let mut profile = Profile::default();
+
         for _ in 0..(pace.cpus * seconds * SAMPLES_PER_CPU_SECOND) as u32 {
             let place = match self.random.random::<f64>() < working {
                 true => Place::new(
@@ -182,6 +200,5 @@ impl Simulation {
             };
             profile.add(place, 1);
         }
-        profile
     }
 }

@@ -48,7 +48,7 @@ struct Replay {
 
 pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
     let (mut reader, header) = trace::Reader::open(path)?;
-    let mut engine = Engine::new(header.settings, header.machine);
+    let mut engine = Engine::for_trace(header.trace_version, header.settings, header.machine);
     let (mut events, mut decisions, mut difference) = (0, Vec::<Decision>::new(), None);
     while let Some(step) = reader.next_step()? {
         events += 1;

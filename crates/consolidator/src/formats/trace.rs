@@ -13,14 +13,14 @@ use serde::{Deserialize, Serialize};
 use crate::base::input::bad;
 use crate::base::output::warn;
 
-/// Version 2 added the `settings` event, and counters. Version 3 added migration, and 4 the
-/// policies.
-const VERSION: u32 = 4;
+/// Version 2 added the `settings` event, and counters. Version 3 added migration, 4 the
+/// policies, and 5 the `unapplied` event and cycles that outlast an arrival.
+const VERSION: u32 = 5;
 const LONGEST_LINE: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct Header {
-    trace_version: u32,
+    pub trace_version: u32,
     pub settings: Settings,
     pub machine: Machine,
 }

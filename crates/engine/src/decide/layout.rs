@@ -73,7 +73,7 @@ pub(crate) fn observe(now: Duration, scene: &Scene, shuffled: Option<Duration>) 
     let length = match (scene.groups.len(), shuffled) {
         (0 | 1, _) => WATCH * 2,
         (_, Some(slot)) => slot,
-        _ if young => scene.settings.tau * 2 / 3,
+        _ if young => scene.glance(),
         (many, _) => WATCH * (many as u32 / 4).clamp(1, 4),
     };
     Timetable::from([Window { length, ..Window::default() }])

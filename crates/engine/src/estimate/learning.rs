@@ -10,6 +10,8 @@ use crate::groups::solo::{Solo, Steadiness};
 use crate::input::settings::Meter;
 use crate::timetable::table::{Purpose, Window};
 
+/// A reading over less time than this says nothing.
+pub(crate) const SHORTEST_READING: Duration = Duration::from_micros(2500);
 /// The model gets a slot's first few windows. More would crowd out the rarely seen slots.
 const MODEL_WINDOWS: u32 = 4;
 /// The least of its CPU time that an unsteady job is assumed to use well in a crowd.
@@ -24,13 +26,23 @@ const FAIR_AFTER: f64 = 0.012;
 
 /// Takes in what any window says about each group that ran, and about outside load. `plain` says
 /// that no group was paused.
-pub(crate) fn observe(known: &mut Knowledge, rota: &[GroupId], sample: &Sample, plain: bool) {
+pub(crate) fn observe(
+    known: &mut Knowledge,
+    now: Duration,
+    rota: &[GroupId],
+    sample: &Sample,
+    plain: bool,
+) {
     let busy_groups = sample.groups.values().filter(|reading| !reading.cpu.is_zero()).count();
     let crowding = busy_groups as f64 / known.scene.machine.capacity.0;
     for (id, reading) in &sample.groups {
         let Some(group) = known.scene.groups.get_mut(id) else { continue };
         let in_rota = rota.binary_search(id).is_ok();
-        group.observe(reading, sample.length.as_secs_f64(), plain, in_rota, crowding);
+        // A newcomer's reading covers only the part of the window that it was here for.
+        let here = group.arrived.take().map_or(sample.length, |at| sample.length.min(now - at));
+        if here >= SHORTEST_READING {
+            group.observe(reading, here.as_secs_f64(), plain, in_rota, crowding);
+        }
     }
     known.outside.observe(sample);
 }

@@ -47,6 +47,8 @@ pub(crate) struct Group {
     counting: u32,
     /// Measured windows in a row that did not look like the ones before.
     pub surprises: u32,
+    /// When it was registered, until its first reading.
+    pub arrived: Option<Duration>,
     pub grace_until: Duration,
     pub held: bool,
     /// It runs on none of the CPUs that the rota has.
@@ -78,6 +80,7 @@ impl Group {
             demand: None,
             counting: 0,
             surprises: 0,
+            arrived: None,
             grace_until,
             held: false,
             apart: false,

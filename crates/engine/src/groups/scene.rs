@@ -41,6 +41,11 @@ impl Scene {
         group.paused_since.unwrap_or(now) + group.pause_budget(&self.settings, self.lateness)
     }
 
+    /// How soon a new group is looked at, while no groups contend.
+    pub fn glance(&self) -> Duration {
+        self.settings.tau * 2 / 3
+    }
+
     /// Whether some tenant is being kept apart from the others.
     pub fn isolates(&self) -> bool {
         self.groups.values().any(|group| group.world.is_some())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use types::{GroupId, Plan};
 
 use super::arbiter;
-use super::table::{Timetable, Window};
+use super::table::{Purpose, SHORTEST, Timetable, Window};
 use crate::groups::scene::Scene;
 
 /// How much of a window is measured in full.
@@ -26,6 +26,11 @@ pub(crate) struct Dispatcher {
     pub window: Window,
     /// It has not run as planned, so it teaches nothing.
     pub spoiled: bool,
+    /// Its pauses were not made.
+    pub unapplied: bool,
+    began: Duration,
+    /// When its turn is over. The plan's `until` is earlier if the window is being cut short.
+    ends: Duration,
     /// The windows that follow it in this cycle.
     ahead: Timetable,
 }
@@ -44,14 +49,62 @@ impl Dispatcher {
     /// Drops the present window too.
     pub fn interrupt(&mut self, now: Duration) {
         self.end_cycle();
-        (self.spoiled, self.plan.until) = (true, now);
+        (self.spoiled, self.plan.until, self.ends) = (true, now, now);
+    }
+
+    /// Whether this cycle was made for a rota.
+    pub fn has_turns(&self) -> bool {
+        self.ahead.iter().chain([&self.window]).any(|window| !window.running.is_empty())
+    }
+
+    /// Follows a change of groups within a window. A newcomer has its first turn in the next cycle,
+    /// so that no stream of them can keep this one from ending.
+    pub fn amend(&mut self, now: Duration, scene: &Scene, rota: &[GroupId]) {
+        self.amend_ahead(scene, rota);
+        if !self.window.amend(scene, rota) {
+            (self.spoiled, self.plan.until, self.ends) = (true, now, now);
+        } else if self.window.purpose == Purpose::Observe && self.plan.paused.is_empty() {
+            self.plan.until = self.plan.until.min(now + scene.glance());
+        } else if !self.window.purpose.explores() {
+            self.mind_graces(scene);
+        }
+    }
+
+    pub fn amend_ahead(&mut self, scene: &Scene, rota: &[GroupId]) {
+        self.ahead.retain_mut(|window| window.amend(scene, rota));
+    }
+
+    /// Cuts the window where a grace period ends, since until then a newcomer runs beside every slot.
+    /// It still lasts long enough to be read.
+    pub fn mind_graces(&mut self, scene: &Scene) {
+        let graces = scene.groups.values().map(|group| group.grace_until);
+        let graces = graces.filter(|_| self.window.beside.is_empty());
+        if let Some(end) = graces.filter(|end| (self.began..self.plan.until).contains(end)).min() {
+            self.plan.until = end.max(self.began + self.window.length.min(scene.settings.tau));
+        }
+    }
+
+    /// Call as a window ends. If it was a turn and has been cut short, the rest of it comes next.
+    pub fn repay(&mut self, now: Duration) {
+        let owed = self.ends.saturating_sub(now);
+        if owed >= SHORTEST && !self.plan.paused.is_empty() {
+            self.ahead.push_front(Window { length: owed, ..self.window.clone() });
+            // Lateness has been taken off already.
+            self.plan.until = now;
+        }
+    }
+
+    /// Takes in that nothing is paused after all. The window runs to its end, and teaches nothing.
+    pub fn give_up_pauses(&mut self, now: Duration, scene: &mut Scene) {
+        scene.groups.values_mut().for_each(|group| group.set_paused(now, false));
+        self.plan.paused.clear();
+        (self.spoiled, self.unapplied) = (true, true);
     }
 
     /// Begins the next window: the first of `new`, if a new timetable is given.
     pub fn advance(
         &mut self,
         now: Duration,
-        scene: &Scene,
         new: Option<Timetable>,
         measure: impl FnOnce(&Window) -> Measure,
     ) {
@@ -66,16 +119,11 @@ impl Dispatcher {
             let length = std::mem::replace(&mut self.window.length, part) - part;
             self.ahead.push_front(Window { length, ..self.window.clone() });
         }
-        self.spoiled = false;
+        (self.spoiled, self.unapplied) = (false, false);
         self.plan.window += 1;
         self.plan.measure = measure != Measure::Nothing;
         self.plan.until = now + self.window.length - overrun.min(self.window.length / 2);
-        // A newcomer runs beside every slot until its grace period ends, so that must not be missed.
-        let graces = scene.groups.values().map(|group| group.grace_until);
-        let graces = graces.filter(|_| self.window.beside.is_empty());
-        if let Some(end) = graces.filter(|end| (now..self.plan.until).contains(end)).min() {
-            self.plan.until = end.max(now + self.window.length.min(scene.settings.tau));
-        }
+        (self.began, self.ends) = (now, self.plan.until);
     }
 
     /// Claims a pause for each group of the `rota` whose turn it is not, and for those that the
@@ -98,7 +146,9 @@ impl Dispatcher {
         }
         self.spoiled |= ruling.overruled;
         self.window.world = ruling.world;
-        self.plan.until = self.plan.until.min(ruling.deadline);
+        // A turn that a pause limit cuts is not repaid: that would lengthen the pause.
+        (self.plan.until, self.ends) =
+            (self.plan.until.min(ruling.deadline), self.ends.min(ruling.deadline));
         (self.plan.paused, self.plan.isolated) = (ruling.paused, ruling.isolated);
     }
 }

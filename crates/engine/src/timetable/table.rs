@@ -23,6 +23,12 @@ pub(crate) enum Purpose {
     Enforce,
 }
 
+impl Purpose {
+    pub fn explores(self) -> bool {
+        matches!(self, Self::Evaluate | Self::Try)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Window {
     /// The groups of the rota that run, ascending. Other groups of its world always do.
@@ -32,6 +38,18 @@ pub(crate) struct Window {
     pub world: World,
     /// While tenants are kept apart, the groups outside the rota that run. Then they too have waited.
     pub beside: Vec<GroupId>,
+}
+
+impl Window {
+    /// Drops the groups that have left, or left the `rota`. Returns whether it is still somebody's turn.
+    pub fn amend(&mut self, scene: &Scene, rota: &[GroupId]) -> bool {
+        let was_the_rotas = !self.running.is_empty();
+        self.running.retain(|id| rota.binary_search(id).is_ok());
+        match was_the_rotas {
+            true => !self.running.is_empty(),
+            false => scene.groups.values().any(|group| group.world == self.world),
+        }
+    }
 }
 
 /// One cycle, or what is left of it.
