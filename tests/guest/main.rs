@@ -7,7 +7,7 @@ mod containers;
 mod faults;
 mod machine;
 #[allow(dead_code)]
-#[path = "../sandbox.rs"]
+#[path = "../support/sandbox.rs"]
 mod sandbox;
 mod sanitiser;
 mod service;

@@ -241,7 +241,7 @@ mod tests {
         let outer = std::time::Instant::now();
         let mut energy = match Energy::open(root.path()) {
             Err(EnergyError::Unreadable(_, error)) => {
-                return eprintln!("skipped: per-CPU perf: {error}");
+                return skips::skip(format!("per-CPU perf: {error}"));
             }
             other => other.unwrap(),
         };
@@ -255,7 +255,7 @@ mod tests {
     fn real_rapl_gives_a_plausible_power() {
         let mut energy = match Energy::open(Path::new("/sys")) {
             Ok(energy) => energy,
-            Err(error) => return eprintln!("skipped: {error}"),
+            Err(error) => return skips::skip_for_hardware(error),
         };
         let start = std::time::Instant::now();
         std::thread::sleep(10 * SETTLE);

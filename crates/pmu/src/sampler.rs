@@ -384,7 +384,7 @@ mod tests {
             vec![recipe()],
         );
         let (Ok(mut sampler), Some(home)) = (sampler, cgroup()) else {
-            return eprintln!("skipped: it needs perf with privilege, and a cgroup");
+            return skips::skip("it needs perf with privilege, and a cgroup");
         };
         let (mut job, mut stranger) = (Toucher::start(), Toucher::start());
         let pid = job.0.id();

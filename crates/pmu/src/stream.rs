@@ -319,7 +319,7 @@ pub(crate) mod tests {
     fn open(job: &Toucher) -> Option<Stream> {
         let reach = Reach { bytes: 1, kernel: true, forks: false };
         let stream = Stream::open(&recipe(), (Proc(job.0.id()), Cpu::ALL).into(), PERIOD, reach);
-        stream.inspect_err(|error| eprintln!("skipped: {error}")).ok()
+        stream.inspect_err(|error| skips::skip(error)).ok()
     }
 
     #[test]
@@ -371,7 +371,7 @@ pub(crate) mod tests {
         let mut job = Toucher::start();
         let reach = Reach { bytes: 512 << 10, kernel: true, forks: false };
         let stream = Stream::open(&recipe(), (Proc(job.0.id()), Cpu::ALL).into(), PERIOD, reach);
-        let Ok(mut stream) = stream.inspect_err(|error| eprintln!("skipped: {error}")) else {
+        let Ok(mut stream) = stream.inspect_err(|error| skips::skip(error)) else {
             return;
         };
         stream.switch(true).unwrap();
@@ -389,7 +389,7 @@ pub(crate) mod tests {
 
     #[test]
     fn the_clock_is_timed_at_one_count_a_nanosecond() {
-        let Some(pace) = time_event(CPU_CLOCK) else { return eprintln!("skipped: perf is denied") };
+        let Some(pace) = time_event(CPU_CLOCK) else { return skips::skip("perf is denied") };
         assert!((0.9..1.1).contains(&pace), "{pace}");
     }
 }

@@ -18,7 +18,7 @@ fn machine() -> Option<(Vec<Core>, u32)> {
             std::env::var_os("CONSOLIDATOR_TESTS_IN_GUEST").is_none(),
             "the guest has no counters"
         );
-        eprintln!("skipped: there is no PMU here, or perf is denied");
+        skips::skip("there is no PMU here, or perf is denied");
         return None;
     }
     Some((cores, thread))

@@ -24,7 +24,7 @@ fn profiles(scope: Scope, scripts: &[&str]) -> Option<Vec<Profile>> {
     let cpus: CpuSet =
         std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?.parse().ok()?;
     let sampler = Sampler::with_scope(Path::new("/proc"), &cpus, Duration::from_micros(500), scope);
-    let mut sampler = sampler.inspect_err(|error| eprintln!("skipped: {error}")).ok()?;
+    let mut sampler = sampler.inspect_err(|error| skips::skip(error)).ok()?;
     let start = |script: &&str| Job(Command::new("sh").args(["-c", script]).spawn().unwrap());
     let jobs: Vec<Job> = scripts.iter().map(start).collect();
     let target = |(id, job): (u64, &Job)| Target {

@@ -116,7 +116,7 @@ fn trackers() -> Vec<Tracker> {
     let works = |tracker: &Tracker| {
         let made = Region::with(1, 8, *tracker);
         assert!(made.is_ok() || *tracker == Tracker::Userfaultfd);
-        made.inspect_err(|error| eprintln!("skipped: {error}")).is_ok()
+        made.inspect_err(|error| skips::skip(error)).is_ok()
     };
     [Tracker::Userfaultfd, Tracker::Mprotect, Tracker::Marks].into_iter().filter(works).collect()
 }

@@ -23,7 +23,7 @@ fn machine() -> Option<CpuSet> {
     ));
     let spare = !cpus.is_within(&siblings.unwrap().parse().unwrap());
     if !spare {
-        skip("there is only one core");
+        skip_for_hardware("there is only one core");
     }
     spare.then_some(cpus)
 }
@@ -156,7 +156,7 @@ fn a_group_and_its_helper_together_keep_to_the_cap() {
     let registered =
         sandbox.cli(&format!("register client --pid {client} --cpu-cap 0.3 --helper {helper}"));
     if stderr(&registered).contains("a cap needs a cgroup") {
-        return skip(&stderr(&registered));
+        return skip(stderr(&registered));
     }
     let spent = |status: &Value| {
         ["own_cpu_s", "offloaded_cpu_s"].map(|key| group(status, "client")[key].as_f64().unwrap())

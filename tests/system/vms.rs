@@ -20,7 +20,7 @@ fn has(programs: &str) -> bool {
         Command::new("sh").args(["-c", &look]).output().unwrap().status.success()
     };
     let missing = programs.split(' ').find(|program| !is_there(program));
-    missing.inspect(|program| skip(&format!("{program} is not installed"))).is_none()
+    missing.inspect(|program| skip(format!("{program} is not installed"))).is_none()
 }
 
 /// Sends commands on a connection of their own, and returns the last answer.

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+pub use skips::{skip, skip_for_hardware};
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_consolidator");
@@ -47,18 +48,12 @@ pub fn note(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
-/// Says why a test, or a part of one, did not run. The guest lacks nothing, so there it fails.
-pub fn skip(reason: &str) {
-    assert!(!in_guest(), "skipped in the guest: {reason}");
-    note(&format!("skipped in {}: {reason}", std::thread::current().name().unwrap_or("a test")));
-}
-
 /// The gates that work here.
 pub fn gates() -> Vec<&'static str> {
     match host::controls("/proc".as_ref()).0 {
         Ok(()) => vec!["signal", "freezer"],
         Err(error) => {
-            skip(&format!("the freezer: {error}"));
+            skip(format!("the freezer: {error}"));
             vec!["signal"]
         }
     }

@@ -294,7 +294,7 @@ fn replayed_counts_raise_an_alert_and_a_mitigation_that_a_child_keeps_until_it_c
 fn without_counters_the_detector_says_that_it_is_unavailable() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
     if std::path::Path::new("/sys/bus/event_source/devices/cpu").exists() {
-        return skip("this machine has counters");
+        return skip_for_hardware("this machine has counters");
     }
     let thresholds =
         "l2_misses = 0.5\nllc_misses = 0.5\nwrite_backs = 0.2\ntlb_high = 0.6\ntlb_low = 0.3\n";
@@ -311,7 +311,7 @@ fn exec_mitigates_its_command_and_doctor_lists_the_kernels_mitigations() {
         stdout(&sandbox.cli(&format!("exec a {flags} -- grep Speculation /proc/self/status")))
     };
     if !state("").contains("thread vulnerable") || !state("").contains("conditional enabled") {
-        return skip("this machine has no per-process controls");
+        return skip_for_hardware("this machine has no per-process controls");
     }
     assert!(
         state("--mitigate").contains("thread mitigated")

@@ -9,7 +9,7 @@ fn groups_follow_forks_exits_and_orphans() {
     let _machine = share_machine();
     let fork_events = host::controls("/proc".as_ref())
         .1
-        .inspect_err(|error| skip(&format!("double forks: {error}")));
+        .inspect_err(|error| skip(format!("double forks: {error}")));
     for gate in gates() {
         let mut sandbox = Sandbox::new();
         sandbox.daemon(gate, "");

@@ -221,7 +221,7 @@ fn the_self_test_passes_or_says_why_not_and_the_bundle_has_no_readings() {
     let sandbox = Sandbox::new();
     for check in sandbox.json("doctor --self-test")["checks"].as_array().unwrap() {
         match check["state"].as_str().unwrap() {
-            "skipped" => skip(&format!("{}: {}", check["name"], check["detail"])),
+            "skipped" => skip_for_hardware(format!("{}: {}", check["name"], check["detail"])),
             state => assert_eq!(state, "passed", "{check}"),
         }
     }

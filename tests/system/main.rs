@@ -10,6 +10,7 @@ mod groups;
 mod isolation;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+mod layout;
 mod metrics;
 mod pausing;
 mod protect;
@@ -17,6 +18,7 @@ mod reload;
 mod restart;
 mod rules;
 mod run;
+#[path = "../support/sandbox.rs"]
 mod sandbox;
 mod scheduling;
 mod slurm;

@@ -23,7 +23,7 @@ impl Cluster {
         sandbox.start(concat!(
             "exec ",
             env!("CARGO_MANIFEST_DIR"),
-            "/../../tests/slurm-cluster slurm $C >slurm.log 2>&1"
+            "/../../tests/support/slurm-cluster slurm $C >slurm.log 2>&1"
         ));
         sandbox.pid_in("slurm/ready");
         Some(Self(sandbox))

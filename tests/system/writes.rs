@@ -40,7 +40,7 @@ fn faults_are_sampled_by_perf_until_the_process_ends() {
     until("the watch", || has_event() || !is_alive(watcher));
     sandbox.write("go", "");
     if !sandbox.wait(watcher).success() && !is_root() {
-        return skip(&sandbox.read("err"));
+        return skip(sandbox.read("err"));
     }
     let writes: serde_json::Value = serde_json::from_str(&sandbox.read("report")).unwrap();
     assert!(writes["mappings"][0]["bytes"].as_u64() > Some(8 << 20), "{writes:#}");

@@ -190,7 +190,7 @@ fn a_mitigation_reaches_the_workload_and_no_other_process() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
     let ours = || std::fs::read_to_string("/proc/self/status").unwrap();
     if !ours().contains("Speculation_Store_Bypass:\tthread vulnerable") {
-        return skip("store bypass is not under each process's control here");
+        return skip_for_hardware("store bypass is not under each process's control here");
     }
     let command = "grep -q 'Bypass:.thread mitigated' /proc/self/status; echo status $(($? + 1))";
     let file = [

@@ -295,7 +295,8 @@ fn a_replay_makes_the_recorded_decisions_and_notices_an_edit() {
 #[test]
 fn traces_of_earlier_versions_open_whole() {
     let sandbox = Sandbox::new();
-    for trace in [include_str!("data/version-1.trace"), include_str!("data/version-2.trace")] {
+    for trace in [include_str!("../data/version-1.trace"), include_str!("../data/version-2.trace")]
+    {
         sandbox.write("trace", trace);
         let replay = sandbox.cli("replay trace --json").stdout;
         let replay: Value = serde_json::from_slice(&replay).unwrap();
