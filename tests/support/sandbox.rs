@@ -59,6 +59,16 @@ pub fn gates() -> Vec<&'static str> {
     }
 }
 
+/// Whether Perl has its fine clocks, which Debian's smallest installation leaves out.
+pub fn has_perl_clocks() -> bool {
+    let tried = Command::new("perl").args(["-MTime::HiRes", "-e1"]).output();
+    let has = tried.is_ok_and(|output| output.status.success());
+    if !has {
+        skip("perl and its Time::HiRes are not installed");
+    }
+    has
+}
+
 #[track_caller]
 pub fn within<T>(limit: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();

@@ -18,24 +18,27 @@ fn can_count(sandbox: &Sandbox) -> bool {
 
 /// Makes `$C` run under a sysfs whose `cpu` PMU is the software one. Both its cycles and its
 /// instructions are the CPU clock, so IPC is 1, and its cache misses are page faults. Its
-/// powercap zones are those in the sandbox.
+/// powercap zones are those in the sandbox, and its CPU is of a make that has no table of events.
 fn with_a_composed_pmu() -> Option<Sandbox> {
     let mut sandbox = Sandbox::new();
     let script = format!(
         "#!/bin/sh\nexec unshare -m sh -ec 'd=/sys/bus/event_source/devices; mount -t tmpfs none $d
          mkdir -p $d/cpu/events $d/cpu/format; echo 1 >$d/cpu/type; echo config:0-7 >$d/cpu/format/event
          for e in cpu-cycles=0 instructions=1 cache-misses=2; do echo event=${{e#*=}} >$d/cpu/events/${{e%=*}}; done
+         mount --bind $HOME/cpuinfo /proc/cpuinfo
          mount -t tmpfs none /sys/class; ln -s $HOME/powercap /sys/class/powercap
          exec {BINARY} \"$@\"' sh \"$@\"\n"
     );
+    if !sandbox.shell("unshare -m true").output().unwrap().status.success() {
+        skip("a composed sysfs needs root and a mount namespace");
+        return None;
+    }
+    sandbox.write("cpuinfo", "processor : 0\nvendor_id : Composed\ncpu family : 1\nmodel : 1\n");
     sandbox.write("text", script);
     sandbox.binary = sandbox.copy(sandbox.path("text").to_str().unwrap(), "wrapped");
     sandbox.shell("chmod +x wrapped").status().unwrap();
     let doctor = sandbox.cli("doctor");
-    if !stdout(&doctor).contains("generic, a proxy") {
-        skip("a composed sysfs needs root, and a CPU that has no table of its own");
-        return None;
-    }
+    assert!(stdout(&doctor).contains("generic, a proxy"), "{doctor:?}");
     Some(sandbox)
 }
 
@@ -156,7 +159,7 @@ fn a_pmu_is_found_in_sysfs_and_counted_and_a_proxy_is_labelled() {
 #[test]
 fn energy_is_given_by_domain_and_its_split_is_called_an_estimate() {
     let _machine = share_machine();
-    let Some(mut sandbox) = with_a_composed_pmu() else { return };
+    let Some(mut sandbox) = with_a_composed_pmu().filter(|_| has_perl_clocks()) else { return };
     // Composed zones that draw 40 W, 30 W of it in the cores, and 10 W of DRAM.
     sandbox.write("zones.pl", r#"use Time::HiRes qw(time sleep); mkdir "powercap"; chdir "powercap"; $began = time;
         sub put { open my $file, ">", "new"; print $file $_[1]; close $file; rename "new", $_[0] }

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod churn;
 mod counters;
 mod crashes;
 mod errors;
@@ -14,6 +15,7 @@ mod layout;
 mod metrics;
 mod pausing;
 mod protect;
+mod released;
 mod reload;
 mod restart;
 mod rules;

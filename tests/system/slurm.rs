@@ -60,6 +60,7 @@ impl Drop for Cluster {
 }
 
 #[test]
+#[ignore = "it starts a Slurm cluster; `tests/run --all` runs it"]
 fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
     let _machine = share_machine();
     let Some(mut cluster) = Cluster::start() else { return };
@@ -119,6 +120,7 @@ fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
 }
 
 #[test]
+#[ignore = "it starts a Slurm cluster; `tests/run --all` runs it"]
 fn a_job_of_short_steps_is_no_newcomer_at_each() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
     sandbox

@@ -44,6 +44,7 @@ fn qmp(socket: &Path, commands: &[Value]) -> Value {
 }
 
 #[test]
+#[ignore = "it boots guests; `tests/run --all` runs it"]
 fn a_vm_is_paused_briefly_and_never_while_it_migrates() {
     if !has("qemu-system-x86_64") {
         return;
@@ -88,6 +89,7 @@ fn a_vm_is_paused_briefly_and_never_while_it_migrates() {
 }
 
 #[test]
+#[ignore = "it boots guests; `tests/run --all` runs it"]
 fn what_is_no_qemu_is_refused_and_a_hidden_migration_is_warned_of() {
     let mut sandbox = Sandbox::new();
     let other = sandbox.start(IDLE);
@@ -171,6 +173,7 @@ fn follows_libvirt(mut sandbox: Sandbox, enter: &str) {
 }
 
 #[test]
+#[ignore = "it boots guests; `tests/run --all` runs it"]
 fn a_libvirt_sessions_domains_are_picked_up_as_they_come_and_go() {
     let _machine = share_machine();
     if has("qemu-system-x86_64 libvirtd virsh") {
@@ -179,6 +182,7 @@ fn a_libvirt_sessions_domains_are_picked_up_as_they_come_and_go() {
 }
 
 #[test]
+#[ignore = "it boots guests; `tests/run --all` runs it"]
 fn the_systems_libvirt_domains_are_picked_up_as_they_come_and_go() {
     let _machine = share_machine();
     if !is_root() || !Command::new("unshare").args(["--mount", "true"]).status().unwrap().success()
@@ -204,6 +208,7 @@ fn guest() -> Option<&'static str> {
 }
 
 #[test]
+#[ignore = "it boots guests; `tests/run --all` runs it"]
 fn a_tiny_vm_experiment_runs_from_a_disk_and_from_an_initramfs() {
     let Some(guest) = guest().filter(|_| has("busybox cpio")) else { return };
     let (_machine, sandbox) = (own_machine(), Sandbox::new());
@@ -238,6 +243,7 @@ fn a_tiny_vm_experiment_runs_from_a_disk_and_from_an_initramfs() {
 }
 
 #[test]
+#[ignore = "it boots guests; `tests/run --all` runs it"]
 fn no_fault_leaves_a_qemu_behind_or_loses_a_result() {
     let Some(guest) = guest() else { return };
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());

@@ -14,11 +14,7 @@ fn machine() -> Option<(Vec<Core>, u32)> {
     let thread = thread.file_name()?.to_str()?.parse().unwrap();
     let focus = Focus { depth: 1, branch: None };
     if cores.is_empty() || Counters::open(Vec::new(), focus, &[thread], false).is_err() {
-        assert!(
-            std::env::var_os("CONSOLIDATOR_TESTS_IN_GUEST").is_none(),
-            "the guest has no counters"
-        );
-        skips::skip("there is no PMU here, or perf is denied");
+        skips::skip_for_hardware("there is no PMU here, or perf is denied");
         return None;
     }
     Some((cores, thread))
