@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 PROGRAMS = TARGET / "bench"
 BINARY = PROGRAMS / "consolidator"
+OTHER_BINARY = PROGRAMS / "other-build"
 CPUS = sorted(os.sched_getaffinity(0))
 PR_SET_CHILD_SUBREAPER = 36
 

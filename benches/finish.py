@@ -70,9 +70,9 @@ def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -
     rows = []
     for mix, by in results.items():
         chosen = sorted({result.schedule for result in by.get("consolidator", [])})
-        rivals = (("linux",), BASELINES, EXPERTS)
+        rivals = (("linux",), BASELINES, EXPERTS, ("other-build",))
         rows.append([mix, *(ratio(by, names) for names in rivals), " or ".join(chosen)])
-    heading = ["mix", "plain Linux", "best baseline", "best expert tuning", "schedule chosen"]
+    heading = ["mix", "plain Linux", "best baseline", "best expert", "other build", "schedule"]
     print_table("Their last finish over ours", heading, rows)
 
 

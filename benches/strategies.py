@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from batch import BINARY, CPUS, Batch, Child, descendants, send
+from batch import BINARY, CPUS, OTHER_BINARY, Batch, Child, descendants, send
 
 BLIND_TURN = 0.1
 NOBODY = 65534
@@ -81,14 +81,16 @@ def taskset(batch: Batch) -> None:
     at_once(batch, lambda job: ["taskset", "-c", ",".join(map(str, CPUS[job % sets :: sets]))])
 
 
-def consolidator(batch: Batch, *flags: str, prefix: tuple[str, ...] = ()) -> None:
+def consolidator(
+    batch: Batch, *flags: str, prefix: tuple[str, ...] = (), binary: Path = BINARY
+) -> None:
     """One `run` for each time of arrival."""
     children = []
     for _, together in itertools.groupby(range(len(batch.commands)), batch.arrivals.__getitem__):
         jobs = list(together)
         batch.await_arrival(jobs[0])
         batch.summaries.append(batch.scratch / f"summary{jobs[0]}.json")
-        argv = [*prefix, str(BINARY), "run", *flags, f"--summary={batch.summaries[-1]}"]
+        argv = [*prefix, str(binary), "run", *flags, f"--summary={batch.summaries[-1]}"]
         argv += [f"--progress-file={batch.progress_files[job]}" for job in jobs]
         children.append(batch.start(argv + [batch.commands[job] for job in jobs]))
     for child in children:
@@ -106,6 +108,7 @@ STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "linux": at_once,
     "serial": serial,
     "consolidator": consolidator,
+    "other-build": lambda batch: consolidator(batch, binary=OTHER_BINARY),
     "blind": blind,
     "xargs": xargs,
     "linux-again": at_once,
