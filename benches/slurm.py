@@ -28,7 +28,7 @@ def submit(running: Batch, mix: Mix, strategy: str) -> None:
     running.env["SLURM_CONF"] = str(home / "slurm.conf")
     if strategy == "consolidator":
         running.start([str(BINARY), "daemon"])
-    script = str(ROOT / "tests/slurm-cluster")
+    script = str(ROOT / "tests/support/slurm-cluster")
     cluster = running.start([script, str(home), str(BINARY), STRATEGIES[strategy]])
     while not (home / "ready").exists():
         if cluster.poll() is not None:

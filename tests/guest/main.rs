@@ -6,7 +6,7 @@ mod bench;
 mod containers;
 mod faults;
 mod machine;
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 #[path = "../support/sandbox.rs"]
 mod sandbox;
 mod sanitiser;

@@ -71,7 +71,6 @@ pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
 }
 
 /// A row of a [`table`] from things that can be displayed.
-
 macro_rules! row {
     ($($cell:expr),+ $(,)?) => { vec![$($cell.to_string()),+] };
 }
