@@ -1,0 +1,43 @@
+//! What the command tells the library, through the environment.
+
+/// Holds a [`Mode`].
+pub const MODE: &str = "CONSOLIDATOR_FIT";
+/// Names the ledger's file. Without one, other fitted processes count as outside load.
+pub const LEDGER: &str = "CONSOLIDATOR_FIT_LEDGER";
+/// Names a file to which every change of width is appended.
+pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
+/// The library's file name.
+pub const LIBRARY: &str = "libconsolidator-fit.so";
+/// In `LD_PRELOAD`, glibc's loader replaces this with the program's kind of CPU.
+pub const PLATFORM: &str = "${PLATFORM}";
+/// The most CPUs that are seen, and the most threads that can be asked for.
+pub const MOST_CPUS: u32 = 1024;
+
+/// How widths are chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// BLAS follows the load, and OpenMP is sized once. It is written `follow`.
+    Follow,
+    /// Every runtime is sized once. It is written `steady`.
+    Steady,
+    /// Every runtime gets this many threads. It is written as the number.
+    Threads(u32),
+}
+
+impl Mode {
+    /// `None` for any other text, such as `off`. The library then does nothing.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        match text {
+            b"follow" => Some(Self::Follow),
+            b"steady" => Some(Self::Steady),
+            _ => crate::kernel::number(text)
+                .filter(|count| (1..=u64::from(MOST_CPUS)).contains(count))
+                .map(|count| Self::Threads(count as u32)),
+        }
+    }
+}
+
+/// The entries of an `LD_PRELOAD`, which may be empty.
+pub fn preloads(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    list.split(|byte| b": ".contains(byte))
+}

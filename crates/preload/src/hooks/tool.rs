@@ -1,0 +1,59 @@
+//! LLVM's OpenMP looks for a profiling tool as it starts. We offer one that sizes it and then declines.
+
+use core::sync::atomic::AtomicUsize;
+
+use fit::story::Runtime;
+
+use super::discover;
+use super::trampoline::{Call, trampoline};
+use crate::os::cpus::Cpus;
+use crate::os::environment::{self, variable};
+use crate::os::libc;
+use crate::peers::limits::Limits;
+use crate::pools::{loaded, omp};
+use crate::watcher::thread;
+
+trampoline!(ompt_start_tool, offer);
+
+/// An `ompt_start_tool_result_t`.
+#[repr(C)]
+struct Tool {
+    initialise: extern "C" fn(usize, i32, usize) -> i32,
+    finalise: extern "C" fn(usize),
+    data: AtomicUsize,
+}
+
+static TOOL: Tool = Tool { initialise, finalise, data: AtomicUsize::new(0) };
+
+/// `lookup` is one of the runtime's functions. A result of zero switches the tool off.
+extern "C" fn initialise(lookup: usize, _device: i32, _data: usize) -> i32 {
+    if let Some(object) =
+        libc::object_at(lookup).filter(|object| object.defines(omp::SETTER).is_some())
+    {
+        let limits = Limits::on(Cpus::of(0));
+        let size = |omp: &_, mode| {
+            (None, limits.as_ref().and_then(|limits| omp::start(omp, mode, limits)))
+        };
+        discover::add(object, lookup, Runtime::Omp, size);
+        // An MKL that begins narrow starts no thread, and must still be widened later.
+        if loaded::find(object).is_some_and(|(_, omp)| discover::look_for_quiet_blas(omp)) {
+            thread::start();
+        }
+    }
+    0
+}
+
+extern "C" fn finalise(_data: usize) {}
+
+/// A real tool comes first. It is a later definition that is not a runtime's own, or is named in the
+/// environment.
+fn offer(call: &mut Call, _next: Option<usize>) -> Option<usize> {
+    let mut other = None;
+    libc::with_objects_locked(&mut |_| {
+        let tools =
+            crate::os::elf::after_us().filter(|object| object.defines(omp::SETTER).is_none());
+        other = tools.filter_map(|object| object.defines(b"ompt_start_tool")).next();
+    });
+    let wanted = environment::mode().is_some() && variable("OMP_TOOL_LIBRARIES").is_none();
+    other.or_else(|| call.answer(if wanted { &raw const TOOL as usize } else { 0 }))
+}

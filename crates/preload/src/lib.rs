@@ -1,0 +1,18 @@
+//! The library that `consolidator fit` preloads into every program of a command.
+//!
+//! `hooks` stand in front of a few functions of the C library, and so notice when a runtime is loaded
+//! or starts threads. `pools` sizes the runtimes. `watcher` is the one thread that follows the load,
+//! and `peers` tells it what the load is.
+//!
+//! The library runs inside programs that know nothing of it, often before their own start-up code.
+//! So it has no heap and no thread-local data, links to no other library, makes its own system
+//! calls, and prints nothing. When something fails, it leaves the program as it would have been.
+
+#![no_std]
+#![cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+
+mod hooks;
+mod os;
+mod peers;
+mod pools;
+mod watcher;

@@ -1,0 +1,32 @@
+//! A set of CPUs, in the kernel's layout.
+
+use fit::settings::MOST_CPUS;
+
+use super::sys;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Cpus(pub [u64; MOST_CPUS as usize / 64]);
+
+impl Cpus {
+    /// Where a thread may run. Zero stands for the calling one. It is empty if the thread has ended.
+    pub fn of(tid: u32) -> Self {
+        let mut cpus = Self::default();
+        let arguments = [tid as usize, size_of::<Self>(), sys::into(&mut cpus)];
+        // SAFETY: the set is as long as the kernel is told.
+        unsafe { sys::call(sys::SCHED_GETAFFINITY, arguments) };
+        cpus
+    }
+
+    pub fn count(&self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
+    pub fn has(&self, cpu: u32) -> bool {
+        self.0.get(cpu as usize / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
+    }
+
+    pub fn with(mut self, other: Self) -> Self {
+        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours |= theirs);
+        self
+    }
+}

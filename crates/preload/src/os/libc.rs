@@ -1,0 +1,85 @@
+//! The few functions of the C library that we need, found in whichever version the program has.
+
+use core::ffi::c_void;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use super::elf::{self, Object};
+
+pub const ENOSYS: i32 = 38;
+
+/// The definition of a function that the program would use if we had none.
+pub struct Next {
+    name: &'static str,
+    address: AtomicUsize,
+}
+
+impl Next {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, address: AtomicUsize::new(0) }
+    }
+
+    pub fn address(&self) -> Option<usize> {
+        const MISSING: usize = 1;
+        if self.address.load(Relaxed) == 0 {
+            let found = elf::after_us().find_map(|object| object.defines(self.name.as_bytes()));
+            // Before glibc 2.34, a later `dlopen` can bring the library that has it.
+            let is_final = self.name == FIND_OBJECT;
+            self.address.store(found.unwrap_or(if is_final { MISSING } else { 0 }), Relaxed);
+        }
+        Some(self.address.load(Relaxed)).filter(|address| *address > MISSING)
+    }
+}
+
+/// Calls the [`Next`] function of a name, with arguments of the given types. It gives `None` if there
+/// is none. It is as unsafe as the function.
+macro_rules! call_next {
+    ($name:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
+        static NEXT: $crate::os::libc::Next = $crate::os::libc::Next::new(stringify!($name));
+        NEXT.address().map(|address| {
+            core::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> $result>(address)($($argument),*)
+        })
+    }};
+}
+pub(crate) use call_next;
+
+const FIND_OBJECT: &str = "_dl_find_object";
+
+/// The object that an address is in.
+pub fn object_at(address: usize) -> Option<&'static Object> {
+    const RTLD_DL_LINKMAP: i32 = 2;
+    let (mut found, mut object) = ([0_usize; 16], 0);
+    // SAFETY: `found` is larger than what either function fills in. The first one takes no lock, but
+    // came only with glibc 2.35.
+    unsafe {
+        match call_next!(_dl_find_object(address => usize, &mut found => *mut [usize; 16]) -> i32) {
+            Some(status) => object = if status == 0 { found[3] } else { 0 },
+            None => drop(call_next!(dladdr1(address => usize, &mut found => *mut [usize; 16],
+                &mut object => *mut usize, RTLD_DL_LINKMAP => i32) -> i32)),
+        }
+        (object as *const Object).as_ref()
+    }
+}
+
+/// Does some work while no object can be loaded or unloaded. It is told how many ever were loaded.
+pub fn with_objects_locked(mut work: &mut dyn FnMut(usize)) {
+    type Callback = unsafe extern "C" fn(*const [usize; 5], usize, *mut c_void) -> i32;
+    unsafe extern "C" fn first(info: *const [usize; 5], _size: usize, work: *mut c_void) -> i32 {
+        // SAFETY: `work` is what was passed below, and the fifth word of `info` is the count.
+        unsafe { (*work.cast::<&mut dyn FnMut(usize)>())((*info)[4]) };
+        1
+    }
+    let work = (&raw mut work).cast();
+    // SAFETY: `work` outlives the call.
+    unsafe { call_next!(dl_iterate_phdr(first => Callback, work => *mut c_void) -> i32) };
+}
+
+pub type Handler = Option<extern "C" fn()>;
+
+/// As `pthread_atfork`. Handlers that are registered later are called earlier before a fork.
+pub fn around_forks(before: Handler, in_parent: Handler, in_child: Handler) {
+    // SAFETY: this library is never unloaded, so it needs no handle.
+    unsafe {
+        call_next!(__register_atfork(before => Handler, in_parent => Handler, in_child => Handler, 0 => usize) -> i32)
+    };
+}

@@ -1,0 +1,128 @@
+//! The table of loaded runtimes. It is read without a lock, since a runtime starts threads while it
+//! holds locks of its own, for which a holder of ours may be waiting.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicUsize};
+
+use fit::settings::Mode;
+use fit::story::{Reason, Runtime, Width};
+
+use crate::os::elf::Object;
+use crate::os::libc;
+use crate::peers::limits::Limits;
+use crate::peers::start;
+
+/// Any further runtimes of one process are left as they are.
+pub const MOST: usize = 16;
+const FREE: usize = 0;
+const BEING_FILLED: usize = 1;
+
+pub struct Loaded {
+    /// An address in its code, once the rest is filled in.
+    code: AtomicUsize,
+    /// Its [`Object`].
+    object: AtomicUsize,
+    runtime: AtomicU32,
+    width: AtomicU16,
+    /// The threads that it has started since the last fork.
+    pub workers: AtomicU32,
+    /// We have shortened its spinning.
+    pub passive: AtomicBool,
+}
+
+static TABLE: [Loaded; MOST] = [const {
+    Loaded {
+        code: AtomicUsize::new(FREE),
+        object: AtomicUsize::new(0),
+        runtime: AtomicU32::new(0),
+        width: AtomicU16::new(0),
+        workers: AtomicU32::new(0),
+        passive: AtomicBool::new(false),
+    }
+}; MOST];
+
+impl Loaded {
+    pub fn is(&self, runtime: Runtime) -> bool {
+        self.runtime.load(Relaxed) == runtime as u32
+    }
+
+    pub fn bit(&self) -> u8 {
+        1 << self.runtime.load(Relaxed)
+    }
+
+    pub fn is_openmp(&self) -> bool {
+        self.is(Runtime::Gomp) || self.is(Runtime::Omp)
+    }
+
+    pub fn object(&self) -> &'static Object {
+        // SAFETY: `forget_unloaded` frees an entry when its object goes.
+        unsafe { &*(self.object.load(Relaxed) as *const Object) }
+    }
+
+    pub fn width(&self) -> Option<Width> {
+        Width::unpack(self.width.load(Relaxed))
+    }
+
+    pub fn set_width(&self, width: Option<Width>) {
+        self.width.store(Width::pack(width), Relaxed);
+    }
+}
+
+/// Each with its place in the table.
+pub fn all() -> impl Iterator<Item = (usize, &'static Loaded)> {
+    TABLE.iter().enumerate().filter(|(_, loaded)| loaded.code.load(Acquire) > BEING_FILLED)
+}
+
+pub fn find(object: &Object) -> Option<(usize, &'static Loaded)> {
+    all().find(|(_, loaded)| core::ptr::eq(loaded.object(), object))
+}
+
+/// The runtime whose code has this address.
+pub fn at(address: usize) -> Option<(usize, &'static Loaded)> {
+    all().next().and_then(|_| find(libc::object_at(address)?))
+}
+
+/// Adds a runtime, which has code at this address. `None` if it is there already, or cannot be.
+pub fn add(object: &Object, code: usize, runtime: Runtime) -> Option<(usize, &'static Loaded)> {
+    let claim = |loaded: &Loaded| {
+        loaded.code.compare_exchange(FREE, BEING_FILLED, Acquire, Relaxed).is_ok()
+    };
+    find(object).is_none().then_some(())?;
+    let (place, loaded) = TABLE.iter().enumerate().find(|(_, loaded)| claim(loaded))?;
+    loaded.object.store(core::ptr::from_ref(object) as usize, Relaxed);
+    loaded.runtime.store(runtime as u32, Relaxed);
+    loaded.workers.store(0, Relaxed);
+    loaded.passive.store(false, Relaxed);
+    loaded.set_width(None);
+    loaded.code.store(code, Release);
+    Some((place, loaded))
+}
+
+/// Call after a `dlclose`, before anything else reads the table.
+pub fn forget_unloaded() {
+    for (_, loaded) in all() {
+        let now = libc::object_at(loaded.code.load(Relaxed)).map(core::ptr::from_ref);
+        if now.is_none_or(|object| object as usize != loaded.object.load(Relaxed)) {
+            loaded.code.store(FREE, Release);
+        }
+    }
+}
+
+/// The width for a runtime that is sized once, as it starts.
+pub fn width_for_life(mode: Mode, limits: &Limits) -> Width {
+    match mode {
+        Mode::Threads(threads) => Width { threads, reason: Reason::Fixed },
+        Mode::Follow | Mode::Steady => start::width(limits),
+    }
+}
+
+/// The count that the user gives in the first of these variables that is set.
+pub fn width_from(variables: &[&str]) -> Option<Width> {
+    let text = variables.iter().find_map(|name| crate::os::environment::variable(name))?;
+    let first =
+        fit::kernel::number(text.split(|byte| *byte == b',').next()?).filter(|count| *count > 0)?;
+    Some(Width {
+        threads: first.min(u64::from(fit::settings::MOST_CPUS)) as u32,
+        reason: Reason::Asked,
+    })
+}

@@ -1,0 +1,9 @@
+//! The runtimes that this process has loaded, and the sizing of their pools of threads.
+
+pub mod blas;
+pub mod controls;
+pub mod gomp;
+pub mod loaded;
+pub mod omp;
+pub mod teller;
+pub mod workers;

@@ -1,0 +1,42 @@
+//! LLVM's OpenMP, and Intel's. It starts at its first use, and then takes settings from a tool.
+
+use core::fmt::Write;
+use core::sync::atomic::Ordering::Relaxed;
+
+use fit::settings::Mode;
+use fit::story::Reason;
+
+use super::loaded::{self, Loaded};
+use crate::os::environment::variable;
+use crate::os::file::Path;
+use crate::peers::limits::Limits;
+
+pub const SETTER: &[u8] = b"kmp_set_defaults";
+
+/// Call while it starts a tool, which is before the program can have read its width.
+pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
+    let room = loaded::width_for_life(mode, limits);
+    let asked = loaded::width_from(&["OMP_NUM_THREADS"]);
+    omp.set_width(asked.or(Some(room)));
+    let mut settings = Path::EMPTY;
+    if asked.is_none() && room.reason != Reason::Alone {
+        write!(settings, "OMP_NUM_THREADS={}|", room.threads).ok()?;
+    }
+    // With room for one thread, any team that the program asks for is too wide.
+    let too_wide = room.threads == 1 || asked.is_some_and(|asked| asked.threads > room.threads);
+    let waits_are_chosen = ["KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY"]
+        .into_iter()
+        .any(|name| variable(name).is_some());
+    if too_wide && ![Reason::Alone, Reason::Fixed].contains(&room.reason) && !waits_are_chosen {
+        omp.passive.store(true, Relaxed);
+        write!(settings, "KMP_BLOCKTIME=0|").ok()?;
+    }
+    let setter = omp.object().defines(SETTER).filter(|_| !settings.bytes().is_empty())?;
+    // SAFETY: the function takes a text that ends in a zero, as a `Path` does.
+    unsafe {
+        core::mem::transmute::<usize, unsafe extern "C" fn(*const u8)>(setter)(
+            settings.bytes().as_ptr(),
+        )
+    };
+    Some(())
+}

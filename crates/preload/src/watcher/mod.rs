@@ -1,0 +1,6 @@
+//! The one thread that this library adds, and only to a process that has a pool of threads.
+
+mod alarm;
+mod room;
+pub mod thread;
+mod watch;

@@ -1,0 +1,81 @@
+//! Works out how many CPUs this process has room for now.
+
+use fit::outside::Gauge;
+use fit::share::{self, Wish};
+use fit::story::{Reason, Width};
+
+use crate::os::sys;
+use crate::peers::ledger::Peers;
+use crate::peers::limits::{self, Limits};
+
+/// After this many looks in a row with CPUs to spare, outside load is no longer measured.
+const CALM_LOOKS: u32 = 4;
+
+#[derive(Default)]
+pub struct Room {
+    /// What all other processes use of our CPUs, and of our quota.
+    on_cpus: Gauge,
+    of_quota: Gauge,
+    /// How many threads of other processes were runnable at the last look.
+    others: u32,
+    calm: u32,
+}
+
+/// This process at one look.
+pub struct Look {
+    pub now: u64,
+    /// All its CPU time so far, in microseconds.
+    pub cpu_time: u64,
+    /// What it has used since the last look, in thousandths of a CPU.
+    pub used: u32,
+}
+
+impl Room {
+    fn measure(&mut self, look: &Look, limits: &Limits) {
+        if self.on_cpus.is_due(look.now)
+            && let Some(times) = limits.times()
+        {
+            // Work of low priority makes way for us, unless we are such work too.
+            let free = times.unused + if sys::is_nice() { 0 } else { times.nice };
+            let all = look.now * u64::from(limits.cpus.count());
+            self.on_cpus.take(look.now, all as i64 - free as i64 - look.cpu_time as i64);
+        }
+        if self.of_quota.is_due(look.now)
+            && let Some(used) = limits.quota_used()
+        {
+            self.of_quota.take(look.now, used as i64 - look.cpu_time as i64);
+        }
+    }
+
+    /// The CPUs that are free whatever the ledger and the gauges say. Those tell of the last tenth
+    /// of a second, but the count of runnable threads shows at once that peers have finished.
+    fn surely_free(&mut self, look: &Look, widest: u32) -> u32 {
+        let ours = 1 + ((look.used + 500) / 1000).max(1);
+        let others = limits::runnable().map_or(u32::MAX, |all| all.saturating_sub(ours));
+        widest.saturating_sub(core::mem::replace(&mut self.others, others).max(others))
+    }
+
+    pub fn look(&mut self, look: &Look, limits: &Limits, peers: &Peers) -> Width {
+        let widest = limits.widest();
+        let free = self.surely_free(look, widest.threads);
+        self.calm = if free == widest.threads { self.calm.saturating_add(1) } else { 0 };
+        match self.calm {
+            0..CALM_LOOKS => self.measure(look, limits),
+            _ => (self.on_cpus, self.of_quota) = Default::default(),
+        }
+        let left = |all: u32, gauge: &Gauge| {
+            let outside = gauge.used().saturating_sub(peers.used).max(peers.used_lightly);
+            all.saturating_sub(share::cpus_for(outside))
+        };
+        let budget =
+            left(limits.cpus.count(), &self.on_cpus).min(left(widest.threads, &self.of_quota));
+        let ours = Wish { pid: sys::pid(), cpus: widest.threads };
+        match share::share(budget, ours, peers.wishes()).max(free) {
+            threads if threads == widest.threads => widest,
+            threads if peers.used + peers.used_lightly > 0 => {
+                Width { threads, reason: Reason::Peers }
+            }
+            threads => Width { threads, reason: Reason::Outside },
+        }
+    }
+}
