@@ -147,3 +147,7 @@ impl Drop for Module {
         assert!(!news || std::thread::panicking(), "{log}");
     }
 }
+
+pub fn in_guest() -> bool {
+    std::env::var_os("CONSOLIDATOR_TESTS_IN_GUEST").is_some()
+}

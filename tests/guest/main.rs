@@ -5,6 +5,7 @@
 mod bench;
 mod containers;
 mod faults;
+mod fit;
 mod machine;
 #[allow(dead_code, unused_imports)]
 #[path = "../support/sandbox.rs"]

@@ -39,10 +39,6 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-pub fn in_guest() -> bool {
-    std::env::var_os("CONSOLIDATOR_TESTS_IN_GUEST").is_some()
-}
-
 /// Prints past the capture of test output.
 pub fn note(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
@@ -257,7 +253,9 @@ impl Sandbox {
         command
             .env("CONSOLIDATOR_RUNTIME_DIR", self.path("runtime"))
             .env("C", &self.binary)
-            .env("HOME", self.dir.path());
+            .env("HOME", self.dir.path())
+            .env("XDG_CACHE_HOME", self.path(".cache"))
+            .env_remove("XDG_CONFIG_HOME");
         // The tests may themselves be run by a service.
         command.env_remove("NOTIFY_SOCKET").env_remove("STATE_DIRECTORY");
         if let Some(uid) = self.uid {

@@ -7,6 +7,7 @@ mod counters;
 mod crashes;
 mod errors;
 mod experiments;
+mod fit;
 mod groups;
 mod isolation;
 #[cfg(feature = "kubernetes")]

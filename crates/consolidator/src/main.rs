@@ -6,6 +6,7 @@ mod client;
 mod commands;
 mod daemon;
 mod experiment;
+mod fitting;
 mod formats;
 mod helpers;
 mod integrations;

@@ -1,5 +1,6 @@
 //! What every command needs: input, output, signals and paths.
 
+pub mod inherited;
 pub mod input;
 pub mod mitigation;
 pub mod output;

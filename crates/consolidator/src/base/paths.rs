@@ -1,7 +1,7 @@
 //! Where this program finds the kernel's files, and itself.
 
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub fn proc_root() -> &'static Path {
     Path::new("/proc")
@@ -9,6 +9,11 @@ pub fn proc_root() -> &'static Path {
 
 pub fn sys_root() -> &'static Path {
     Path::new("/sys")
+}
+
+/// The directory that a variable such as `HOME` names, unless it is unset or relative.
+pub fn named_by(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute())
 }
 
 /// Starts this very program again, even if its file has since been replaced.

@@ -20,6 +20,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run a command with its thread pools fitted to the free CPUs
+    Fit(crate::commands::fit::FitArgs),
     /// Run shell commands side by side, one group each
     Run(RunArgs),
     /// Run one command in a group, with this terminal

@@ -3,7 +3,7 @@
 use super::command::Command;
 use super::manuals;
 use crate::commands::{
-    calibrate, control, demo, doctor, exec, offline, reports, run, stat, top, workload, writes,
+    calibrate, control, demo, doctor, exec, fit, offline, reports, run, stat, top, workload, writes,
 };
 use crate::helpers::{guardian, keeper, warden, witness};
 use crate::integrations::slurm;
@@ -12,6 +12,7 @@ use crate::{daemon, experiment};
 /// Returns the exit status.
 pub fn dispatch(command: Command) -> anyhow::Result<u8> {
     match command {
+        Command::Fit(args) => return fit::main(&args),
         Command::Run(args) => return run::main(&args),
         Command::Exec(args) => return exec::main(&args),
         Command::Stat(args) => return stat::main(&args),

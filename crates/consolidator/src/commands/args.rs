@@ -7,11 +7,36 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, value_parser};
 
-use crate::base::output::Format;
+use crate::base::output::{Format, warn};
+use crate::fitting::environment::{self, Variables};
 use crate::formats::flags::DaemonOptions;
+use crate::formats::preferences::Preferences;
 
 /// Each running job takes one of our descriptors, and the usual limit is 1,024.
 pub const MOST_AT_ONCE: u16 = 512;
+
+#[derive(Args, Default)]
+pub struct Fitting {
+    /// Fit the jobs' thread pools to the free CPUs, as `consolidator fit` does
+    #[arg(long, overrides_with = "no_fit")]
+    pub fit: bool,
+    /// Leave the pools as they are, whatever your config says
+    #[arg(long)]
+    pub no_fit: bool,
+}
+
+impl Fitting {
+    /// What to add to a job's environment.
+    pub fn variables(&self) -> anyhow::Result<Variables> {
+        if self.no_fit || !(self.fit || Preferences::load()?.fit) {
+            return Ok(Variables::new());
+        }
+        let variables = environment::variables(fit::settings::Mode::Follow);
+        Ok(variables
+            .inspect_err(|error| warn(format!("{error:#}; nothing will be fitted")))
+            .unwrap_or_default())
+    }
+}
 
 #[derive(Args, Default)]
 pub struct RunArgs {
@@ -39,6 +64,8 @@ pub struct RunArgs {
     /// The file in which a job counts its work; once for each job, in order, with - for none
     #[arg(long, value_name = "FILE")]
     pub progress_file: Vec<PathBuf>,
+    #[command(flatten)]
+    pub fitting: Fitting,
     #[command(flatten)]
     pub daemon: DaemonOptions,
 }
@@ -97,6 +124,8 @@ pub struct ExecArgs {
     #[arg(long, value_name = "WHICH", num_args = 0.., require_equals = true, value_delimiter = ',')]
     #[arg(default_missing_values = ["store-bypass", "indirect-branch"])]
     pub mitigate: Vec<crate::base::mitigation::Mitigation>,
+    #[command(flatten)]
+    pub fitting: Fitting,
     #[command(flatten)]
     pub group: GroupArgs,
     /// The command and its arguments

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::args::RunArgs;
+use super::args::{Fitting, RunArgs};
 use super::{run, workload};
 use crate::base::output::{Format, report, row, say, table};
 use crate::base::paths::{ourselves, proc_root};
@@ -69,8 +69,12 @@ pub fn main(format: Format) -> anyhow::Result<()> {
     );
     // Any option gives the demo a daemon of its own.
     let daemon = DaemonOptions { gate: Some(host::Gate::Auto), ..DaemonOptions::default() };
-    let (summary, _) =
-        run::execute(&RunArgs { commands: vec![command; JOBS], daemon, ..RunArgs::default() })?;
+    let (summary, _) = run::execute(&RunArgs {
+        commands: vec![command; JOBS],
+        daemon,
+        fitting: Fitting { fit: false, no_fit: true },
+        ..RunArgs::default()
+    })?;
     anyhow::ensure!(summary.exit_code() == 0, "the built-in jobs did not finish");
     let consolidated_s = summary.wall.as_secs_f64();
     let (speedup, status) = (linux_s / consolidated_s, summary.report().cloned());

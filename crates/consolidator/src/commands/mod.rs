@@ -6,6 +6,8 @@ pub mod control;
 pub mod demo;
 pub mod doctor;
 pub mod exec;
+pub mod fit;
+mod foreground;
 pub mod offline;
 pub mod qemu;
 pub mod reports;

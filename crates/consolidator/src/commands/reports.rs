@@ -4,14 +4,38 @@ use std::time::Duration;
 
 use engine::report::Matrix;
 use indicatif::ProgressBar;
+use serde::Serialize;
+use serde_json::json;
 
 use crate::base::output::{Format, report};
 use crate::client::connection::Client;
 use crate::client::render;
-use crate::protocol::messages::Request;
+use crate::fitting::stories::{self, Story};
+use crate::protocol::messages::{Report, Request, VERSION};
+
+/// The daemon's status, and the user's fitted processes, which need no daemon.
+#[derive(Serialize)]
+struct Status {
+    #[serde(flatten)]
+    daemon: Option<Report>,
+    /// With no daemon, the fields that every status has.
+    #[serde(flatten)]
+    instead: Option<serde_json::Value>,
+    fitted: Vec<Story>,
+}
 
 pub fn status(format: Format) -> anyhow::Result<()> {
-    report(format, &Client::existing()?.ask(Request::Status)?, render::status)
+    let fitted = stories::running();
+    let daemon: Option<Report> = match Client::existing() {
+        Err(_) if !fitted.is_empty() => None,
+        client => Some(client?.ask(Request::Status)?),
+    };
+    let mut parts = vec![daemon.as_ref().map_or("no daemon is running".into(), render::status)];
+    parts.extend(
+        (!fitted.is_empty()).then(|| format!("fitted processes\n{}", stories::text(&fitted))),
+    );
+    let instead = daemon.is_none().then(|| json!({"version": VERSION, "groups": []}));
+    report(format, &Status { daemon, instead, fitted }, |_| parts.join("\n\n"))
 }
 
 pub fn explain(format: Format) -> anyhow::Result<()> {

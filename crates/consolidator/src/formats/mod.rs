@@ -3,4 +3,5 @@
 pub mod config;
 pub mod counts;
 pub mod flags;
+pub mod preferences;
 pub mod trace;

@@ -6,6 +6,7 @@
 //! - It is in the job's session but not its process group, so that group is never orphaned, and
 //!   the kernel never hangs it up for having a stopped member.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
@@ -40,6 +41,12 @@ pub struct KeeperArgs {
     pub command: Vec<OsString>,
 }
 
+/// Says why a program could not be started, and returns the status that a shell would.
+pub fn cannot_run(program: &OsStr, error: &io::Error) -> u8 {
+    warn(format!("cannot run {}: {error}", program.display()));
+    if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+}
+
 /// The launcher's end.
 pub struct Keeper {
     child: Child,
@@ -50,9 +57,13 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// Starts a keeper that will run `command` when told to. A job `in_foreground` shares our
+    /// Starts a keeper that will run `command` when told to, with these `variables` added. A job `in_foreground` shares our
     /// process group and standard input; any other has a group of its own and no input.
-    pub fn spawn(command: &[impl AsRef<OsStr>], in_foreground: bool) -> anyhow::Result<Self> {
+    pub fn spawn(
+        command: &[impl AsRef<OsStr>],
+        variables: &BTreeMap<&str, OsString>,
+        in_foreground: bool,
+    ) -> anyhow::Result<Self> {
         let (channel, theirs) = UnixStream::pair()?;
         fcntl_setfd(&theirs, FdFlags::empty())?;
         let group = if in_foreground { nix::unistd::getpgrp().as_raw() } else { 0 };
@@ -62,6 +73,7 @@ impl Keeper {
         let child = ourselves("keeper")
             .args([theirs.as_raw_fd().to_string(), group.to_string(), "--".into()])
             .args(command)
+            .envs(variables)
             .stdin(if in_foreground { Stdio::inherit() } else { Stdio::null() })
             .process_group(own_group)
             .spawn()
@@ -86,9 +98,7 @@ impl Keeper {
     /// Starts the job, which runs `program`. If that fails, says why and returns a shell's status.
     pub fn launch(&mut self, program: &OsStr) -> Option<u8> {
         self.go();
-        let error = self.started().err()?;
-        warn(format!("cannot run {}: {error}", program.display()));
-        Some(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+        Some(cannot_run(program, &self.started().err()?))
     }
 
     fn receive(&mut self) -> io::Result<i32> {

@@ -1,6 +1,7 @@
 //! `run`: starts shell commands as groups when there is room, passes the terminal's signals on to
 //! them, and waits for them.
 
+mod advice;
 mod jobs;
 mod room;
 pub mod summary;
@@ -25,6 +26,7 @@ use crate::client::connection::Client;
 use crate::client::render;
 use crate::client::watcher::Watcher;
 use crate::experiment::report;
+use crate::fitting::environment::Variables;
 use crate::formats::config::Config;
 use crate::formats::flags::DaemonOptions;
 use crate::helpers::keeper::Keeper;
@@ -41,6 +43,8 @@ const YOUNG: Duration = Duration::from_secs(5);
 
 struct Run {
     jobs: Vec<Job>,
+    /// Added to each job's environment.
+    variables: Variables,
     /// `None` if there is no daemon, or it has gone. The jobs run all the same.
     client: Option<Client>,
     /// Where the daemon was, if it has gone. A restarted one takes the groups up again.
@@ -77,6 +81,7 @@ pub fn main(args: &RunArgs) -> anyhow::Result<u8> {
 /// Runs the jobs to their end. Also returns the signal that cut the batch short, if one did.
 pub fn execute(args: &RunArgs) -> anyhow::Result<(Summary, Option<Signal>)> {
     let mut jobs = jobs::list(args)?;
+    let variables = args.fitting.variables()?;
     let at_once = usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)).min(jobs.len());
     let mut room = Room::new(at_once, args.min_free, args.file.is_some());
     let private = args.daemon != DaemonOptions::default();
@@ -92,6 +97,7 @@ pub fn execute(args: &RunArgs) -> anyhow::Result<(Summary, Option<Signal>)> {
     let signals = Signals::catch(&RELAYED)?;
     let mut run = Run {
         jobs,
+        variables,
         client,
         lost: None,
         summary: Summary::new(args.report.as_ref().map(|_| Watcher::default())),
@@ -218,7 +224,8 @@ impl Run {
 
     fn prepare(&mut self, index: usize) -> anyhow::Result<Keeper> {
         let job = &self.jobs[index];
-        let keeper = Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], false)?.in_scope();
+        let keeper = Keeper::spawn(&["/bin/sh", "-c", "--", &job.command], &self.variables, false)?
+            .in_scope();
         let request = Request::Register(Registration {
             pids: vec![keeper.pid()],
             ..job.registration.clone()

@@ -11,6 +11,7 @@ use anyhow::Context;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+use super::advice;
 use super::jobs::{Job, State};
 use crate::base::input::bad;
 use crate::base::output::{row, table, tame_line};
@@ -29,6 +30,7 @@ pub struct Summary {
     /// For `--report`.
     pub watcher: Option<Watcher>,
     interrupted: Option<Signal>,
+    fitting_would_help: bool,
 }
 
 /// Opens a file before any job runs, and leaves what it holds until the end.
@@ -48,6 +50,7 @@ impl Summary {
             outcomes,
             watcher,
             interrupted: None,
+            fitting_would_help: false,
         }
     }
 
@@ -55,6 +58,8 @@ impl Summary {
         let is_ours = |name: &str| jobs.iter().any(|job| job.registration.name == name);
         let ours = report.status.groups.iter().filter(|group| is_ours(&group.status.name));
         self.last_seen.extend(ours.map(|group| (group.status.name.clone(), group.clone())));
+        self.fitting_would_help =
+            self.fitting_would_help || advice::fitting_would_help(&report, is_ours);
         let rank = report.worth(is_ours);
         if self.report.as_ref().is_none_or(|(best, _)| rank >= *best) {
             self.report = Some((rank, report));
@@ -99,6 +104,7 @@ impl Summary {
             table(rows),
         ];
         lines.extend(self.report().map(render::verdict));
+        lines.extend(self.fitting_would_help.then(|| format!("advice    {}", advice::FIT)));
         lines.join("\n")
     }
 

@@ -28,7 +28,7 @@ impl Subject {
         let pids = match &args.group {
             None if args.pid.is_empty() => {
                 return Ok(Self::Command(
-                    Keeper::spawn(&args.command, true)?,
+                    Keeper::spawn(&args.command, &Default::default(), true)?,
                     args.command[0].clone(),
                 ));
             }

@@ -1,0 +1,108 @@
+//! `fit`: runs a command with its thread pools fitted to the CPUs that are free.
+//!
+//! The command takes this process's place, so its terminal, signals and exit status are its own.
+//! Only with `--verbose` do we stay, to report at its end.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::Context;
+use fit::settings::{self, MOST_CPUS, Mode};
+
+use super::foreground;
+use crate::base::output::{Format, print, report, say, warn};
+use crate::base::{inherited, runtime};
+use crate::fitting::environment::{self, Variables};
+use crate::fitting::stories;
+use crate::helpers::keeper::{Keeper, cannot_run};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "A BLAS rounds differently with another number of threads, so the last digits of a result can \
+    change from run to run. Use --threads for runs that must repeat exactly."
+)]
+pub struct FitArgs {
+    /// At the end, list each process, its runtimes and its widths, with the reasons
+    #[arg(short, long, conflicts_with = "env")]
+    verbose: bool,
+    /// Never change a width once it is set
+    #[arg(long)]
+    steady: bool,
+    /// Give every pool this many threads, unless the program chooses
+    #[arg(long, value_name = "N", conflicts_with = "steady")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_CPUS)))]
+    threads: Option<u32>,
+    /// Print the settings for a shell, as in: eval "$(consolidator fit --env)"
+    #[arg(long, conflicts_with = "command")]
+    env: bool,
+    /// With --env, print JSON, as a notebook's kernel.json takes it
+    #[arg(long, requires = "env", conflicts_with = "command")]
+    json: bool,
+    /// The command and its arguments
+    #[arg(required_unless_present = "env", trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
+    let follows = if args.steady { Mode::Steady } else { Mode::Follow };
+    let variables = environment::variables(args.threads.map_or(follows, Mode::Threads));
+    if args.env {
+        return print_settings(&variables?, args.json).map(|()| 0);
+    }
+    let variables = match variables {
+        Ok(variables) => variables,
+        // To run it anyway would give results that do not repeat.
+        Err(error) if args.threads.is_some() => return Err(error),
+        Err(error) => {
+            args.verbose.then(|| warn(format!("{error:#}; running the command as it is")));
+            Variables::new()
+        }
+    };
+    if args.verbose {
+        return run_and_report(&args.command, variables);
+    }
+    let mut command = Command::new(&args.command[0]);
+    inherited::pass_on(command.args(&args.command[1..]).envs(variables));
+    Ok(cannot_run(&args.command[0], &command.exec()))
+}
+
+fn print_settings(variables: &Variables, json: bool) -> anyhow::Result<()> {
+    let mut texts = std::collections::BTreeMap::new();
+    for (name, value) in variables {
+        let text =
+            str::from_utf8(value.as_bytes()).with_context(|| format!("cannot print {name}"))?;
+        texts.insert(*name, text);
+    }
+    if json {
+        return report(Format { json }, &texts, |_| String::new());
+    }
+    texts
+        .iter()
+        .try_for_each(|(name, value)| print(format!("export {name}={}", shlex::try_quote(value)?)))
+}
+
+fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Result<u8> {
+    let dir = runtime::dir();
+    let mut log = runtime::create(&dir)
+        .and_then(|()| Ok(tempfile::Builder::new().prefix("fit-log-").tempfile_in(&dir)?))
+        .inspect_err(|error| warn(format!("{error:#}; there will be no report")))
+        .ok();
+    variables.extend(log.as_ref().map(|log| (settings::LOG, log.path().into())));
+    let began = stories::micros_since_boot();
+    let status =
+        match foreground::attend(Keeper::spawn(command, &variables, true)?, &command[0], None)? {
+            Ok(status) => status,
+            Err(code) => return Ok(code),
+        };
+    let mut changes = Vec::new();
+    if log.take().is_some_and(|mut log| log.read_to_end(&mut changes).is_ok()) {
+        match &stories::in_log(&changes, began)[..] {
+            [] => warn("no process loaded a runtime that can be fitted"),
+            all => say(stories::text(all)),
+        }
+    }
+    foreground::end_as(status)
+}

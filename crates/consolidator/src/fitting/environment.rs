@@ -1,0 +1,83 @@
+//! The variables that make a command a fitted one.
+
+use std::collections::BTreeMap;
+use std::env::var_os;
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use fit::settings::{self, LIBRARY, Mode, preloads};
+
+use super::library;
+use crate::base::runtime;
+
+pub type Variables = BTreeMap<&'static str, OsString>;
+
+const ASAN_ACCEPTS_PRELOADS: &str = "verify_asan_link_order=0";
+
+pub fn ledger_path() -> PathBuf {
+    runtime::dir().join(fit::ledger::FILE)
+}
+
+fn ledger() -> anyhow::Result<PathBuf> {
+    runtime::create(&runtime::dir())?;
+    File::options().append(true).create(true).mode(0o600).open(ledger_path())?;
+    Ok(ledger_path())
+}
+
+/// Ours comes last, since a sanitiser that the user preloads must be first.
+fn preload_list(ours: OsString) -> OsString {
+    let before = var_os("LD_PRELOAD").unwrap_or_default();
+    let theirs = preloads(before.as_bytes())
+        .filter(|entry| !entry.is_empty() && !entry.ends_with(LIBRARY.as_bytes()));
+    OsString::from_vec(theirs.chain([ours.as_bytes()]).collect::<Vec<_>>().join(&b':'))
+}
+
+/// The user's own options come last, and so win.
+fn asan_options() -> OsString {
+    let theirs = var_os("ASAN_OPTIONS").unwrap_or_default();
+    if theirs.as_bytes().starts_with(ASAN_ACCEPTS_PRELOADS.as_bytes()) {
+        return theirs;
+    }
+    let parts = [ASAN_ACCEPTS_PRELOADS.as_bytes(), theirs.as_bytes()];
+    OsString::from_vec(parts[..1 + usize::from(!theirs.is_empty())].join(&b':'))
+}
+
+/// ONNX Runtime has a pool of its own, which it sizes once and without regard to a quota.
+fn onnx_threads(mode: Mode) -> Option<u32> {
+    if let Mode::Threads(threads) = mode {
+        return Some(threads);
+    }
+    let within_quota = std::thread::available_parallelism().ok()?.get() as u32;
+    (within_quota < rustix::thread::sched_getaffinity(None).ok()?.count()).then_some(within_quota)
+}
+
+/// No thread count of OpenMP or a BLAS is among these. Programs take one as the user's own choice,
+/// and GROMACS refuses to start if it disagrees with its flags.
+pub fn variables(mode: Mode) -> anyhow::Result<Variables> {
+    let mut variables = Variables::from([
+        ("LD_PRELOAD", preload_list(library::install()?)),
+        ("ASAN_OPTIONS", asan_options()),
+        (
+            settings::MODE,
+            match mode {
+                Mode::Follow => "follow".into(),
+                Mode::Steady => "steady".into(),
+                Mode::Threads(threads) => threads.to_string().into(),
+            },
+        ),
+    ]);
+    // Without a ledger, fitted processes still make room for each other, as for any other load.
+    variables.extend(ledger().ok().map(|path| (settings::LEDGER, path.into())));
+    let defaults = [
+        // A thread that OpenBLAS no longer uses spins for 2^24 cycles instead of 2^28.
+        ("OPENBLAS_THREAD_TIMEOUT", Some(24)),
+        ("OMPI_MCA_mpi_yield_when_idle", Some(1)),
+        ("ORT_INTRA_OP_NUM_THREADS", onnx_threads(mode)),
+    ];
+    let unset = defaults.into_iter().filter(|(name, _)| var_os(name).is_none());
+    variables.extend(unset.filter_map(|(name, value)| Some((name, value?.to_string().into()))));
+    Ok(variables)
+}

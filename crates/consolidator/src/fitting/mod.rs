@@ -1,0 +1,7 @@
+//! This program's side of fitting: the library's file, a fitted command's environment, and what
+//! fitted processes report.
+
+pub mod environment;
+mod library;
+pub mod stories;
+mod stub;

@@ -1,0 +1,7 @@
+//! `fit`, on real programs and real runtimes.
+
+mod command;
+mod harmless;
+mod libraries;
+mod support;
+mod widths;
