@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from mixes import Mix
+from mixes import NESTED, Mix
 
 ROOT = Path(__file__).resolve().parent.parent
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
@@ -45,6 +45,7 @@ def rate(rates: dict[str, float], program: str) -> float:
         with tempfile.TemporaryDirectory() as scratch:
             began = time.monotonic()
             env = {**os.environ, "TMPDIR": scratch}
+            env |= {"OMP_NUM_THREADS": "1"} if program in NESTED else {}
             subprocess.run([PROGRAMS / program, "40"], check=True, env=env)
             rates[program] = 40 / (time.monotonic() - began)
         (PROGRAMS / "rates.json").write_text(json.dumps(rates))
@@ -106,19 +107,38 @@ def too_slow(_number: int, _frame: object) -> None:
 
 
 @contextlib.contextmanager
+def quota(wanted: bool) -> Iterator[str]:
+    """Gives the start of a shell command that enters a new cgroup with half the CPUs' time."""
+    if not wanted:
+        yield ""
+        return
+    old = Path("/sys/fs/cgroup/cpu")
+    root, file = (old, "cpu.cfs_quota_us") if old.exists() else (old.parent, "cpu.max")
+    cgroup = root / f"consolidator-bench-{os.getpid()}"
+    cgroup.mkdir()
+    try:
+        (cgroup / file).write_text(str(len(CPUS) * 50_000))
+        yield f"echo $$ >{cgroup}/cgroup.procs && "
+    finally:
+        cgroup.rmdir()
+
+
+@contextlib.contextmanager
 def batch(mix: Mix, seconds: float, rates: dict[str, float], limit: float) -> Iterator[Batch]:
     """Raises TooSlow in the caller after `limit` seconds."""
-    with tempfile.TemporaryDirectory(prefix="bench") as name:
+    with tempfile.TemporaryDirectory(prefix="bench") as name, quota(mix.quota) as enter:
         scratch = Path(name)
         commands, progress_files = [], []
         for index, job in enumerate(mix.jobs):
             units = round(seconds * job.length * rate(rates, job.program))
             progress = f"{scratch}/progress{index}"
             script = shlex.quote(str(PROGRAMS / job.program))
-            commands.append(f"PROGRESS_FILE={progress} {script} {units} && :>{scratch}/done{index}")
+            run = f"{enter}PROGRESS_FILE={progress} {script} {units}"
+            commands.append(f"{run} && :>{scratch}/done{index}")
             progress_files.append(progress if job.program == "chase" else "-")
         env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-        env |= {"TMPDIR": name, "HOME": name, "CONSOLIDATOR_RUNTIME_DIR": f"{name}/runtime"}
+        env |= {"TMPDIR": name, "HOME": name, "XDG_CACHE_HOME": name}
+        env |= {"CONSOLIDATOR_RUNTIME_DIR": f"{name}/runtime"}
         arrivals = [job.arrival * seconds for job in mix.jobs]
         running = Batch(scratch, commands, arrivals, progress_files, env)
         signal.signal(signal.SIGALRM, too_slow)

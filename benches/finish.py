@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from batch import CPUS, TooSlow, batch
-from mixes import MIXES
+from batch import CPUS, Batch, TooSlow, batch
+from mixes import MIXES, Mix
 from strategies import BASELINES, EXPERTS, STRATEGIES
 from tables import print_table, spread
 
@@ -23,21 +24,28 @@ class Result:
 
 
 def measure(
-    mix: str, strategy: str, options: argparse.Namespace, rates: dict[str, float]
+    mix: Mix,
+    strategy: Callable[[Batch], None],
+    options: argparse.Namespace,
+    rates: dict[str, float],
 ) -> Result:
-    limit = options.limit * options.seconds * sum(job.length for job in MIXES[mix].jobs)
-    with batch(MIXES[mix], options.seconds, rates, limit) as running:
+    limit = options.limit * options.seconds * sum(job.length for job in mix.jobs)
+    with batch(mix, options.seconds, rates, limit) as running:
         cut = True
         with contextlib.suppress(TooSlow):
-            STRATEGIES[strategy](running)
+            strategy(running)
             cut = False
         finishes = running.finishes()
         if None in finishes and not cut:
-            sys.exit(f"a job of {mix} failed under {strategy}: {running.commands}")
+            sys.exit(f"a job failed under {strategy.__name__}: {running.commands}")
         times = [limit if finish is None else finish for finish in finishes]
         slots = (running.summary() or {}).get("schedule", [])
     schedule = "/".join(",".join(slot) for slot in slots).replace("job", "")
     return Result(max(times), statistics.mean(times), min(times), cut, schedule)
+
+
+def note(repeat: int, mix: str, strategy: str, result: Result) -> None:
+    print(f"round {repeat + 1}, {mix}, {strategy}: {result}", file=sys.stderr)
 
 
 def cell(results: list[Result], figure: str) -> str:
@@ -48,15 +56,15 @@ def cell(results: list[Result], figure: str) -> str:
     return bound + spread(values, 1)
 
 
-def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...]) -> str:
+def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...], us: str) -> str:
     """The best rival's time over ours, round by round so that drift cancels."""
 
     def ratios(name: str) -> list[float]:
-        rounds = zip(results[name], results["consolidator"], strict=False)
+        rounds = zip(results[name], results[us], strict=False)
         return [theirs.last / ours.last for theirs, ours in rounds]
 
     present = [name for name in rivals if results.get(name)]
-    if not present or not results.get("consolidator"):
+    if not present or not results.get(us):
         return ""
     best = min(present, key=lambda name: statistics.mean(ratios(name)))
     bound = ">" if any(result.cut for result in results[best]) else ""
@@ -67,13 +75,14 @@ def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -
     for figure in ("last", "mean", "first"):
         rows = [[m, *(cell(by[s], figure) for s in strategies)] for m, by in results.items()]
         print_table(f"Seconds to the {figure} finish", ["mix", *strategies], rows)
-    rows = []
-    for mix, by in results.items():
-        chosen = sorted({result.schedule for result in by.get("consolidator", [])})
-        rivals = (("linux",), BASELINES, EXPERTS, ("other-build",))
-        rows.append([mix, *(ratio(by, names) for names in rivals), " or ".join(chosen)])
+    rivals = (("linux",), BASELINES, EXPERTS, ("other-build",))
     heading = ["mix", "plain Linux", "best baseline", "best expert", "other build", "schedule"]
-    print_table("Their last finish over ours", heading, rows)
+    for us in [name for name in ("consolidator", "run-fit") if name in strategies]:
+        rows = []
+        for mix, by in results.items():
+            chosen = sorted({result.schedule for result in by[us]})
+            rows.append([mix, *(ratio(by, names, us) for names in rivals), " or ".join(chosen)])
+        print_table(f"Their last finish over that of {us}", heading, rows)
 
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
@@ -90,8 +99,8 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
                     )
                     if same_as_linux or (repeat and strategy in options.once):
                         continue
-                    result = measure(mix, strategy, options, rates)
+                    result = measure(MIXES[mix], STRATEGIES[strategy], options, rates)
                     results[mix][strategy].append(result)
-                    print(f"round {repeat + 1}, {mix}, {strategy}: {result}", file=sys.stderr)
+                    note(repeat, mix, strategy, result)
     finally:
         report(results, options.strategies)

@@ -17,6 +17,8 @@ class Mix:
     jobs: tuple[Job, ...]
     # An unregistered busy loop runs beside the jobs.
     hog: bool = False
+    # The jobs are in a cgroup with a quota of half the CPUs. Making it needs root.
+    quota: bool = False
 
 
 def together(programs: str, length: float = 1.0, hog: bool = False) -> Mix:
@@ -39,4 +41,15 @@ MIXES: dict[str, Mix] = {
     "phase-change": together("phased phased"),
     "cache-pair": together("chase chase"),
     "build-and-compress": together("compile xz gromacs"),
+}
+
+# These programs collapse on plain Linux, so they are sized by their time with one thread each.
+NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate")
+
+FIT_MIXES: dict[str, Mix] = {
+    **{program: together(program) for program in NESTED},
+    "late-arrivals": Mix((Job("gemm", 0.7), Job("numpy", 0.25, 0.15), Job("numpy", 0.25, 0.7))),
+    "quota-numpy": Mix((Job("numpy"),), quota=True),
+    "quota-stencil": Mix((Job("stencil", 0.5),), quota=True),
+    **{f"alone-{name}": together(name) for name in ("gemm", "numpy", "stencil", "lammps")},
 }

@@ -108,6 +108,7 @@ STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "linux": at_once,
     "serial": serial,
     "consolidator": consolidator,
+    "run-fit": lambda batch: consolidator(batch, "--fit"),
     "other-build": lambda batch: consolidator(batch, binary=OTHER_BINARY),
     "blind": blind,
     "xargs": xargs,

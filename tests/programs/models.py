@@ -1,4 +1,4 @@
-"""Uses the library that the first argument names, and prints a result that is the same at any width.
+"""Uses the library that the first argument names, and prints whether its results are right.
 
 With a second argument, it goes on using it until a file of that name exists.
 """
