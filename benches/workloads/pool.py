@@ -23,7 +23,7 @@ def small_solves() -> None:
 
 def large_products() -> None:
     matrix = np.random.default_rng(0).random((1500, 1500))
-    for _ in range(int(sys.argv[2]) // 2):
+    for _ in range(int(sys.argv[2]) // 4):
         matrix @ matrix
 
 
@@ -58,9 +58,9 @@ if __name__ == "__main__":
 
         run_all([boosting] * (size // 10 * 2))
     elif shape == "alternate":
-        system = np.random.default_rng(0).random((5000, 5000))
+        system = np.random.default_rng(0).random((4000, 4000))
         for _ in range(max(1, size // 16)):
-            run_all([small_solves] * 4)
+            run_all([small_solves] * 8)
             np.linalg.solve(system, system[0])
     else:
         sys.exit(f"there is no shape {shape}")

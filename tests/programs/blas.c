@@ -2,18 +2,25 @@
    -DLINKED it calls the setter directly, and otherwise it looks it up as threadpoolctl does. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum { SIZE = 160 };
 static void (*multiply)(const char *, const char *, int *, int *, int *, double *, double *, int *,
                         double *, int *, double *, double *, int *);
-static int (*get)(void);
+/* The second is Fortran's name, which `fit` does not follow, so looking through it changes nothing. */
+static int (*get)(void), (*look)(void);
 static void (*set)(int);
 void openblas_set_num_threads(int);
 
@@ -28,12 +35,20 @@ static void product(void) {
   free(a);
 }
 
+/* threadpoolctl before 3.7 calls the getter like this, while the loader's list is locked. */
+static int get_slowly(struct dl_phdr_info *object, size_t size, void *width) {
+  (void)object, (void)size;
+  product();
+  return *(int *)width = get();
+}
+
 /* Multiplies until a file of this name exists, and keeps the width in the file `width.PID`. */
 static void *work_until(void *file) {
   char name[32], link[16];
   sprintf(name, "width.%d", getpid());
   for (int last = 0; access(file, F_OK); product()) {
-    int width = get();
+    int width = look();
+    if (getenv("LOCKED")) dl_iterate_phdr(get_slowly, &width);
     if (width == last || gettid() != getpid()) continue;
     sprintf(link, "%d", last = width);
     unlink(name);
@@ -51,10 +66,21 @@ static int threads(void) {
   return count;
 }
 
+/* As on Linux before 5.9. */
+static void deny_close_range(void) {
+  struct sock_filter steps[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_close_range, 0, 1),
+      BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
+  struct sock_fprog filter = {4, steps};
+  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) abort();
+}
+
 int main(int count, char **words) {
+  if (getenv("OLD_KERNEL")) deny_close_range();
   void *library = dlopen("libopenblas.so.0", RTLD_NOW);
   multiply = dlsym(library, "dgemm_");
   get = dlsym(library, "openblas_get_num_threads");
+  look = dlsym(library, "openblas_get_num_threads_");
 #ifdef LINKED
   set = openblas_set_num_threads;
 #else
@@ -70,6 +96,7 @@ int main(int count, char **words) {
     else if (!strcmp(word, "read")) fopen(words[++at], "r");
     else if (!strcmp(word, "save")) saved = get();
     else if (!strcmp(word, "set")) set(atoi(words[++at]));
+    else if (!strcmp(word, "alias")) set = dlsym(library, "goto_set_num_threads");
     else if (!strcmp(word, "restore")) set(saved);
     else if (!strcmp(word, "width")) printf("width %d\n", get());
     else if (!strcmp(word, "threads")) printf("threads %d\n", threads());

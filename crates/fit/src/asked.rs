@@ -11,12 +11,14 @@ pub struct Asked {
     read: Option<i32>,
     /// What it read before it set a count of its own, if until then the count was ours to choose.
     ours: Option<i32>,
+    /// How many counts it has set since then, and not yet undone.
+    depth: u32,
     stands: bool,
 }
 
 impl Asked {
     /// The program has done nothing yet.
-    pub const NOTHING: Self = Self { read: None, ours: None, stands: false };
+    pub const NOTHING: Self = Self { read: None, depth: 0, ours: None, stands: false };
 
     /// Whether the present count is the program's own.
     pub fn stands(&self) -> bool {
@@ -31,11 +33,15 @@ impl Asked {
     /// The program sets this count.
     pub fn set(&mut self, count: i32) {
         let read = self.read.take();
-        if self.stands {
-            self.stands = self.ours != Some(count);
-        } else {
-            (self.ours, self.stands) = (read.or(self.ours), true);
+        let is_ours = self.ours == Some(count);
+        // A program may also read the count just to show it, and then put ours back.
+        let undoes = read.is_none_or(|read| is_ours && read != count);
+        match self.stands {
+            false => (self.ours, self.depth) = (read.or(self.ours), 1),
+            true if undoes => self.depth = self.depth.saturating_sub(1),
+            true => self.depth = self.depth.saturating_add(1),
         }
+        self.stands = !(self.depth == 0 && is_ours);
     }
 }
 
@@ -55,12 +61,27 @@ mod tests {
 
     #[test]
     fn a_count_stands_until_it_is_undone() {
-        for calls in ["s1", "g2 s2", "g2 s1 s4", "g2 s1 s2 s2", "g2 s1 g1 s2 s1", "s2 g2 s1 s2"] {
+        for calls in [
+            "s1",
+            "g2 s2",
+            "g1 s1 g1 s1",
+            "g1 s1 g1 s1 s1",
+            "g2 s1 s4",
+            "g2 s1 s2 s2",
+            "g2 s1 g1 s2 s1",
+            "s2 g2 s1 s2",
+        ] {
             assert!(stands_after(calls), "{calls}");
         }
-        for calls in
-            ["g2", "g2 s1 s2", "g1 s1 s1", "g1 s2 g2 s1", "g2 s1 g1 s2 s1 s2", "g2 s1 s2 g1 s4 s1"]
-        {
+        for calls in [
+            "g2",
+            "g2 s1 s2",
+            "g1 s1 s1",
+            "g1 s1 g1 s1 s1 s1",
+            "g1 s2 g2 s1",
+            "g2 s1 g1 s2 s1 s2",
+            "g2 s1 s2 g1 s4 s1",
+        ] {
             assert!(!stands_after(calls), "{calls}");
         }
     }

@@ -163,12 +163,33 @@ fn the_watcher_is_gone_whenever_a_program_counts_on_one_thread() {
 }
 
 #[test]
+fn the_watcher_shares_no_descriptor_with_the_program() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    if several_cpus().is_none() || !builds(&sandbox, BLAS) {
+        return;
+    }
+    for kernel in ["", "OLD_KERNEL=1"] {
+        let job = sandbox.start(&format!("mkfifo -m 600 $$; {kernel} exec $C fit ./blas read $$"));
+        until("an empty table of descriptors", || {
+            let threads = procfs::process::Process::new(job as i32).unwrap().tasks().unwrap();
+            let watcher = threads
+                .flatten()
+                .find(|thread| thread.stat().is_ok_and(|stat| stat.comm == "cons-fit"));
+            watcher.is_some_and(|watcher| {
+                std::fs::read_dir(format!("/proc/{job}/task/{}/fd", watcher.tid)).unwrap().count()
+                    == 0
+            })
+        });
+    }
+}
+
+#[test]
 fn forks_and_changes_of_width_spoil_no_product() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
     if several_cpus().is_none() || !builds(&sandbox, BLAS) {
         return;
     }
-    let job = sandbox.start("exec $C fit ./blas forks 60 until end");
+    let job = sandbox.start("LOCKED=1 exec $C fit ./blas forks 60 until end");
     let peer = sandbox.start("exec $C fit ./blas until end");
     let full = allowed(0).len() as u64;
     for _ in 0..5 {

@@ -77,11 +77,12 @@ fn an_idle_process_rests_at_full_width_and_follows_again_when_it_works() {
 #[test]
 fn a_count_that_was_asked_for_stands_until_it_is_put_back() {
     let _machine = own_machine();
-    let linked = "gcc -DLINKED -pthread $P/blas.c -ldl -l:libopenblas.so.0 -o linked";
+    let linked = "gcc -no-pie -DLINKED -pthread $P/blas.c -ldl -l:libopenblas.so.0 -o linked";
     let Some((mut sandbox, cpus)) = with(&format!("{BLAS} && {linked}")) else { return };
     let asking = [
         format!("OPENBLAS_NUM_THREADS={cpus} exec $C fit ./blas until end"),
-        format!("OMP_NUM_THREADS={cpus} exec $C fit ./blas until end"),
+        format!("OPENBLAS_NUM_THREADS=0 OMP_NUM_THREADS={cpus} exec $C fit ./blas until end"),
+        format!("exec $C fit ./blas alias set {cpus} until end"),
         format!("exec $C fit ./linked set {cpus} until end"),
         format!("exec $C fit --threads {cpus} ./blas until end"),
         format!("exec $C fit ./blas save set {cpus} until restore restore until end"),
@@ -97,7 +98,7 @@ fn a_count_that_was_asked_for_stands_until_it_is_put_back() {
         assert_eq!(find("a width", || width(&sandbox, job)), cpus);
     }
     sandbox.write("restore", "");
-    until("narrowing", || width(&sandbox, jobs[4]).is_some_and(|width| width < cpus));
+    until("narrowing", || width(&sandbox, jobs[5]).is_some_and(|width| width < cpus));
 }
 
 #[test]
@@ -129,10 +130,50 @@ fn openmp_starts_as_wide_as_there_is_room_unless_the_user_has_chosen() {
             assert_eq!(said(&sandbox, "$C fit ./team"), format!("1 {cpus} 1"), "{load}");
             assert_eq!(said(&sandbox, &format!("OMP_NUM_THREADS={cpus} $C fit ./team")), full);
             assert_eq!(said(&sandbox, "$C fit env CONSOLIDATOR_FIT=off ./team"), full);
-            if runtime == GOMP {
-                assert_eq!(said(&sandbox, "OMP_PROC_BIND=true $C fit ./team"), full);
-            }
+            assert_eq!(said(&sandbox, "OMP_PROC_BIND=true $C fit ./team"), full);
             end(loads);
+        }
+    }
+}
+
+#[test]
+fn a_forked_worker_is_narrowed_only_if_its_parent_has_not_used_the_width() {
+    let _machine = own_machine();
+    // The loader binds a call either as the program starts, or when it is first made.
+    for binding in ["-Wl,-z,now", "-Wl,-z,lazy", "-fno-plt -no-pie"] {
+        let Some((mut sandbox, cpus)) =
+            with(&format!("gcc -fopenmp {binding} $P/late.c -o late && mkfifo wake"))
+        else {
+            return;
+        };
+        for (flags, early, width) in
+            [("", "", 1), ("", "read", cpus), ("", "set", cpus), ("--steady", "", cpus)]
+        {
+            // A passing load on the machine would narrow it as it is loaded.
+            let job = find("a start at full width", || {
+                let job = sandbox
+                    .start(&format!("rm -f loaded; exec $C fit {flags} ./late {early} >result"));
+                let story = find("its report", || {
+                    fitted(&sandbox).into_iter().find(|story| story["pid"] == job)
+                });
+                until("the program to wait", || {
+                    sandbox.path("loaded").exists() && state(job) == Some('S')
+                });
+                let now =
+                    fitted(&sandbox).into_iter().find(|now| now["pid"] == job).unwrap_or(story);
+                let is_wide = latest(&now)["openmp"]["threads"] == cpus;
+                end(if is_wide { vec![] } else { vec![job] });
+                is_wide.then_some(job)
+            });
+            let hogs = hogs(&mut sandbox);
+            sandbox.write("wake", "");
+            assert!(sandbox.wait(job).success());
+            assert_eq!(
+                sandbox.read("result"),
+                format!("{width} {width} {width}\n"),
+                "{binding} {flags} {early}"
+            );
+            end(hogs);
         }
     }
 }

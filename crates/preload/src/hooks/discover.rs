@@ -11,8 +11,8 @@ use crate::os::{environment, libc, sys};
 use crate::peers::limits::Limits;
 use crate::pools::blas::Blas;
 use crate::pools::controls::CONTROLS;
-use crate::pools::loaded::{self, Loaded};
-use crate::pools::teller;
+use crate::pools::loaded::{self, Loaded, MOST};
+use crate::pools::{teller, unseen};
 use crate::watcher::thread;
 
 /// `size` is given the new entry. It returns the controls of a BLAS, and an answer for the hook.
@@ -59,24 +59,24 @@ pub fn add_quiet_blas(object: &Object) -> Option<()> {
     }
 }
 
-/// Call as an OpenMP starts, or starts its first thread. Returns whether MKL is there to use it.
+/// Call as an OpenMP starts, or starts its first thread. Returns whether that has left MKL narrow.
 pub fn look_for_quiet_blas(openmp: &Loaded) -> bool {
-    let mut found = [None; 2];
+    let (mut found, mut mkl_has_threads) = ([None; 2], false);
     libc::with_objects_locked(&mut |_| {
         // MKL's single library comes before the one that it loads, and passes calls on to that.
         found = [Runtime::Mkl, Runtime::Blis].map(|runtime| {
             elf::objects().find(|object| Runtime::suggested_by(object.path()) == Some(runtime))
         });
+        // Until it has loaded this layer, a call of ours would choose its layers for the program.
+        mkl_has_threads = elf::objects()
+            .any(|object| unseen::is_part_of_mkl(object) && unseen::has(object.file(), "_thread"));
     });
     found.into_iter().flatten().for_each(|object| _ = add_quiet_blas(object));
-    let Some((place, mkl)) = loaded::all().find(|(_, loaded)| loaded.is(Runtime::Mkl)) else {
-        return false;
-    };
-    if mkl.workers.swap(1, Relaxed) == 0 {
+    let mkl = loaded::all().find(|(_, loaded)| loaded.is(Runtime::Mkl) && mkl_has_threads);
+    let newly_running = mkl.filter(|(_, mkl)| mkl.workers.swap(1, Relaxed) == 0);
+    newly_running.zip(openmp.width()).is_some_and(|((place, _), width)| {
         CONTROLS.with(|controls| {
-            controls.blas.get_mut(place)?.as_mut()?.inherit(openmp.width()?.threads);
-            Some(())
-        });
-    }
-    true
+            controls.blas[place % MOST].as_mut().is_some_and(|mkl| mkl.inherit(width.threads))
+        })
+    })
 }

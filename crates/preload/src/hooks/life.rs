@@ -47,18 +47,18 @@ unsafe extern "C" fn pthread_create(
     start: usize,
     argument: usize,
 ) -> i32 {
-    let pool = loaded::at(start);
+    let pool = loaded::at(start).inspect(|(_, pool)| pool.unread.store(false, Relaxed));
     // SAFETY: this is the call that the program made.
     let status = unsafe {
         call_next!(pthread_create(thread => *mut usize, attributes => usize, start => usize, argument => usize) -> i32)
     };
-    if let Some((_, pool)) = pool.filter(|_| status == Some(0)) {
+    if let Some((place, pool)) = pool.filter(|_| status == Some(0)) {
         let mut clock = 0;
         // SAFETY: a pool's thread lives until its runtime ends it, which this one is not doing now.
         unsafe {
             call_next!(pthread_getcpuclockid(*thread => usize, &mut clock => *mut i32) -> i32)
         };
-        workers::add(clock);
+        workers::add(clock, place);
         if pool.workers.fetch_add(1, Relaxed) == 0 && pool.is_openmp() {
             discover::look_for_quiet_blas(pool);
         }

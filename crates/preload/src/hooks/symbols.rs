@@ -6,9 +6,10 @@ use core::ffi::{CStr, c_char};
 use super::discover;
 use super::trampoline::{Call, trampoline};
 use crate::os::libc::{self, ENOSYS, call_next};
-use crate::pools::blas::{Blas, is_part_of_mkl};
-use crate::pools::controls::{self, CONTROLS};
+use crate::pools::blas::Blas;
+use crate::pools::controls::CONTROLS;
 use crate::pools::loaded::{self, Loaded, MOST};
+use crate::pools::unseen;
 
 trampoline!(dlsym, look_up);
 
@@ -25,7 +26,7 @@ extern "C" fn get<const PLACE: usize>() -> i32 {
 }
 
 extern "C" fn set<const PLACE: usize>(count: i32) {
-    controls::prepare();
+    with_blas(PLACE, |blas, _| *blas).inspect(Blas::prepare);
     with_blas(PLACE, |blas, loaded| blas.program_sets(loaded, count));
 }
 
@@ -51,14 +52,16 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     // With these two handles, the answer depends on who calls.
     const DEFAULT_AND_NEXT: [usize; 2] = [0, usize::MAX];
     let [handle, name] = call.first();
-    if DEFAULT_AND_NEXT.contains(&handle) || name == 0 {
+    // SAFETY: the name ends in a zero.
+    let text =
+        if name == 0 { &[] } else { unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes() };
+    if !unseen::has(text, "_threads")
+        || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)
+    {
         return next;
     }
-    // SAFETY: the name ends in a zero.
-    let text = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
-    if !text.windows(8).any(|part| part.eq_ignore_ascii_case(b"_threads"))
-        || libc::object_at(call.caller).is_some_and(is_part_of_mkl)
-    {
+    if DEFAULT_AND_NEXT.contains(&handle) {
+        unseen::note(text);
         return next;
     }
     // SAFETY: this is the call that the program made.
@@ -67,7 +70,12 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
             handle, name,
         )
     };
-    call.answer(if function == 0 { 0 } else { stand_in_for(function).unwrap_or(function) })
+    let stand_in = stand_in_for(function);
+    // An OpenBLAS that is not in the table, such as its OpenMP build, is none of ours to leave.
+    if stand_in.is_none() && loaded::at(function).is_some() {
+        unseen::note(text);
+    }
+    call.answer(stand_in.unwrap_or(function))
 }
 
 /// No runtime is touched while it may be being unloaded.

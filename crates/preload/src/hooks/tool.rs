@@ -8,7 +8,7 @@ use super::discover;
 use super::trampoline::{Call, trampoline};
 use crate::os::cpus::Cpus;
 use crate::os::environment::{self, variable};
-use crate::os::libc;
+use crate::os::{elf, libc};
 use crate::peers::limits::Limits;
 use crate::pools::{loaded, omp};
 use crate::watcher::thread;
@@ -46,14 +46,15 @@ extern "C" fn initialise(lookup: usize, _device: i32, _data: usize) -> i32 {
 extern "C" fn finalise(_data: usize) {}
 
 /// A real tool comes first. It is a later definition that is not a runtime's own, or is named in the
-/// environment.
+/// environment, or is the one that the runtime loads for ThreadSanitizer.
 fn offer(call: &mut Call, _next: Option<usize>) -> Option<usize> {
-    let mut other = None;
+    let (mut other, mut sanitised) = (None, false);
     libc::with_objects_locked(&mut |_| {
-        let tools =
-            crate::os::elf::after_us().filter(|object| object.defines(omp::SETTER).is_none());
+        let tools = elf::after_us().filter(|object| object.defines(omp::SETTER).is_none());
         other = tools.filter_map(|object| object.defines(b"ompt_start_tool")).next();
+        sanitised = elf::objects().any(|object| object.defines(b"__tsan_init").is_some());
     });
-    let wanted = environment::mode().is_some() && variable("OMP_TOOL_LIBRARIES").is_none();
+    let wanted =
+        environment::mode().is_some() && !sanitised && variable("OMP_TOOL_LIBRARIES").is_none();
     other.or_else(|| call.answer(if wanted { &raw const TOOL as usize } else { 0 }))
 }

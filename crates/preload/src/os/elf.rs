@@ -5,7 +5,13 @@
 
 use core::ffi::{CStr, c_char};
 use core::ops::Range;
+use core::sync::atomic::AtomicU64;
 
+const DT_PLTRELSZ: usize = 2;
+const DT_RELA: usize = 7;
+const DT_RELASZ: usize = 8;
+const DT_JMPREL: usize = 23;
+const DT_RELACOUNT: usize = 0x6fff_fff9;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 const DT_HASH: usize = 4;
@@ -74,17 +80,29 @@ impl Object {
         unsafe { CStr::from_ptr(self.name) }.to_bytes()
     }
 
-    fn table<T>(&self, tag: usize) -> Option<*const T> {
+    pub fn file(&self) -> &[u8] {
+        self.path().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+    }
+
+    /// Addresses that take in all its code, since linkers put that before the dynamic section.
+    pub fn code(&self) -> Range<usize> {
+        self.base..self.dynamic as usize
+    }
+
+    fn entry(&self, tag: usize) -> Option<usize> {
         // SAFETY: the dynamic section ends with a tag of zero.
         let entries = (0..).map(|at| unsafe { *self.dynamic.add(at) });
         let mut entries = entries.take_while(|[tag, _]| *tag != 0);
-        let [_, address] = entries.find(|[found, _]| *found == tag)?;
+        entries.find(|[found, _]| *found == tag).map(|[_, value]| value)
+    }
+
+    fn table<T>(&self, tag: usize) -> Option<*const T> {
+        let address = self.entry(tag)?;
         // The loader adds the base in place, unless the section is read-only.
         Some(if address < self.base { self.base + address } else { address } as _)
     }
 
-    /// The address of a function that it defines, in its default version.
-    pub fn defines(&self, name: &[u8]) -> Option<usize> {
+    fn definition(&self, name: &[u8]) -> Option<&Symbol> {
         let (symbols, names) = (self.table::<Symbol>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
         let versions = self.table::<u16>(DT_VERSYM);
         self.candidates(name)?.find_map(|at| {
@@ -93,9 +111,35 @@ impl Object {
                 let symbol = &*symbols.add(at);
                 let hidden = versions.is_some_and(|versions| *versions.add(at) & 0x8000 != 0);
                 let named = CStr::from_ptr(names.add(symbol.name as usize)).to_bytes() == name;
-                (named && !hidden && symbol.section != 0).then(|| self.base + symbol.value)
+                (named && !hidden && symbol.section != 0).then_some(symbol)
             }
         })
+    }
+
+    /// The address of a function that it defines, in its default version.
+    pub fn defines(&self, name: &[u8]) -> Option<usize> {
+        Some(self.base.wrapping_add(self.definition(name)?.value))
+    }
+
+    /// Where to write what, for the loader to find this function at another address.
+    pub fn redefinition(&self, name: &[u8], address: usize) -> Option<(*const usize, usize)> {
+        Some((&raw const self.definition(name)?.value, address.wrapping_sub(self.base)))
+    }
+
+    /// Each place where the loader writes a symbol's address, with the symbol's index.
+    pub fn bindings(&self) -> impl Iterator<Item = (*const usize, usize)> {
+        let table = |tag, size| match self.table::<[usize; 3]>(tag).zip(self.entry(size)) {
+            // SAFETY: the table has this size.
+            Some((start, size)) => unsafe {
+                core::slice::from_raw_parts(start, size / size_of::<[usize; 3]>())
+            },
+            None => &[],
+        };
+        // Those that name no symbol come first, and are the most by far.
+        let data = table(DT_RELA, DT_RELASZ).iter().skip(self.entry(DT_RELACOUNT).unwrap_or(0));
+        let all = data.chain(table(DT_JMPREL, DT_PLTRELSZ));
+        all.map(|[offset, info, _]| (self.base.wrapping_add(*offset) as _, info >> 32))
+            .filter(|(_, symbol)| *symbol > 0)
     }
 
     /// The symbols that could have this name: one chain of the GNU hash table, or else all.
@@ -116,22 +160,30 @@ impl Object {
         }
     }
 
-    /// Whether it uses a symbol of another object whose name passes the test.
-    pub fn imports(&self, test: impl Fn(&[u8]) -> bool) -> bool {
+    /// The names of the symbols that it takes from other objects.
+    pub fn imports(&self) -> impl Iterator<Item = &[u8]> {
         let tables = self.table::<Symbol>(DT_SYMTAB).zip(self.table::<c_char>(DT_STRTAB));
-        // A GNU hash table leaves out the undefined symbols, which come first.
         let hash = self.table::<u32>(DT_GNU_HASH).or_else(|| self.table(DT_HASH));
-        // SAFETY: in either table, the second word is a count of symbols that exist.
-        tables.zip(hash).is_some_and(|((symbols, names), hash)| unsafe {
-            let symbols = (1..*hash.add(1) as usize).map(|at| &*symbols.add(at));
-            let mut undefined = symbols.filter(|symbol| symbol.section == 0);
-            undefined.any(|symbol| test(CStr::from_ptr(names.add(symbol.name as usize)).to_bytes()))
+        // SAFETY: in either table, the second word is a count of symbols that exist. In GNU's it is
+        // that of the undefined ones, which come first, but it is 1 if the object defines none.
+        let count = match hash.map_or(0, |hash| unsafe { *hash.add(1) } as usize) {
+            1 => self.bindings().map(|(_, symbol)| symbol + 1).max().unwrap_or(0),
+            count => count,
+        };
+        (1..count).filter_map(move |at| {
+            let (symbols, names) = tables?;
+            // SAFETY: as above.
+            unsafe {
+                let symbol = &*symbols.add(at);
+                (symbol.section == 0)
+                    .then(|| CStr::from_ptr(names.add(symbol.name as usize)).to_bytes())
+            }
         })
     }
 
-    /// Its loaded segments, and whether each is writable. There are none for a program that is not
+    /// The words of each of its writable segments. There are none for a program that is not
     /// relocatable, or if the headers are not in the first page.
-    pub fn segments(&self) -> impl Iterator<Item = (Range<usize>, bool)> {
+    pub fn data(&self) -> impl Iterator<Item = &[AtomicU64]> {
         const PT_LOAD: u32 = 1;
         const WRITABLE: u32 = 2;
         // SAFETY: a shared object's first page is mapped at its base, and nothing past it is read.
@@ -142,9 +194,11 @@ impl Object {
             fits.then(|| core::slice::from_raw_parts((self.base + offset) as *const Segment, count))
         });
         let loaded = headers.flatten().unwrap_or_default().iter().filter(|s| s.kind == PT_LOAD);
-        loaded.map(|segment| {
-            let start = self.base + segment.address;
-            (start..start + segment.size, segment.flags & WRITABLE != 0)
+        loaded.filter(|segment| segment.flags & WRITABLE != 0).map(|segment| {
+            let start = (self.base + segment.address).next_multiple_of(8);
+            let words = (self.base + segment.address + segment.size).saturating_sub(start) / 8;
+            // SAFETY: the segment is mapped for as long as the object is.
+            unsafe { core::slice::from_raw_parts(start as *const AtomicU64, words) }
         })
     }
 }

@@ -84,11 +84,12 @@ impl File {
         words.iter_mut().skip(length.unwrap_or(0) / 8).for_each(|word| *word = 0);
     }
 
-    pub fn write_at(&self, offset: u64, words: &[u64]) {
+    pub fn write_at(&self, offset: u64, words: &[u64]) -> Option<()> {
         // SAFETY: the buffer is as long as the kernel is told.
-        unsafe {
+        let length = unsafe {
             sys::call(sys::PWRITE, [self.0, from(words), size_of_val(words), offset as usize])
         };
+        (length == Some(size_of_val(words))).then_some(())
     }
 
     pub fn write(&self, words: &[u64]) {
@@ -122,4 +123,26 @@ impl Drop for File {
 /// The start of a file, as much as fits the buffer.
 pub fn read<'a>(path: &[&[u8]], buffer: &'a mut [u8]) -> Option<&'a [u8]> {
     File::open(&Path::of(path), File::READ)?.read(buffer)
+}
+
+/// Gives this thread an empty table of descriptors of its own. In the program's table, a file of ours
+/// could take a number that the program is about to use.
+pub fn leave_shared_descriptors() -> Option<()> {
+    const CLOSE_RANGE_UNSHARE: usize = 2;
+    const CLONE_FILES: usize = 0x400;
+    // SAFETY: only copies are closed, in a table that no other thread has.
+    unsafe {
+        if sys::call(sys::CLOSE_RANGE, [0, u32::MAX as usize, CLOSE_RANGE_UNSHARE]).is_some() {
+            return Some(());
+        }
+        // That call came with Linux 5.9.
+        sys::call(sys::UNSHARE, [CLONE_FILES])?;
+        let mut size = None;
+        File::open(&Path::of(&[b"/proc/thread-self/status"]), File::READ)?.lines(|line| {
+            size = line.strip_prefix(b"FDSize:").and_then(fit::kernel::number);
+            size.is_none()
+        });
+        (0..size? as usize).for_each(|descriptor| _ = sys::call(sys::CLOSE, [descriptor]));
+    }
+    Some(())
 }

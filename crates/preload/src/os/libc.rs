@@ -45,20 +45,23 @@ pub(crate) use call_next;
 
 const FIND_OBJECT: &str = "_dl_find_object";
 
-/// The object that an address is in.
+/// The object whose code has this address.
 pub fn object_at(address: usize) -> Option<&'static Object> {
-    const RTLD_DL_LINKMAP: i32 = 2;
-    let (mut found, mut object) = ([0_usize; 16], 0);
-    // SAFETY: `found` is larger than what either function fills in. The first one takes no lock, but
-    // came only with glibc 2.35.
+    let mut found = [0_usize; 16];
+    // SAFETY: `found` is larger than what the function fills in, and its fourth word is the object.
     unsafe {
-        match call_next!(_dl_find_object(address => usize, &mut found => *mut [usize; 16]) -> i32) {
-            Some(status) => object = if status == 0 { found[3] } else { 0 },
-            None => drop(call_next!(dladdr1(address => usize, &mut found => *mut [usize; 16],
-                &mut object => *mut usize, RTLD_DL_LINKMAP => i32) -> i32)),
+        if let Some(status) =
+            call_next!(_dl_find_object(address => usize, &mut found => *mut [usize; 16]) -> i32)
+        {
+            return (found[3] as *const Object).as_ref().filter(|_| status == 0);
         }
-        (object as *const Object).as_ref()
     }
+    // That function takes no lock, but came only with glibc 2.35.
+    let mut object = None;
+    with_objects_locked(&mut |_| {
+        object = elf::objects().find(|object| object.code().contains(&address))
+    });
+    object
 }
 
 /// Does some work while no object can be loaded or unloaded. It is told how many ever were loaded.

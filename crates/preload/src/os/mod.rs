@@ -8,4 +8,5 @@ pub mod file;
 mod freestanding;
 pub mod libc;
 pub mod lock;
+pub mod redirect;
 pub mod sys;

@@ -32,6 +32,7 @@ numbers! {
     TGKILL = 234, 131;
     OPENAT = 257, 56;
     FACCESSAT = 269, 48;
+    UNSHARE = 272, 97;
     PRLIMIT = 302, 261;
     CLOSE_RANGE = 436, 436;
 }

@@ -1,5 +1,6 @@
 //! OpenBLAS and MKL, whose widths can change between calls, and BLIS, which is only reported.
 
+use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::asked::Asked;
@@ -7,6 +8,7 @@ use fit::settings::Mode;
 use fit::story::{Reason, Runtime, Width};
 
 use super::loaded::{self, Loaded};
+use super::unseen;
 use crate::os::elf::Object;
 use crate::os::environment::variable;
 use crate::os::file::Path;
@@ -38,23 +40,6 @@ fn openblas_function(object: &Object, name: &str) -> Option<usize> {
     let mut names = affixes
         .map(|(prefix, suffix)| Path::of(&[prefix, "openblas_", name, suffix].map(str::as_bytes)));
     names.find_map(|name| object.defines(name.bytes()))
-}
-
-pub fn is_part_of_mkl(object: &Object) -> bool {
-    object
-        .path()
-        .rsplit(|byte| *byte == b'/')
-        .next()
-        .is_some_and(|file| file.starts_with(b"libmkl_"))
-}
-
-/// Whether a function of this name sets a width that this BLAS obeys.
-pub fn is_setter(blas: &Loaded, name: &[u8]) -> bool {
-    let has = |part: &str| {
-        name.windows(part.len()).any(|window| window.eq_ignore_ascii_case(part.as_bytes()))
-    };
-    let owners = if blas.is(Runtime::Mkl) { ["mkl_", "omp_"] } else { ["openblas_", "goto_"] };
-    has("set_num_threads") && owners.into_iter().any(has)
 }
 
 impl Blas {
@@ -108,7 +93,7 @@ impl Blas {
             "OMP_NUM_THREADS",
             "OPENBLAS_DEFAULT_NUM_THREADS",
         ];
-        let binds = openblas.object().imports(|name| name == b"sched_setaffinity");
+        let binds = openblas.object().imports().any(|name| name == b"sched_setaffinity");
         let bound = binds.then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound });
         let theirs = loaded::width_from(&variables).or(bound);
         self.follows = theirs.is_none() && mode == Mode::Follow;
@@ -124,7 +109,8 @@ impl Blas {
 
     /// For MKL, whose width is that of its OpenMP until something sets another.
     pub fn start_mkl(&mut self, mkl: &Loaded, mode: Mode, limits: &Limits) {
-        let theirs = loaded::width_from(&["MKL_NUM_THREADS", "OMP_NUM_THREADS"]);
+        let theirs = loaded::width_from(&["MKL_NUM_THREADS", "OMP_NUM_THREADS"])
+            .or(loaded::width_if_bound(limits));
         self.follows = theirs.is_none()
             && mode == Mode::Follow
             && variable("MKL_DOMAIN_NUM_THREADS").is_none();
@@ -132,20 +118,27 @@ impl Blas {
         mkl.set_width(theirs);
     }
 
-    /// MKL's OpenMP has started with this width.
-    pub fn inherit(&mut self, threads: u32) {
+    /// MKL's OpenMP has started with this width. Returns whether MKL is narrow for that reason alone.
+    pub fn inherit(&mut self, threads: u32) -> bool {
         if self.is_following() && self.narrowed.is_none() {
             self.narrowed = Some(threads as i32).filter(|count| *count < self.widest);
             self.inherited = self.narrowed.is_some();
         }
+        self.inherited
     }
 
     /// Call with no lock held, before anything else sets it. MKL finds its own functions as they are
     /// first called, and takes the loader's lock for that. It ignores a count of zero.
     pub fn prepare(&self) {
-        if !self.exact {
+        static DONE: AtomicBool = AtomicBool::new(false);
+        if self.needs_preparing() && !DONE.load(Relaxed) {
             self.set_count(0);
+            DONE.store(true, Relaxed);
         }
+    }
+
+    pub fn needs_preparing(&self) -> bool {
+        !self.exact
     }
 
     fn count(&self) -> i32 {
@@ -162,21 +155,21 @@ impl Blas {
         self.follows && !self.asked.stands()
     }
 
-    /// The program can set its width without our seeing it, so from now on it is left alone.
-    pub fn leave(&mut self, blas: &Loaded) {
-        self.release(blas);
-        self.follows = false;
-        self.report_asked(blas, self.narrowed.unwrap_or(self.widest));
+    /// Stops following for good if the program has set its width unseen, or can. The width that it has
+    /// may then be the program's choice, so that stays too.
+    fn yield_to_program(&mut self, blas: &Loaded) {
+        let expected = self.narrowed.unwrap_or(self.widest);
+        if self.is_following()
+            && (unseen::can_set(blas) || (self.exact && self.count() != expected))
+        {
+            (self.follows, self.narrowed) = (false, None);
+            self.report_asked(blas, expected);
+        }
     }
 
     fn report_asked(&self, blas: &Loaded, count: i32) {
         let count = if self.exact { self.count() } else { count };
         blas.set_width(Some(Width { threads: count.max(1) as u32, reason: Reason::Asked }));
-    }
-
-    /// Whether something has set it without our seeing that.
-    fn was_set_unseen(&self) -> bool {
-        self.exact && self.count() != self.narrowed.unwrap_or(self.widest)
     }
 
     /// The most threads that it could use. Call only while its pool is running.
@@ -198,9 +191,7 @@ impl Blas {
 
     /// Gives it as much of `room` as it can use. Call after [`Self::reach`].
     pub fn follow(&mut self, blas: &Loaded, room: Width) {
-        if self.is_following() && self.was_set_unseen() {
-            self.leave(blas);
-        }
+        self.yield_to_program(blas);
         if self.is_following() {
             let count = self.widest.min(room.threads as i32).max(1);
             if count != self.narrowed.unwrap_or(self.widest) {
@@ -212,16 +203,20 @@ impl Blas {
         }
     }
 
-    /// Puts back the width that it had. OpenBLAS 0.3.28 can crash if it forks narrow and is then widened.
+    /// Puts back the width that it had.
     pub fn release(&mut self, blas: &Loaded) {
-        if self.inherited {
-            return;
+        if self.narrowed.is_some() {
+            self.yield_to_program(blas);
         }
-        if self.narrowed.is_some() && !self.was_set_unseen() {
+        if !self.inherited && self.narrowed.take().is_some() {
             self.set_count(self.widest);
             blas.set_width(Some(Width { threads: self.widest as u32, reason: Reason::Idle }));
         }
-        self.narrowed = None;
+    }
+
+    /// OpenBLAS 0.3.28 can crash if it is widened after a fork, so one that could not be released stays narrow.
+    pub fn forks(&mut self) {
+        self.widest = self.narrowed.take_if(|_| self.exact).unwrap_or(self.widest);
     }
 
     pub fn program_got(&mut self, count: i32) {

@@ -4,11 +4,10 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fit::story::{Runtime, Width};
 
-use super::blas::{self, Blas, is_part_of_mkl};
+use super::blas::Blas;
 use super::gomp::Spins;
 use super::loaded::{self, Loaded, MOST};
-use crate::os::elf::{self, Object};
-use crate::os::libc;
+use super::unseen;
 use crate::os::lock::Lock;
 
 /// Each array has a runtime at its place in the table.
@@ -17,16 +16,10 @@ pub struct Controls {
     spins: [Spins; MOST],
     /// While this is above zero the watcher touches no runtime, since one may be shutting down.
     pub holds: u32,
-    /// How many objects had ever been loaded when their imports were last read.
-    checked: usize,
 }
 
-pub static CONTROLS: Lock<Controls> = Lock::new(Controls {
-    blas: [None; MOST],
-    spins: [Spins::NotSought; MOST],
-    holds: 0,
-    checked: 0,
-});
+pub static CONTROLS: Lock<Controls> =
+    Lock::new(Controls { blas: [None; MOST], spins: [Spins::NotSought; MOST], holds: 0 });
 
 /// Whether it has threads. OpenBLAS ends them at a fork, and its setter would start them again. MKL's
 /// are its OpenMP's.
@@ -34,18 +27,52 @@ fn is_running(loaded: &Loaded) -> bool {
     loaded.workers.load(Relaxed) > 0
 }
 
-/// See [`Blas::prepare`].
-pub fn prepare() {
-    let all =
-        CONTROLS.with(|controls| if controls.holds == 0 { controls.blas } else { [None; MOST] });
-    loaded::all().filter_map(|(place, _)| all[place % MOST]).for_each(|blas| blas.prepare());
+/// The process has `room` CPUs, and each of its calls to a BLAS has `for_a_call` of them. Returns the
+/// most threads that any pool could use, unless the runtimes are held.
+pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
+    let changing = unless_held(|controls| {
+        let changes = |(loaded, blas): (_, &mut Blas)| {
+            blas.would_change(loaded, for_a_call.threads).then_some(*blas)
+        };
+        // MKL comes last, since it is the one that needs preparing.
+        controls.running_blas().filter_map(changes).max_by_key(Blas::needs_preparing)
+    })?;
+    if let Some(blas) = changing {
+        unseen::check_imports();
+        blas.prepare();
+    }
+    unless_held(|controls| {
+        let reach = controls.reach();
+        for (loaded, blas) in controls.running_blas() {
+            if changing.is_some() || !blas.would_change(loaded, for_a_call.threads) {
+                blas.follow(loaded, for_a_call);
+            }
+        }
+        controls.mind_teams(room);
+        reach
+    })
+}
+
+/// Puts everything back as the runtimes had it.
+pub fn release() {
+    let is_narrow = |(loaded, blas): (_, &mut Blas)| blas.would_change(loaded, u32::MAX);
+    if unless_held(|controls| controls.running_blas().any(is_narrow)) == Some(true) {
+        unseen::check_imports();
+    }
+    unless_held(|controls| {
+        controls.running_blas().for_each(|(loaded, blas)| blas.release(loaded));
+        controls.mind_teams(u32::MAX);
+    });
+}
+
+fn unless_held<T>(work: impl FnOnce(&mut Controls) -> T) -> Option<T> {
+    CONTROLS.with(|controls| (controls.holds == 0).then(|| work(controls)))
 }
 
 impl Controls {
     /// Forgets what was at this place before.
     pub fn put(&mut self, place: usize, blas: Option<Blas>) {
-        (self.blas[place % MOST], self.spins[place % MOST], self.checked) =
-            (blas, Spins::NotSought, 0);
+        (self.blas[place % MOST], self.spins[place % MOST]) = (blas, Spins::NotSought);
     }
 
     fn running_blas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut Blas)> {
@@ -55,7 +82,7 @@ impl Controls {
     }
 
     /// The most threads that any pool could use.
-    pub fn reach(&mut self) -> u32 {
+    fn reach(&mut self) -> u32 {
         let teams = loaded::all().filter(|(_, loaded)| loaded.is_openmp());
         let widest_team = teams.map(|(_, team)| team.workers.load(Relaxed) + 1).max();
         self.running_blas()
@@ -65,45 +92,9 @@ impl Controls {
             .unwrap_or(1)
     }
 
-    /// A program that is linked to a setter can call it unseen, even to ask for the width that it has.
-    fn leave_to_linked_setters(&mut self) {
-        libc::with_objects_locked(&mut |ever_loaded| {
-            if core::mem::replace(&mut self.checked, ever_loaded) == ever_loaded {
-                return;
-            }
-            let is_program = |object: &&Object| {
-                Runtime::suggested_by(object.path()).is_none() && !is_part_of_mkl(object)
-            };
-            for (loaded, blas) in self.running_blas() {
-                let sets = |object: &Object| object.imports(|name| blas::is_setter(loaded, name));
-                if elf::objects().filter(is_program).any(sets) {
-                    blas.leave(loaded);
-                }
-            }
-        });
-    }
-
-    /// The process has `room` CPUs, and each of its calls to a BLAS has `for_a_call` of them.
-    pub fn follow(&mut self, room: u32, for_a_call: Width) {
-        if self.running_blas().any(|(loaded, blas)| blas.would_change(loaded, for_a_call.threads)) {
-            self.leave_to_linked_setters();
-        }
-        for (loaded, blas) in self.running_blas() {
-            blas.reach(loaded);
-            blas.follow(loaded, for_a_call);
-        }
-        self.mind_teams(room);
-    }
-
     fn mind_teams(&mut self, room: u32) {
         for (place, gomp) in loaded::all().filter(|(_, loaded)| loaded.is(Runtime::Gomp)) {
             self.spins[place % MOST].set(gomp, gomp.workers.load(Relaxed) >= room);
         }
-    }
-
-    /// Puts everything back as the runtimes had it.
-    pub fn release(&mut self) {
-        self.running_blas().for_each(|(loaded, blas)| blas.release(loaded));
-        self.mind_teams(u32::MAX);
     }
 }

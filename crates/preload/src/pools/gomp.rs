@@ -4,10 +4,9 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
 
+use super::first_read;
 use super::loaded::{self, Loaded};
-use crate::os::environment::variable;
 use crate::peers::limits::Limits;
 
 /// How often it spins before it sleeps: usually, and when it knows that it has too many threads.
@@ -16,16 +15,17 @@ const FEW_SPINS: u64 = 100;
 
 /// Returns the number of CPUs that it is to be told of, unless that is the truth.
 pub fn start(gomp: &Loaded, mode: Mode, limits: &Limits) -> Option<u32> {
-    // It would bind its threads to the CPUs that it is told of, and so would every other process.
-    let binds = variable("OMP_PROC_BIND").is_some_and(|how| !how.eq_ignore_ascii_case(b"false"))
-        || variable("OMP_PLACES").or(variable("GOMP_CPU_AFFINITY")).is_some();
-    let bound = binds.then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound });
-    if let Some(theirs) = loaded::width_from(&["OMP_NUM_THREADS"]).or(bound) {
+    if let Some(theirs) =
+        loaded::width_from(&["OMP_NUM_THREADS"]).or(loaded::width_if_bound(limits))
+    {
         gomp.set_width(Some(theirs));
         return None;
     }
     let width = loaded::width_for_life(mode, limits);
     gomp.set_width(Some(width));
+    if mode == Mode::Follow && width.threads > 1 {
+        first_read::watch(gomp);
+    }
     Some(width.threads)
 }
 
@@ -33,18 +33,8 @@ pub fn start(gomp: &Loaded, mode: Mode, limits: &Limits) -> Option<u32> {
 /// usual count, and only if the other count is next to it. So a count that the user has chosen stays,
 /// and so does a build that is laid out otherwise.
 fn spins(gomp: &Loaded) -> Option<&'static AtomicU64> {
-    let data = gomp.object().segments().filter(|(_, writable)| *writable);
-    let mut found = data.flat_map(|(range, _)| {
-        let start = range.start.next_multiple_of(8);
-        // SAFETY: the segment is mapped, and stays so while the runtime is in the table.
-        let words = unsafe {
-            core::slice::from_raw_parts(
-                start as *const AtomicU64,
-                range.end.saturating_sub(start) / 8,
-            )
-        };
-        words.array_windows().filter(|[_, word, _]| word.load(Relaxed) == USUAL_SPINS)
-    });
+    let triples = gomp.object().data().flat_map(|words| words.array_windows());
+    let mut found = triples.filter(|[_, word, _]| word.load(Relaxed) == USUAL_SPINS);
     let [before, word, after] = found.next().filter(|_| found.next().is_none())?;
     [before, after].iter().any(|other| other.load(Relaxed) == FEW_SPINS).then_some(word)
 }

@@ -4,10 +4,11 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicUsize};
 
-use fit::settings::Mode;
+use fit::settings::{MOST_CPUS, Mode};
 use fit::story::{Reason, Runtime, Width};
 
 use crate::os::elf::Object;
+use crate::os::environment::variable;
 use crate::os::libc;
 use crate::peers::limits::Limits;
 use crate::peers::start;
@@ -22,10 +23,14 @@ pub struct Loaded {
     code: AtomicUsize,
     /// Its [`Object`].
     object: AtomicUsize,
+    /// The start and the end of its object's code.
+    range: [AtomicUsize; 2],
     runtime: AtomicU32,
     width: AtomicU16,
-    /// The threads that it has started since the last fork.
+    /// How many threads it has. MKL's are its OpenMP's, so for MKL this is 1 once that has started.
     pub workers: AtomicU32,
+    /// The program cannot know its default width yet.
+    pub unread: AtomicBool,
     /// We have shortened its spinning.
     pub passive: AtomicBool,
 }
@@ -34,9 +39,11 @@ static TABLE: [Loaded; MOST] = [const {
     Loaded {
         code: AtomicUsize::new(FREE),
         object: AtomicUsize::new(0),
+        range: [const { AtomicUsize::new(0) }; 2],
         runtime: AtomicU32::new(0),
         width: AtomicU16::new(0),
         workers: AtomicU32::new(0),
+        unread: AtomicBool::new(false),
         passive: AtomicBool::new(false),
     }
 }; MOST];
@@ -79,7 +86,9 @@ pub fn find(object: &Object) -> Option<(usize, &'static Loaded)> {
 
 /// The runtime whose code has this address.
 pub fn at(address: usize) -> Option<(usize, &'static Loaded)> {
-    all().next().and_then(|_| find(libc::object_at(address)?))
+    all().find(|(_, loaded)| {
+        (loaded.range[0].load(Relaxed)..loaded.range[1].load(Relaxed)).contains(&address)
+    })
 }
 
 /// Adds a runtime, which has code at this address. `None` if it is there already, or cannot be.
@@ -93,6 +102,9 @@ pub fn add(object: &Object, code: usize, runtime: Runtime) -> Option<(usize, &'s
     loaded.runtime.store(runtime as u32, Relaxed);
     loaded.workers.store(0, Relaxed);
     loaded.passive.store(false, Relaxed);
+    loaded.unread.store(false, Relaxed);
+    loaded.range[0].store(object.code().start, Relaxed);
+    loaded.range[1].store(object.code().end, Relaxed);
     loaded.set_width(None);
     loaded.code.store(code, Release);
     Some((place, loaded))
@@ -116,13 +128,24 @@ pub fn width_for_life(mode: Mode, limits: &Limits) -> Width {
     }
 }
 
-/// The count that the user gives in the first of these variables that is set.
+/// The count that the user gives in the first of these variables that has one.
 pub fn width_from(variables: &[&str]) -> Option<Width> {
-    let text = variables.iter().find_map(|name| crate::os::environment::variable(name))?;
-    let first =
-        fit::kernel::number(text.split(|byte| *byte == b',').next()?).filter(|count| *count > 0)?;
-    Some(Width {
-        threads: first.min(u64::from(fit::settings::MOST_CPUS)) as u32,
-        reason: Reason::Asked,
-    })
+    let count = variables.iter().find_map(|name| {
+        let first = variable(name)?.split(|byte| *byte == b',').next()?;
+        fit::kernel::number(first).filter(|count| *count > 0)
+    })?;
+    Some(Width { threads: count.min(MOST_CPUS.into()) as u32, reason: Reason::Asked })
+}
+
+/// The width of an OpenMP that binds its threads. Narrowed, every process would take the same first CPUs.
+pub fn width_if_bound(limits: &Limits) -> Option<Width> {
+    let says = |name, off: &[&str]| {
+        variable(name)
+            .is_some_and(|how| !off.iter().any(|off| how.eq_ignore_ascii_case(off.as_bytes())))
+    };
+    let binds = says("OMP_PROC_BIND", &["false"])
+        || says("KMP_AFFINITY", &["none", "disabled"])
+        || says("OMP_PLACES", &[])
+        || says("GOMP_CPU_AFFINITY", &[]);
+    binds.then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound })
 }

@@ -4,7 +4,7 @@ use core::fmt::Write;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::settings::Mode;
-use fit::story::Reason;
+use fit::story::{Reason, Width};
 
 use super::loaded::{self, Loaded};
 use crate::os::environment::variable;
@@ -15,8 +15,17 @@ pub const SETTER: &[u8] = b"kmp_set_defaults";
 
 /// Call while it starts a tool, which is before the program can have read its width.
 pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
-    let room = loaded::width_for_life(mode, limits);
     let asked = loaded::width_from(&["OMP_NUM_THREADS"]);
+    // New settings would have it print its listings again, and forget this format.
+    let lists = ["OMP_DISPLAY_ENV", "KMP_SETTINGS", "OMP_AFFINITY_FORMAT"]
+        .into_iter()
+        .any(|name| variable(name).is_some());
+    let lists = lists.then(|| Width { threads: limits.cpus.count(), reason: Reason::Asked });
+    if let Some(theirs) = loaded::width_if_bound(limits).or(lists) {
+        omp.set_width(asked.or(Some(theirs)));
+        return None;
+    }
+    let room = loaded::width_for_life(mode, limits);
     omp.set_width(asked.or(Some(room)));
     let mut settings = Path::EMPTY;
     if asked.is_none() && room.reason != Reason::Alone {

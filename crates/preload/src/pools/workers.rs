@@ -1,8 +1,9 @@
 //! The threads that the runtimes have started, by their CPU clocks.
 
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicI32, AtomicUsize};
+use core::sync::atomic::{AtomicI32, AtomicU8, AtomicUsize};
 
+use super::loaded;
 use crate::os::cpus::Cpus;
 use crate::os::sys;
 
@@ -10,10 +11,23 @@ use crate::os::sys;
 const MOST: usize = 1024;
 
 static CLOCKS: [AtomicI32; MOST] = [const { AtomicI32::new(0) }; MOST];
+/// For each, its runtime's place in the table.
+static PLACES: [AtomicU8; MOST] = [const { AtomicU8::new(0) }; MOST];
 static EVER: AtomicUsize = AtomicUsize::new(0);
 
-pub fn add(clock: i32) {
-    CLOCKS[EVER.fetch_add(1, Relaxed) % MOST].store(clock, Relaxed);
+/// It takes the place of one that has ended, if there is one.
+pub fn add(clock: i32, place: usize) {
+    let free = clocks().position(|free| free.compare_exchange(0, clock, Relaxed, Relaxed).is_ok());
+    let at = free.unwrap_or_else(|| EVER.fetch_add(1, Relaxed)) % MOST;
+    PLACES[at].store(place as u8, Relaxed);
+    CLOCKS[at].store(clock, Relaxed);
+}
+
+/// OpenBLAS's threads end only together, at a fork, and are counted out there.
+fn count_out(place: usize) {
+    if let Some((_, team)) = loaded::all().find(|(at, loaded)| *at == place && loaded.is_openmp()) {
+        let _ = team.workers.fetch_update(Relaxed, Relaxed, |workers| workers.checked_sub(1));
+    }
 }
 
 /// The child of a fork has none.
@@ -41,11 +55,14 @@ impl Meter {
     /// Microseconds since it was last asked.
     pub fn spent(&mut self) -> u64 {
         let mut spent = 0;
-        for (clock, last) in clocks().zip(&mut self.0).filter(|(clock, _)| clock.load(Relaxed) != 0)
-        {
-            match sys::clock(clock.load(Relaxed)) {
-                Some(time) => spent += time.saturating_sub(core::mem::replace(last, time)),
-                None => clock.store(0, Relaxed),
+        for ((clock, place), last) in clocks().zip(&PLACES).zip(&mut self.0) {
+            match Some(clock.load(Relaxed)).filter(|clock| *clock != 0).map(sys::clock) {
+                Some(Some(time)) => spent += time.saturating_sub(core::mem::replace(last, time)),
+                Some(None) => {
+                    clock.store(0, Relaxed);
+                    count_out(place.load(Relaxed).into());
+                }
+                None => {}
             }
         }
         spent

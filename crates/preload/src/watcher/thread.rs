@@ -11,8 +11,8 @@ use fit::story::Runtime;
 use super::{alarm, watch};
 use crate::os::libc::call_next;
 use crate::os::lock::Lock;
-use crate::os::sys;
-use crate::pools::controls::CONTROLS;
+use crate::os::{file, sys};
+use crate::pools::controls::{self, CONTROLS};
 use crate::pools::{loaded, workers};
 
 const NONE: usize = 0;
@@ -31,17 +31,14 @@ static ENDING: Lock<()> = Lock::new(());
 
 extern "C" fn main(_: usize) -> usize {
     const PR_SET_NAME: usize = 15;
-    const CLOSE_RANGE_UNSHARE: usize = 2;
     // glibc has unblocked its own signals in the new thread.
     core::mem::forget(sys::Blocked::all());
-    // SAFETY: the name ends in a zero. The second call gives this thread an empty table of
-    // descriptors, and leaves the program's as it is.
-    unsafe {
-        sys::call(sys::PRCTL, [PR_SET_NAME, sys::from(c"cons-fit")]);
-        sys::call(sys::CLOSE_RANGE, [0, u32::MAX as usize, CLOSE_RANGE_UNSHARE]);
-    }
+    // SAFETY: the name ends in a zero.
+    unsafe { sys::call(sys::PRCTL, [PR_SET_NAME, sys::from(c"cons-fit")]) };
     TID.store(sys::tid(), SeqCst);
-    watch::watch(|| BANS.load(SeqCst) == 0);
+    if file::leave_shared_descriptors().is_some() {
+        watch::watch(|| BANS.load(SeqCst) == 0);
+    }
     0
 }
 
@@ -91,13 +88,14 @@ pub fn ban() {
         (0..100).take_while(|_| sys::has_thread(TID.load(SeqCst))).for_each(|_| sys::sleep(20));
         TID.store(0, SeqCst);
         THREAD.store(NONE, SeqCst);
-        CONTROLS.with(|controls| (controls.holds == 0).then(|| controls.release()));
+        controls::release();
     });
 }
 
 /// Lifts one ban. The watcher comes back if some pool is running.
 pub fn allow() {
-    let running = loaded::all().any(|(_, loaded)| loaded.workers.load(Relaxed) > 0);
+    let running = loaded::all()
+        .any(|(_, loaded)| !loaded.is(Runtime::Mkl) && loaded.workers.load(Relaxed) > 0);
     // A handler that is registered during a fork can be called after it alone.
     if BANS.fetch_update(SeqCst, SeqCst, |bans| bans.checked_sub(1)) == Ok(1) && running {
         start();
@@ -106,6 +104,7 @@ pub fn allow() {
 
 pub extern "C" fn before_fork() {
     ban();
+    CONTROLS.with(|controls| controls.blas.iter_mut().flatten().for_each(|blas| blas.forks()));
     // OpenBLAS's own handler is about to end its threads.
     let openblas = loaded::all().filter(|(_, loaded)| loaded.is(Runtime::OpenBlas));
     openblas.for_each(|(_, loaded)| loaded.workers.store(0, Relaxed));

@@ -10,8 +10,7 @@ use crate::os::cpus::Cpus;
 use crate::os::sys;
 use crate::peers::ledger::{Ledger, Peers};
 use crate::peers::limits::Limits;
-use crate::pools::controls::{self, CONTROLS};
-use crate::pools::{teller, workers};
+use crate::pools::{controls, teller, workers};
 
 const LOOK_MICROS: u64 = 25_000;
 /// The limits are read again after this many looks. If the process was idle throughout, the watcher rests.
@@ -90,13 +89,7 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
                 _ => ours,
             };
             given = ours.threads;
-            controls::prepare();
-            CONTROLS.with(|controls| {
-                if controls.holds == 0 {
-                    reach = controls.reach();
-                    controls.follow(ours.threads, for_a_call);
-                }
-            });
+            reach = controls::follow(ours.threads, for_a_call).unwrap_or(reach);
             teller::tell();
             alarm::wait(LOOK_MICROS);
             goes_on().then_some(())?;
@@ -110,7 +103,7 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
 pub fn watch(goes_on: fn() -> bool) {
     while goes_on() && follow(goes_on).is_some() {
         // Its first call after a rest may be a long one, and then it is probably alone.
-        CONTROLS.with(|controls| (controls.holds == 0).then(|| controls.release()));
+        controls::release();
         teller::tell();
         alarm::wait_for_work();
     }
