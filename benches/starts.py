@@ -31,7 +31,8 @@ def added(argv: list[str], plain: dict[str, str], fitted: dict[str, str]) -> flo
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows = []
     with batch(Mix(()), 0, rates, 3600) as running:
-        plain = running.env
+        # A team that spins as it starts can wait for a whole time slice, which would hide the cost.
+        plain = running.env | {"OMP_WAIT_POLICY": "passive"}
         settings = subprocess.check_output([BINARY, "fit", "--env", "--json"], env=plain)
         running.env = plain | json.loads(settings)
         residents: list[int] = []

@@ -1,5 +1,5 @@
 /* An OpenMP program. It prints its default width, its CPUs and the size of a team. With an argument
-   it then keeps a team of that many threads busy at barriers. */
+   it then keeps a team of that many threads busy at barriers, where the first always waits. */
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +13,7 @@ int main(int count, char **arguments) {
   if (count > 1) {
 #pragma omp parallel num_threads(atoi(arguments[1]))
     for (;;) {
+      for (volatile int left = omp_get_thread_num() * 100000; left > 0; left--) continue;
 #pragma omp barrier
     }
   }

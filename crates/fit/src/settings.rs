@@ -6,6 +6,9 @@ pub const MODE: &str = "CONSOLIDATOR_FIT";
 pub const LEDGER: &str = "CONSOLIDATOR_FIT_LEDGER";
 /// Names a file to which every change of width is appended.
 pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
+/// Set for a job that the daemon can give turns. Those serve a wide team better than sleeping does, but
+/// the daemon finds them only if it sees the team spin.
+pub const TURNS: &str = "CONSOLIDATOR_FIT_TURNS";
 /// The library's file name.
 pub const LIBRARY: &str = "libconsolidator-fit.so";
 /// In `LD_PRELOAD`, glibc's loader replaces this with the program's kind of CPU.

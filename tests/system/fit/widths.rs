@@ -202,6 +202,51 @@ fn a_team_that_stays_wide_sleeps_at_its_barriers_only_while_it_is_crowded() {
 }
 
 #[test]
+fn a_team_that_asks_for_more_than_its_default_spins_again_once_it_has_room() {
+    let _machine = own_machine();
+    let Some((mut sandbox, cpus)) = with(GOMP) else { return };
+    let hogs = hogs(&mut sandbox);
+    let team = sandbox.start(&format!("exec $C fit ./team {cpus}"));
+    reported(&sandbox, team, "narrowing", |now| {
+        now["openmp"]["threads"] == 1 && now["passive_waits"] == true
+    });
+    end(hogs);
+    // Told of one CPU, the runtime would by itself sleep at every barrier that is at all uneven.
+    let sleeps = || {
+        procfs::process::Process::new(team as i32)
+            .unwrap()
+            .status()
+            .unwrap()
+            .voluntary_ctxt_switches
+            .unwrap()
+    };
+    until("half a second with few sleeps", || {
+        let (slept, worked) = (sleeps(), cpu_seconds(team));
+        until("work", || cpu_seconds(team) > worked + 0.5);
+        sleeps() < slept + 100
+    });
+}
+
+#[test]
+fn wide_teams_of_different_jobs_take_turns_and_those_of_one_job_sleep() {
+    let _machine = own_machine();
+    let Some((mut sandbox, cpus)) = with(GOMP) else { return };
+    let team = format!("OMP_NUM_THREADS={cpus} ./team {cpus}");
+    let sleeping = |sandbox: &Sandbox| {
+        fitted(sandbox).iter().filter(|story| latest(story)["passive_waits"] == true).count()
+    };
+    let run = sandbox.start(&format!("exec $C run --fit '{team}' '{team}'"));
+    sandbox.status_when("turns", |status| {
+        status["phase"] == "enforcing" && status["schedule"][1].is_array()
+    });
+    assert_eq!((fitted(&sandbox).len(), sleeping(&sandbox)), (2, 0));
+    kill(run, Signal::SIGTERM);
+    sandbox.wait(run);
+    sandbox.start(&format!("exec $C run --fit '{team} & {team}'"));
+    until("both teams to sleep", || sleeping(&sandbox) == 2);
+}
+
+#[test]
 fn a_quota_on_a_parent_cgroup_is_the_budget() {
     let _machine = own_machine();
     let Some(quota) = Quota::new() else { return };

@@ -31,7 +31,7 @@ impl Fitting {
         if self.no_fit || !(self.fit || Preferences::load()?.fit) {
             return Ok(Variables::new());
         }
-        let variables = environment::variables(fit::settings::Mode::Follow);
+        let variables = environment::variables(fit::settings::Mode::Follow, true);
         Ok(variables
             .inspect_err(|error| warn(format!("{error:#}; nothing will be fitted")))
             .unwrap_or_default())

@@ -48,7 +48,7 @@ pub struct FitArgs {
 
 pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
     let follows = if args.steady { Mode::Steady } else { Mode::Follow };
-    let variables = environment::variables(args.threads.map_or(follows, Mode::Threads));
+    let variables = environment::variables(args.threads.map_or(follows, Mode::Threads), false);
     if args.env {
         return print_settings(&variables?, args.json).map(|()| 0);
     }

@@ -55,8 +55,9 @@ fn onnx_threads(mode: Mode) -> Option<u32> {
 }
 
 /// No thread count of OpenMP or a BLAS is among these. Programs take one as the user's own choice,
-/// and GROMACS refuses to start if it disagrees with its flags.
-pub fn variables(mode: Mode) -> anyhow::Result<Variables> {
+/// and GROMACS refuses to start if it disagrees with its flags. A job that `has_turns` is one that the
+/// daemon schedules.
+pub fn variables(mode: Mode, has_turns: bool) -> anyhow::Result<Variables> {
     let mut variables = Variables::from([
         ("LD_PRELOAD", preload_list(library::install()?)),
         ("ASAN_OPTIONS", asan_options()),
@@ -74,7 +75,7 @@ pub fn variables(mode: Mode) -> anyhow::Result<Variables> {
     let defaults = [
         // A thread that OpenBLAS no longer uses spins for 2^24 cycles instead of 2^28.
         ("OPENBLAS_THREAD_TIMEOUT", Some(24)),
-        ("OMPI_MCA_mpi_yield_when_idle", Some(1)),
+        (if has_turns { settings::TURNS } else { "OMPI_MCA_mpi_yield_when_idle" }, Some(1)),
         ("ORT_INTRA_OP_NUM_THREADS", onnx_threads(mode)),
     ];
     let unset = defaults.into_iter().filter(|(name, _)| var_os(name).is_none());

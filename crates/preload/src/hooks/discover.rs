@@ -26,7 +26,7 @@ pub fn add<T>(
     let (place, loaded) = loaded::add(object, code, runtime)?;
     let (blas, answer) = size(loaded, mode);
     CONTROLS.with(|controls| controls.put(place, blas));
-    teller::note_files();
+    teller::note_settings();
     teller::tell();
     // Anew for each runtime, so that ours runs before the one that it has just registered.
     libc::around_forks(

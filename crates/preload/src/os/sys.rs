@@ -20,6 +20,7 @@ numbers! {
     GETPID = 39, 172;
     KILL = 62, 129;
     GETPPID = 110, 173;
+    GETPGID = 121, 155;
     SIGTIMEDWAIT = 128, 137;
     GETPRIORITY = 140, 141;
     PRCTL = 157, 167;
@@ -83,6 +84,10 @@ pub fn pid() -> u32 {
 
 pub fn parent() -> u32 {
     with_numbers(GETPPID, []).unwrap_or(0) as u32
+}
+
+pub fn process_group() -> u32 {
+    with_numbers(GETPGID, [0]).unwrap_or(0) as u32
 }
 
 pub fn tid() -> u32 {

@@ -27,7 +27,7 @@ fn is_running(loaded: &Loaded) -> bool {
     loaded.workers.load(Relaxed) > 0
 }
 
-/// The process has `room` CPUs, and each of its calls to a BLAS has `for_a_call` of them. Returns the
+/// A team has `room` CPUs, and each call of a BLAS has `for_a_call`. Returns the
 /// most threads that any pool could use, unless the runtimes are held.
 pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
     let changing = unless_held(|controls| {
@@ -48,7 +48,7 @@ pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
                 blas.follow(loaded, for_a_call);
             }
         }
-        controls.mind_teams(room);
+        controls.mind_teams(Some(room));
         reach
     })
 }
@@ -61,7 +61,7 @@ pub fn release() {
     }
     unless_held(|controls| {
         controls.running_blas().for_each(|(loaded, blas)| blas.release(loaded));
-        controls.mind_teams(u32::MAX);
+        controls.mind_teams(None);
     });
 }
 
@@ -92,9 +92,9 @@ impl Controls {
             .unwrap_or(1)
     }
 
-    fn mind_teams(&mut self, room: u32) {
+    fn mind_teams(&mut self, room: Option<u32>) {
         for (place, gomp) in loaded::all().filter(|(_, loaded)| loaded.is(Runtime::Gomp)) {
-            self.spins[place % MOST].set(gomp, gomp.workers.load(Relaxed) >= room);
+            self.spins[place % MOST].set(gomp, room);
         }
     }
 }

@@ -33,9 +33,10 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
     }
     // With room for one thread, any team that the program asks for is too wide.
     let too_wide = room.threads == 1 || asked.is_some_and(|asked| asked.threads > room.threads);
-    let waits_are_chosen = ["KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY"]
-        .into_iter()
-        .any(|name| variable(name).is_some());
+    let waits_are_chosen =
+        ["KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY", fit::settings::TURNS]
+            .into_iter()
+            .any(|name| variable(name).is_some());
     if too_wide && ![Reason::Alone, Reason::Fixed].contains(&room.reason) && !waits_are_chosen {
         omp.passive.store(true, Relaxed);
         write!(settings, "KMP_BLOCKTIME=0|").ok()?;

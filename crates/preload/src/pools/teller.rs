@@ -1,4 +1,4 @@
-//! Tells the user, through the ledger and the log, whenever a width changes.
+//! Keeps the settings that the watcher needs, and tells the user whenever a width changes.
 
 use fit::settings;
 use fit::story::Change;
@@ -9,21 +9,32 @@ use crate::os::lock::Lock;
 use crate::os::{environment, sys};
 use crate::peers::ledger::Ledger;
 
-pub struct Teller {
+struct Teller {
     ledger: Path,
     log: Path,
+    has_turns: bool,
     told: usize,
     /// Without its time and name.
     last: Option<Change>,
 }
 
-pub static TELLER: Lock<Teller> =
-    Lock::new(Teller { ledger: Path::EMPTY, log: Path::EMPTY, told: 0, last: None });
+static TELLER: Lock<Teller> = Lock::new(Teller {
+    ledger: Path::EMPTY,
+    log: Path::EMPTY,
+    has_turns: false,
+    told: 0,
+    last: None,
+});
 
 /// Call from one of the program's threads, as a runtime is found. The watcher cannot read the environment.
-pub fn note_files() {
+pub fn note_settings() {
     let files = (environment::path(settings::LEDGER), environment::path(settings::LOG));
-    TELLER.with(|teller| (teller.ledger, teller.log) = files);
+    let has_turns = environment::variable(settings::TURNS).is_some();
+    TELLER.with(|teller| ((teller.ledger, teller.log), teller.has_turns) = (files, has_turns));
+}
+
+pub fn has_turns() -> bool {
+    TELLER.with(|teller| teller.has_turns)
 }
 
 pub fn ledger() -> Path {

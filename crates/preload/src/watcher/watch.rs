@@ -78,6 +78,7 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
                 at: look.now,
                 place: limits.place(),
                 pid: sys::pid(),
+                job: sys::process_group(),
                 used: usage.used(),
                 wish,
             };
@@ -89,7 +90,10 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
                 _ => ours,
             };
             given = ours.threads;
-            reach = controls::follow(ours.threads, for_a_call).unwrap_or(reach);
+            // Turns keep jobs apart, but not the processes of one job.
+            let left_to_turns = teller::has_turns() && peers.used_by_job < share::WORTH_A_CPU;
+            let for_a_team = if left_to_turns { limits.widest() } else { ours };
+            reach = controls::follow(for_a_team.threads, for_a_call).unwrap_or(reach);
             teller::tell();
             alarm::wait(LOOK_MICROS);
             goes_on().then_some(())?;
