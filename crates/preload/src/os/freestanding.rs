@@ -27,8 +27,14 @@ unsafe extern "C" fn copy(to: *mut u8, from: *const u8, length: usize) -> *mut u
 }
 
 unsafe extern "C" fn fill(to: *mut u8, byte: i32, length: usize) -> *mut u8 {
+    let words = if to.cast::<u64>().is_aligned() { length / 8 } else { 0 };
     // SAFETY: the caller gives a range of this length.
-    (0..length).for_each(|at| unsafe { to.add(at).write_volatile(byte as u8) });
+    unsafe {
+        (0..words).for_each(|at| {
+            to.cast::<u64>().add(at).write_volatile(u64::from_ne_bytes([byte as u8; 8]))
+        });
+        (words * 8..length).for_each(|at| to.add(at).write_volatile(byte as u8));
+    }
     to
 }
 

@@ -32,6 +32,7 @@ fn quota() -> Option<Quota> {
         ),
         CpuCgroup::V2(path) => ("/sys/fs/cgroup", path, &["/cpu.max"], "/cpu.stat"),
     };
+    let path = path.strip_suffix(b"/").unwrap_or(path);
     let ends = (0..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/'));
     let quotas = ends.filter_map(|end| {
         let (dir, mut text, mut length) = (path.get(..end)?, [0; 64], 0);

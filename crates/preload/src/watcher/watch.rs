@@ -12,6 +12,8 @@ use crate::peers::ledger::{Ledger, Peers};
 use crate::peers::limits::Limits;
 use crate::pools::{controls, teller, workers};
 
+/// A process that ends sooner than this pays for no look, and leaves no seat behind.
+const FIRST_LOOK_MICROS: u64 = 2000;
 const LOOK_MICROS: u64 = 25_000;
 /// The limits are read again after this many looks. If the process was idle throughout, the watcher rests.
 const LOOKS: u32 = 40;
@@ -105,6 +107,9 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
 }
 
 pub fn watch(goes_on: fn() -> bool) {
+    if goes_on() {
+        alarm::wait(FIRST_LOOK_MICROS);
+    }
     while goes_on() && follow(goes_on).is_some() {
         // Its first call after a rest may be a long one, and then it is probably alone.
         controls::release();
