@@ -1,4 +1,4 @@
-//! Micro-benchmarks of the search, the meter and a gate switch: `cargo bench`.
+//! Micro-benchmarks of the search, the meter and a gate switch: `cargo bench -p micro`.
 #![allow(missing_docs, clippy::unwrap_used)]
 
 use std::hint::black_box;

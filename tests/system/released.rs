@@ -135,7 +135,7 @@ fn its_groups_and_rules_are_taken_up_and_saved_again_whole() {
 #[test]
 fn reports_keep_their_fields() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
-    sandbox.ok("run --summary summary.json 'sleep 0.3' true");
+    sandbox.ok("run --summary summary.json 'sleep 1' 'sleep 1'");
     let job = sandbox.start(BUSY);
     sandbox.write(
         "writes.json",

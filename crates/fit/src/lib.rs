@@ -9,6 +9,7 @@ pub mod asked;
 pub mod kernel;
 pub mod ledger;
 pub mod outside;
+pub mod patience;
 pub mod settings;
 pub mod share;
 pub mod story;

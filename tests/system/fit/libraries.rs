@@ -68,16 +68,21 @@ fn openmp_libraries_start_narrow_in_a_crowd() {
     else {
         return;
     };
-    for (python, library, runtime) in [
+    let mut crowd = Sandbox::new();
+    hogs(&mut crowd);
+    let libraries = [
         (&wheels, "sklearn", "GNU OpenMP"),
         (&wheels, "xgboost", "GNU OpenMP"),
         (&wheels, "lightgbm", "GNU OpenMP"),
         (&conda, "torch", "LLVM OpenMP"),
-    ] {
+    ];
+    let started = libraries.map(|(python, library, runtime)| {
         let mut sandbox = Sandbox::new();
-        hogs(&mut sandbox);
         let job =
             sandbox.start(&format!("exec $C fit {python} {PROGRAMS}/models.py {library} end"));
+        (sandbox, job, library, runtime)
+    });
+    for (sandbox, job, library, runtime) in started {
         see(&sandbox, library, runtime, |now| now["openmp"]["threads"] == 1);
         assert_ends_well(sandbox, job);
     }

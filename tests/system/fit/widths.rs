@@ -10,6 +10,16 @@ fn with(programs: &str) -> Option<(Sandbox, u64)> {
     Some((sandbox, cpus))
 }
 
+/// How often its first thread has gone to sleep.
+fn sleeps(pid: u32) -> u64 {
+    procfs::process::Process::new(pid as i32)
+        .unwrap()
+        .status()
+        .unwrap()
+        .voluntary_ctxt_switches
+        .unwrap()
+}
+
 #[test]
 fn blas_widths_add_up_to_the_cpus_as_peers_come_stop_and_die() {
     let _machine = own_machine();
@@ -183,18 +193,10 @@ fn a_team_that_stays_wide_sleeps_at_its_barriers_only_while_it_is_crowded() {
     let _machine = own_machine();
     let Some((mut sandbox, cpus)) = with(GOMP) else { return };
     let team = sandbox.start(&format!("OMP_NUM_THREADS={cpus} exec $C fit ./team {cpus}"));
-    let sleeps = || {
-        procfs::process::Process::new(team as i32)
-            .unwrap()
-            .status()
-            .unwrap()
-            .voluntary_ctxt_switches
-            .unwrap()
-    };
     let hogs = hogs(&mut sandbox);
     reported(&sandbox, team, "passive waits", |now| now["passive_waits"] == true);
-    let before = sleeps();
-    until("it to sleep", || sleeps() > before + 1000);
+    let before = sleeps(team);
+    until("it to sleep", || sleeps(team) > before + 1000);
     end(hogs);
     reported(&sandbox, team, "spinning", |now| {
         now["passive_waits"] == false && now["openmp"]["threads"] == cpus
@@ -212,18 +214,10 @@ fn a_team_that_asks_for_more_than_its_default_spins_again_once_it_has_room() {
     });
     end(hogs);
     // Told of one CPU, the runtime would by itself sleep at every barrier that is at all uneven.
-    let sleeps = || {
-        procfs::process::Process::new(team as i32)
-            .unwrap()
-            .status()
-            .unwrap()
-            .voluntary_ctxt_switches
-            .unwrap()
-    };
     until("half a second with few sleeps", || {
-        let (slept, worked) = (sleeps(), cpu_seconds(team));
+        let (slept, worked) = (sleeps(team), cpu_seconds(team));
         until("work", || cpu_seconds(team) > worked + 0.5);
-        sleeps() < slept + 100
+        sleeps(team) < slept + 100
     });
 }
 

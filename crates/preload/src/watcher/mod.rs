@@ -3,4 +3,5 @@
 mod alarm;
 mod room;
 pub mod thread;
+mod usage;
 mod watch;

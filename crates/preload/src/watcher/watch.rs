@@ -1,11 +1,13 @@
 //! What the watcher does: measures this process, tells its peers, and sizes its pools.
 
 use fit::ledger::Seat;
+use fit::patience::Patience;
 use fit::share;
 use fit::story::{Reason, Width};
 
 use super::alarm;
-use super::room::{Look, Room};
+use super::room::Room;
+use super::usage::{LOOK_MICROS, Use, cpu_time_of_other_threads};
 use crate::os::cpus::Cpus;
 use crate::os::sys;
 use crate::peers::ledger::{Ledger, Peers};
@@ -14,93 +16,68 @@ use crate::pools::{controls, teller, workers};
 
 /// A process that ends sooner than this pays for no look, and leaves no seat behind.
 const FIRST_LOOK_MICROS: u64 = 2000;
-const LOOK_MICROS: u64 = 25_000;
 /// The limits are read again after this many looks. If the process was idle throughout, the watcher rests.
 const LOOKS: u32 = 40;
 const IDLE_MICROS: u64 = 10_000;
 
-fn cpu_time() -> u64 {
-    sys::clock(sys::PROCESS_CLOCK).unwrap_or(0)
+/// What is kept from one look to the next, while the process is busy.
+struct Watch {
+    usage: Use,
+    room: Room,
+    peers: Peers,
+    patience: Patience,
+    /// The CPUs that it had at the last look, and the most threads that a pool of its could use.
+    given: u32,
+    reach: u32,
 }
 
-/// Measures this process's use of CPUs, in thousandths of one.
-struct Use {
-    workers: workers::Meter,
-    last: Option<(u64, u64)>,
-    /// Over each of the last four intervals, newest first: that of all its threads, and that of the
-    /// program's own, which are those that can call a BLAS.
-    all: [u32; 4],
-    own: [u32; 4],
-}
+impl Watch {
+    fn look(&mut self, limits: &Limits) {
+        let (look, used, callers) = (self.usage.look(), self.usage.used(), self.usage.callers());
+        let most = self.reach.max(callers).min(limits.widest().threads);
+        let wish = share::wish(used, self.given, most);
+        let (pid, job) = (sys::pid(), sys::process_group());
+        let seat = Seat { at: look.now, place: limits.place(), pid, job, used, wish };
+        self.peers.clear();
+        Ledger::open(&teller::ledger()).inspect(|ledger| ledger.sit(seat, &mut self.peers));
 
-impl Use {
-    /// Until it is measured, a process that has just begun to work counts as one busy thread.
-    const NEW: Self =
-        Self { workers: workers::Meter::NEW, last: None, all: [1000; 4], own: [0; 4] };
-
-    fn look(&mut self) -> Look {
-        let (by_workers, cpu_time, now) = (self.workers.spent(), cpu_time(), sys::now());
-        if let Some((then, before)) = self.last.replace((now, cpu_time)) {
-            let rate =
-                |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS)) as u32;
-            let spent = cpu_time.saturating_sub(before);
-            self.all = [rate(spent), self.all[0], self.all[1], self.all[2]];
-            self.own =
-                [rate(spent.saturating_sub(by_workers)), self.own[0], self.own[1], self.own[2]];
-        }
-        Look { now, cpu_time, used: self.all[0] }
-    }
-
-    fn used(&self) -> u32 {
-        (self.all[0] + self.all[1]) / 2
-    }
-
-    fn callers(&self) -> u32 {
-        (self.own.iter().sum::<u32>() / 4).saturating_sub(200).div_ceil(1000).max(1)
+        // Turns keep jobs apart, but not the processes of one job.
+        let left_to_turns = teller::has_turns() && self.peers.used_by_job < share::WORTH_A_CPU;
+        let ours = self.patience.width(self.room.look(&look, limits, &self.peers), left_to_turns);
+        let for_a_team = if left_to_turns { limits.widest() } else { ours };
+        let for_a_call = match (ours.threads / callers).max(1) {
+            threads if threads < ours.threads => Width { threads, reason: Reason::Callers },
+            _ => ours,
+        };
+        self.given = ours.threads;
+        self.reach = controls::follow(for_a_team.threads, for_a_call).unwrap_or(self.reach);
+        teller::tell();
     }
 }
 
-/// Follows the load for as long as the process is busy, and `goes_on` says so.
+/// Follows the load until the process is idle. `None` if the watcher is to end instead.
 fn follow(goes_on: fn() -> bool) -> Option<()> {
-    let (mut usage, mut room, mut peers) = (Use::NEW, Room::default(), Peers::NONE);
-    let (mut given, mut reach) = (1, fit::settings::MOST_CPUS);
+    let mut watch = Watch {
+        usage: Use::NEW,
+        room: Room::default(),
+        peers: Peers::NONE,
+        patience: Patience::default(),
+        given: 1,
+        reach: fit::settings::MOST_CPUS,
+    };
     loop {
-        let (mut limits, ledger) = (Limits::on(workers::cpus())?, teller::ledger());
-        let before = cpu_time().saturating_sub(sys::clock(sys::THREAD_CLOCK)?);
+        let (mut limits, before) = (Limits::on(workers::cpus())?, cpu_time_of_other_threads()?);
         for _ in 0..LOOKS {
             // LLVM's OpenMP moves the first thread from CPU to CPU as it starts.
             let cpus = limits.cpus.with(Cpus::of(sys::pid()));
             if cpus != limits.cpus {
                 limits = Limits::on(cpus)?;
             }
-            let (look, callers) = (usage.look(), usage.callers());
-            let most = reach.max(callers).min(limits.widest().threads);
-            let wish = share::wish(usage.used(), given, most);
-            let seat = Seat {
-                at: look.now,
-                place: limits.place(),
-                pid: sys::pid(),
-                job: sys::process_group(),
-                used: usage.used(),
-                wish,
-            };
-            peers.clear();
-            Ledger::open(&ledger).inspect(|ledger| ledger.sit(seat, &mut peers));
-            let ours = room.look(&look, &limits, &peers);
-            let for_a_call = match (ours.threads / callers).max(1) {
-                threads if threads < ours.threads => Width { threads, reason: Reason::Callers },
-                _ => ours,
-            };
-            given = ours.threads;
-            // Turns keep jobs apart, but not the processes of one job.
-            let left_to_turns = teller::has_turns() && peers.used_by_job < share::WORTH_A_CPU;
-            let for_a_team = if left_to_turns { limits.widest() } else { ours };
-            reach = controls::follow(for_a_team.threads, for_a_call).unwrap_or(reach);
-            teller::tell();
+            watch.look(&limits);
             alarm::wait(LOOK_MICROS);
             goes_on().then_some(())?;
         }
-        if cpu_time().saturating_sub(sys::clock(sys::THREAD_CLOCK)?) < before + IDLE_MICROS {
+        if cpu_time_of_other_threads()? < before + IDLE_MICROS {
             return Some(());
         }
     }

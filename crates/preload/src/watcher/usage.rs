@@ -1,0 +1,54 @@
+//! Measures this process's use of CPUs.
+
+use super::room::Look;
+use crate::os::sys;
+use crate::pools::workers;
+
+pub const LOOK_MICROS: u64 = 25_000;
+
+fn cpu_time() -> u64 {
+    sys::clock(sys::PROCESS_CLOCK).unwrap_or(0)
+}
+
+/// Use is counted in thousandths of a CPU.
+pub struct Use {
+    workers: workers::Meter,
+    last: Option<(u64, u64)>,
+    /// Over each of the last four intervals, newest first: that of all its threads, and that of the
+    /// program's own, which are those that can call a BLAS.
+    all: [u32; 4],
+    own: [u32; 4],
+}
+
+impl Use {
+    /// Until it is measured, a process that has just begun to work counts as one busy thread.
+    pub const NEW: Self =
+        Self { workers: workers::Meter::NEW, last: None, all: [1000; 4], own: [0; 4] };
+
+    pub fn look(&mut self) -> Look {
+        let (by_workers, cpu_time, now) = (self.workers.spent(), cpu_time(), sys::now());
+        if let Some((then, before)) = self.last.replace((now, cpu_time)) {
+            let rate =
+                |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS)) as u32;
+            let spent = cpu_time.saturating_sub(before);
+            self.all = [rate(spent), self.all[0], self.all[1], self.all[2]];
+            self.own =
+                [rate(spent.saturating_sub(by_workers)), self.own[0], self.own[1], self.own[2]];
+        }
+        Look { now, cpu_time, used: self.all[0] }
+    }
+
+    pub fn used(&self) -> u32 {
+        (self.all[0] + self.all[1]) / 2
+    }
+
+    /// How many of the program's own threads are busy. A fifth of a CPU is allowed for noise.
+    pub fn callers(&self) -> u32 {
+        (self.own.iter().sum::<u32>() / 4).saturating_sub(200).div_ceil(1000).max(1)
+    }
+}
+
+/// The process's CPU time without the calling thread's, in microseconds.
+pub fn cpu_time_of_other_threads() -> Option<u64> {
+    Some(cpu_time().saturating_sub(sys::clock(sys::THREAD_CLOCK)?))
+}
