@@ -52,9 +52,11 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     // With these two handles, the answer depends on who calls.
     const DEFAULT_AND_NEXT: [usize; 2] = [0, usize::MAX];
     let [handle, name] = call.first();
+    if name == 0 {
+        return next;
+    }
     // SAFETY: the name ends in a zero.
-    let text =
-        if name == 0 { &[] } else { unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes() };
+    let text = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
     if !unseen::has(text, "_threads")
         || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)
     {
