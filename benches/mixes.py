@@ -48,7 +48,7 @@ NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alterna
 
 FIT_MIXES: dict[str, Mix] = {
     **{program: together(program) for program in NESTED},
-    "late-arrivals": Mix((Job("gemm", 0.7), Job("numpy", 0.25, 0.15), Job("numpy", 0.25, 0.7))),
+    "late-arrivals": Mix((Job("gemm"), Job("numpy", 0.3, 0.1), Job("numpy", 0.3, 0.6))),
     "quota-numpy": Mix((Job("numpy"),), quota=True),
     "quota-stencil": Mix((Job("stencil", 0.5),), quota=True),
     **{f"alone-{name}": together(name) for name in ("gemm", "numpy", "stencil", "lammps")},

@@ -23,7 +23,7 @@ def small_solves() -> None:
 
 def large_products() -> None:
     matrix = np.random.default_rng(0).random((1500, 1500))
-    for _ in range(int(sys.argv[2]) // 4):
+    for _ in range(int(sys.argv[2]) // 2):
         matrix @ matrix
 
 
