@@ -50,11 +50,13 @@ fn assert_values_kept(old: &Value, new: &Value) {
     }
 }
 
-/// Gives a record this boot, and makes each process in it `pid`.
+/// Gives a record this boot and this user, and makes each process in it `pid`.
 fn as_of_now(text: &str, pid: u32) -> String {
     let start = procfs::process::Process::new(pid as i32).unwrap().stat().unwrap().starttime;
     let boot = format!("{:?}", procfs::sys::kernel::random::boot_id().unwrap());
-    let fields = [("pid", pid.to_string()), ("start", start.to_string()), ("boot_id", boot)];
+    let user = rustix::process::geteuid().as_raw().to_string();
+    let fields =
+        [("pid", pid.to_string()), ("start", start.to_string()), ("boot_id", boot), ("user", user)];
     fields.iter().fold(text.to_owned(), |text, (key, value)| {
         let field = regex_lite::Regex::new(&format!(r#""{key}": ?[^,}}\n]+"#)).unwrap();
         field.replace_all(&text, format!(r#""{key}":{value}"#)).into()
