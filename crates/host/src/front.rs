@@ -9,9 +9,9 @@ use types::{GroupId, Plan, Reading, Sample, Topology};
 
 use crate::discover::finder::Match;
 use crate::discover::target::{Root, Target};
-use crate::gate::freezer;
 use crate::gate::gates::{Gate, Gates};
 use crate::gate::leftovers::Leftovers;
+use crate::gate::{freezer, salvage};
 use crate::groups::enrolment::Enrolment;
 use crate::groups::group::Group;
 use crate::groups::handover::{Handovers, Isolation};
@@ -22,6 +22,7 @@ use crate::groups::shares::Shares;
 use crate::groups::switch;
 use crate::members::forks::Forks;
 use crate::read::cgroups;
+use crate::read::process::Identity;
 use crate::read::procs::Procs;
 use crate::undo::lock::{Lock, UndoError};
 
@@ -41,6 +42,14 @@ pub struct Host {
 pub fn controls(proc_root: &Path) -> (io::Result<()>, io::Result<()>) {
     let freezer = freezer::parent_for(&Procs::new(proc_root), std::process::id() as i32);
     (freezer.map(drop), Forks::open().map(drop))
+}
+
+/// For when an undo log is damaged: resumes a saved group's processes, whoever stopped them, and
+/// removes its cgroups. Returns how many processes and cgroups that was.
+pub fn salvage(proc_root: &Path, roots: &[Root]) -> usize {
+    let known =
+        roots.iter().filter_map(|root| Some(Identity { pid: root.pid, start: root.start? }));
+    known.map(|root| salvage::free(proc_root, root)).sum()
 }
 
 impl Host {

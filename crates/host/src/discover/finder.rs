@@ -11,7 +11,7 @@ use glob::Pattern;
 use super::containers::{self, DockerNames, Runtime};
 use super::target::{Root, Target};
 use crate::read::procs::Procs;
-use crate::read::{cgroups, vms};
+use crate::read::{cgroups, scripts, vms};
 
 const LONGEST_PATTERN: usize = 512;
 /// As the runtimes print ids. Anything shorter could as well be a name.
@@ -182,26 +182,31 @@ impl Finder {
         let resolve = pattern.starts_with('/') && user.is_none() && !pids.is_empty();
         let real = resolve.then(|| fs::canonicalize(pattern).ok()).flatten();
         let parts = Selector::parts(pattern.as_ref());
+        let is_it = |path: &PathBuf| {
+            let each =
+                parts.iter().zip(path).all(|(part, name)| part.matches(&name.to_string_lossy()));
+            real.as_ref() == Some(path) || each && path.iter().count() == parts.len()
+        };
         let runs_it = |pid: &i32| {
             // Kernel threads have no program.
             let Some(path) = self.procs.program(*pid) else { return false };
+            let named = |name: &str| parts.last().is_some_and(|last| last.matches(name));
+            let script = || scripts::script(&self.procs, *pid, named);
             if pattern.starts_with('/') {
-                let each = parts
-                    .iter()
-                    .zip(&path)
-                    .all(|(part, name)| part.matches(&name.to_string_lossy()));
-                return real.as_ref() == Some(&path) || each && path.iter().count() == parts.len();
+                return is_it(&path) || script().as_ref().is_some_and(is_it);
             }
-            // A script, or a program started through a link, has its name only in `comm`.
+            // A program that was started through a link has that name only in `comm`.
             let called = |name: String| {
                 selector.matches(&name) || name.len() == NAME_BYTES && pattern.starts_with(&name)
             };
-            selector.matches(cgroups::name(&path)) || self.procs.name(*pid).is_some_and(called)
+            selector.matches(cgroups::name(&path))
+                || self.procs.name(*pid).is_some_and(called)
+                || script().is_some()
         };
         let theirs = |pid: &i32| {
             user.is_none_or(|uid| self.procs.status(*pid).is_some_and(|s| s.real_uid == uid))
         };
-        let found = pids.into_iter().filter(runs_it).filter(theirs);
+        let found = pids.into_iter().filter(theirs).filter(runs_it);
         let mut found: Vec<_> = found.filter_map(|pid| self.procs.stat(pid)).collect();
         found.sort_by_key(|stat| (stat.starttime, stat.pid));
         found.iter().map(|stat| process(stat.pid.to_string(), stat, user)).collect()

@@ -27,6 +27,11 @@ pub(crate) fn maker(dir: &Path) -> Option<Identity> {
     })
 }
 
+/// The cgroup that a daemon has made to pause this process, if it is in one.
+pub fn freezer_of(proc_root: &Path, pid: i32) -> Option<PathBuf> {
+    Procs::new(proc_root).cgroup(pid, "").filter(|dir| maker(dir).is_some())
+}
+
 /// The cgroup of `pid`, if we may make a cgroup in it and move processes there.
 pub(crate) fn parent_for(procs: &Procs, pid: i32) -> io::Result<PathBuf> {
     let dir = procs.cgroup(pid, "").ok_or_else(|| io::Error::other("cgroup v2 is not mounted"))?;

@@ -5,5 +5,7 @@ pub(crate) mod freezer;
 pub(crate) mod gang;
 pub(crate) mod gates;
 pub(crate) mod leftovers;
+mod notices;
+pub(crate) mod salvage;
 pub(crate) mod scope;
 pub(crate) mod stops;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use super::gang::Seat;
+use super::notices::Notices;
 use crate::members::family::{Family, Member};
 use crate::read::process::{Identity, Process};
 use crate::read::procs::{Procs, Status};
@@ -18,6 +19,8 @@ use crate::write::signals;
 const PARENT_PATIENCE: Duration = Duration::from_millis(15);
 /// A parent that has sat through a pause this long without stopping never will.
 const PROOF: Duration = Duration::from_millis(20);
+/// How long a resumed parent is given to act on a notice, before the switch goes on.
+const FIRST_LOOK: Duration = Duration::from_millis(1);
 /// How many wrappers above a stopped process are watched: `sudo su -c`, and one to spare.
 const WRAPPERS: usize = 3;
 
@@ -29,6 +32,7 @@ pub(crate) struct Stops {
     since: Option<Instant>,
     /// Parents known not to stop when a child does.
     calm: Vec<Identity>,
+    pub notices: Notices,
     /// Leaving a supervisor running has failed once, so every member is stopped.
     stop_supervisors: bool,
     /// The present pause is to keep tenants apart, so not even an idle parent is left running.
@@ -76,6 +80,9 @@ impl Stops {
         };
         if let Some((pid, _)) = targets.iter().find(anothers) {
             return Err(io::Error::other(format!("process {pid} now belongs to another user")));
+        }
+        if !self.strict {
+            self.notices.check(procs, &targets)?;
         }
         let parents: BTreeSet<i32> = targets.values().map(|status| status.parent).collect();
         targets.retain(|pid, status| {
@@ -188,11 +195,24 @@ impl Stops {
         held
     }
 
+    /// Call before anything of a paused group is resumed, by us or by the shim.
+    pub fn watch_parents(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) {
+        let parents: BTreeSet<i32> = family.members.values().map(|member| member.parent).collect();
+        for change in &self.changes {
+            if let Change::Stop(who) = change
+                && parents.contains(&who.pid)
+            {
+                self.notices.watch(procs, log, *who);
+            }
+        }
+    }
+
     /// Resumes, children first. Whatever fails, the rest is resumed; an error says why this group
     /// should not be paused again.
     pub fn resume(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
         let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
         self.strict = false;
+        self.watch_parents(procs, family, log);
         let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
         changes.reverse();
         let seat = self.seat.as_ref().filter(|_| std::mem::take(&mut self.by_shim));
@@ -229,6 +249,7 @@ impl Stops {
         self.calm.retain(|who| family.members.values().any(|member| member.parent == who.pid));
         log.failures += (logged - changes.len()) as u64;
         log.settle(&changes);
+        self.notices.follow_up(procs, family, log, FIRST_LOOK);
         outcome
     }
 }

@@ -34,6 +34,29 @@ pub fn is_orphaned(proc_root: &Path) -> bool {
     procs.stat(std::process::id() as i32).is_some_and(|stat| shell_of(&procs, &stat).is_none())
 }
 
+/// The daemons that hold any of these processes, an ancestor of the first, or any of these cgroups.
+fn holders(procs: &Procs, pids: &[i32], dirs: &[PathBuf]) -> impl Iterator<Item = i32> {
+    let first = pids.first().copied().unwrap_or_default();
+    let stats = procs.ancestors(first).chain(pids.iter().filter_map(|&pid| procs.stat(pid)));
+    let processes = stats.filter_map(|Stat { pid, starttime: start, .. }| {
+        deed::holder(Subject::Process(Identity { pid, start }), procs.status(pid)?.real_uid)
+    });
+    let home = procs.cgroup(first, "").unwrap_or_default();
+    let homes = home.ancestors().chain(dirs.iter().map(PathBuf::as_path)).filter_map(|dir| {
+        deed::holder(Subject::Cgroup(cgroups::inode(dir)?), cgroups::freezer_owner(dir)?)
+    });
+    let makers = pids.iter().filter_map(|&pid| {
+        let maker = freezer::maker(procs.file(pid, "cgroup")?.trim().as_ref())?;
+        Process::find(procs, maker).ok()?.filter(|maker| !maker.has_ended()).map(|m| m.pid())
+    });
+    processes.chain(homes).chain(makers).collect::<Vec<_>>().into_iter()
+}
+
+/// The PID of the daemon that has this process in a group, if one has.
+pub fn our_holder(proc_root: &Path) -> Option<i32> {
+    holders(&Procs::new(proc_root), &[std::process::id() as i32], &[]).next()
+}
+
 pub(crate) struct Admitted {
     pub process: Process,
     pub root: Root,
@@ -60,20 +83,7 @@ impl Door<'_> {
             return Err(Refusal::Grouped(pid, group.name.clone()));
         }
         let Some(&first) = pids.first() else { return Ok(()) };
-        let stats = procs.ancestors(first).chain(pids.iter().filter_map(|&pid| procs.stat(pid)));
-        let processes = stats.filter_map(|Stat { pid, starttime: start, .. }| {
-            deed::holder(Subject::Process(Identity { pid, start }), procs.status(pid)?.real_uid)
-        });
-        let home = procs.cgroup(first, "").unwrap_or_default();
-        let homes = home.ancestors().chain(dirs.iter().map(PathBuf::as_path)).filter_map(|dir| {
-            deed::holder(Subject::Cgroup(cgroups::inode(dir)?), cgroups::freezer_owner(dir)?)
-        });
-        let deeds = processes.chain(homes);
-        let makers = pids.iter().filter_map(|&pid| {
-            let maker = freezer::maker(procs.file(pid, "cgroup")?.trim().as_ref())?;
-            Process::find(procs, maker).ok()?.filter(|maker| !maker.has_ended()).map(|m| m.pid())
-        });
-        let daemon = deeds.chain(makers).find(|daemon| !self.roster.protected.contains(daemon));
+        let daemon = holders(procs, pids, dirs).find(|pid| !self.roster.protected.contains(pid));
         daemon.map_or(Ok(()), |daemon| Err(Refusal::Held(first, daemon)))
     }
 

@@ -176,6 +176,8 @@ impl Group {
         if let Err(error) = self.resume(procs, log).and(self.place(procs, log, None)) {
             tracing::warn!("while letting {} go: {error}", self.name);
         }
+        self.stops.notices.follow_up(procs, &self.family, log, SETTLED);
+        self.stops.notices.forget(log);
         self.drop_cookie(procs, log);
         leftovers.add(self.freezers);
     }

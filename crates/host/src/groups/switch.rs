@@ -1,8 +1,11 @@
 //! Makes the differences between a plan and what is in force, in an order that never lets two slots,
 //! or two tenants, overlap.
 
+use std::time::Duration;
+
 use types::{GroupId, Plan};
 
+use super::group::Group;
 use super::handover::Isolation;
 use super::roster::Roster;
 use super::shares::Shares;
@@ -67,8 +70,16 @@ fn switch_gang(roster: &mut Roster, gates: &Gates) {
 
 /// Resumes the groups that pass `runs`, and those that could not be paused.
 fn resume(roster: &mut Roster, gates: &Gates, runs: impl Fn(&GroupId) -> bool) {
-    let running = roster.groups.iter().filter(|(id, _)| runs(id));
-    running.flat_map(|(_, group)| &group.stops.seat).for_each(Seat::unpause);
+    let Roster { groups, procs, log, .. } = roster;
+    for (_, Group { stops, family, paused_at, .. }) in groups.iter_mut().filter(|(id, _)| runs(id))
+    {
+        match paused_at {
+            None => stops.notices.follow_up(procs, family, log, Duration::ZERO),
+            Some(_) if stops.seat.is_some() => stops.watch_parents(procs, family, log),
+            Some(_) => {}
+        }
+        stops.seat.iter().for_each(Seat::unpause);
+    }
     switch_gang(roster, gates);
     for (id, group) in &mut roster.groups {
         if (runs(id) || roster.faults.iter().any(|(faulty, _)| faulty == id))

@@ -64,6 +64,16 @@ pub struct Memory {
     pub available: u64,
 }
 
+/// What the kernel would take back from a cgroup before it swapped or killed, given its `memory.stat`.
+/// Under cgroup v1 only the `total_` lines count the cgroups below it.
+fn reclaimable(stat: &str) -> u64 {
+    let value = |key: &str| {
+        stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse::<u64>().ok())
+    };
+    let kinds = ["active_file", "inactive_file", "slab_reclaimable"];
+    kinds.iter().filter_map(|kind| value(&format!("total_{kind}")).or_else(|| value(kind))).sum()
+}
+
 /// How much memory there is for jobs.
 pub fn memory(proc_root: &Path) -> Option<Memory> {
     let info = Meminfo::from_file(proc_root.join("meminfo")).ok()?;
@@ -72,11 +82,10 @@ pub fn memory(proc_root: &Path) -> Option<Memory> {
         let either = |v2, v1| number(dir.join(v2)).or_else(|| number(dir.join(v1)));
         let Some(limit) = either("memory.max", "memory.limit_in_bytes") else { continue };
         let stat = text(dir.join("memory.stat")).unwrap_or_default();
-        let cache = stat.lines().find_map(|line| line.strip_prefix("inactive_file ")?.parse().ok());
         let used = either("memory.current", "memory.usage_in_bytes").unwrap_or(0);
         memory.total = memory.total.min(limit);
         memory.available =
-            memory.available.min(limit.saturating_sub(used.saturating_sub(cache.unwrap_or(0))));
+            memory.available.min(limit.saturating_sub(used.saturating_sub(reclaimable(&stat))));
     }
     Some(memory)
 }
@@ -93,6 +102,13 @@ mod tests {
         std::fs::write(root.path().join("stat"), stat).unwrap();
         let idle = IdleClock::new(root.path()).read(&"0,2".parse().unwrap()).unwrap();
         assert_eq!(idle.as_millis() as u64 * procfs::ticks_per_second(), 420_000);
+    }
+
+    #[test]
+    fn all_page_cache_is_room_and_shared_memory_is_not() {
+        let v2 = "anon 7000\nfile 9300\nshmem 9000\ninactive_file 100\nactive_file 200\nslab_reclaimable 5\n";
+        let v1 = "inactive_file 1\nactive_file 2\ntotal_inactive_file 100\ntotal_active_file 200\n";
+        assert_eq!([v2, v1].map(reclaimable), [305, 300]);
     }
 
     #[test]

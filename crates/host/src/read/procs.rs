@@ -9,6 +9,9 @@ use procfs::FromRead;
 use procfs::process::Stat;
 use rustix::process::Signal;
 
+/// A process can have a million descriptors, and a slot switch cannot wait for them all.
+const FIRST_DESCRIPTORS: usize = 64;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Procs(PathBuf);
 
@@ -18,6 +21,7 @@ pub(crate) struct Procs(PathBuf);
 pub(crate) struct Status {
     pub state: char,
     pub parent: i32,
+    pub session: i32,
     pub traced: bool,
     pub real_uid: u32,
     pending: u64,
@@ -41,6 +45,10 @@ impl Status {
 
     pub fn ignores(&self, signal: Signal) -> bool {
         has(self.ignored, signal)
+    }
+
+    pub fn blocks(&self, signal: Signal) -> bool {
+        has(self.blocked, signal)
     }
 
     /// By a handler, or by blocking it, as one does who has a thread wait for it.
@@ -94,13 +102,25 @@ impl Procs {
         Stat::from_read(self.file(pid, "stat")?.as_bytes()).ok()
     }
 
+    /// A process whose main thread has exited shows as a zombie, so another thread speaks for it.
     pub fn status(&self, pid: i32) -> Option<Status> {
+        let main = self.read_status(pid, "status")?;
+        if main.state != 'Z' {
+            return Some(main);
+        }
+        let thread = |tid| self.read_status(pid, &format!("task/{tid}/status"));
+        let mut threads = self.threads(pid).into_iter().filter_map(thread);
+        Some(threads.find(|thread| !matches!(thread.state, 'Z' | 'X')).unwrap_or(main))
+    }
+
+    fn read_status(&self, pid: i32, name: &str) -> Option<Status> {
         let mut status = Status::default();
-        for (key, value) in self.file(pid, "status")?.lines().filter_map(|l| l.split_once(":\t")) {
+        for (key, value) in self.file(pid, name)?.lines().filter_map(|l| l.split_once(":\t")) {
             let mask = || u64::from_str_radix(value, 16).ok();
             match key {
                 "State" => status.state = value.chars().next()?,
                 "PPid" => status.parent = value.parse().ok()?,
+                "NSsid" => status.session = value.split('\t').next()?.parse().ok()?,
                 "TracerPid" => status.traced = value != "0",
                 "Uid" => status.real_uid = value.split('\t').next()?.parse().ok()?,
                 "ShdPnd" => status.pending = mask()?,
@@ -174,6 +194,13 @@ impl Procs {
         let line = self.file(pid, &format!("task/{tid}/schedstat"))?;
         let mut times = line.split(' ').map(|word| word.parse().ok().map(Duration::from_nanos));
         Some((times.next()??, times.next()??))
+    }
+
+    /// Whether one of its first descriptors is the master side of a pseudo-terminal.
+    pub fn holds_terminal(&self, pid: i32) -> bool {
+        let fds = fs::read_dir(self.0.join(format!("{pid}/fd"))).into_iter().flatten().flatten();
+        let mut files = fds.take(FIRST_DESCRIPTORS).filter_map(|fd| fs::read_link(fd.path()).ok());
+        files.any(|file| file.ends_with("ptmx"))
     }
 
     /// Whether it has a GPU open, and whether it is a virtual machine. QEMU without KVM has

@@ -1,7 +1,8 @@
 //! The lock on a runtime directory, and the reasons why one cannot be used.
 
-use std::fs::{File, TryLockError};
+use std::fs::{File, Metadata, TryLockError};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -28,16 +29,37 @@ pub enum UndoError {
     /// Some changes remain. The log is kept, for another attempt.
     #[error("could not undo everything in {0}: {1}")]
     Incomplete(PathBuf, String),
+    /// Part of the log is lost. What could be found was undone, and the log is kept.
+    #[error(
+        "{0} is damaged ({1}), so it does not list every change. {2} processes and cgroups were \
+         freed. A unit or container may still be frozen or limited, and `ps -o pid,stat,args -e` \
+         shows what is still stopped. Remove the file when you have checked"
+    )]
+    Damaged(PathBuf, String, usize),
 }
 
 /// The sole right to a runtime directory, for as long as this is held.
 #[derive(Debug)]
 pub struct Lock {
     pub(crate) dir: PathBuf,
-    _file: File,
+    pub(crate) file: File,
+}
+
+/// Whether `dir` still names the directory that was opened, and not a later one.
+pub(crate) fn is_same(opened: &File, dir: &Path) -> bool {
+    let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+    opened
+        .metadata()
+        .map(identity)
+        .is_ok_and(|ours| dir.metadata().map(identity).ok() == Some(ours))
 }
 
 impl Lock {
+    /// Whether the directory has been removed or replaced. Whatever is at its path now is someone else's.
+    pub fn is_lost(&self) -> bool {
+        !is_same(&self.file, &self.dir)
+    }
+
     /// Fails at once if a live daemon holds the directory, and waits for anyone else.
     pub fn acquire(proc_root: &Path, dir: &Path) -> Result<Self, UndoError> {
         let failed = |error| UndoError::Io(dir.into(), error);
@@ -46,7 +68,7 @@ impl Lock {
         let began = Instant::now();
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(Self { dir: dir.into(), _file: file }),
+                Ok(()) => return Ok(Self { dir: dir.into(), file }),
                 Err(TryLockError::Error(error)) => return Err(failed(error)),
                 Err(TryLockError::WouldBlock) => {}
             }

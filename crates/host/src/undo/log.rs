@@ -2,17 +2,18 @@
 //!
 //! The log is JSON lines: a header, then `{"do": CHANGE}` before each change and
 //! `{"done": CHANGE}` once it has been undone. It has to outlive the daemon, not the machine, so
-//! it is never synced.
+//! it is never synced. The header says how long the log is, so that a reader can tell a last line
+//! that a crash cut short, whose change was never made, from a log that has lost its end.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use types::Move;
 
-use super::lock::{Lock, UndoError, VERSION};
+use super::lock::{Lock, UndoError, VERSION, is_same};
 use crate::read::process::Identity;
 use crate::read::procs::{Procs, text};
 use crate::write::masks::Masks;
@@ -49,10 +50,12 @@ pub(crate) enum Change {
     Cookie(Identity),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 struct Header {
     version: u32,
     boot_id: String,
+    /// The bytes that have been written in full.
+    length: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,9 +68,12 @@ enum Line {
 #[derive(Debug)]
 pub(crate) struct UndoLog {
     path: PathBuf,
-    header: String,
+    dir: File,
+    /// As JSON.
+    boot_id: String,
     /// `None` after a failed write, which may have left half a line.
     file: Option<File>,
+    length: usize,
     appended: usize,
     open: Vec<Change>,
     /// Attempts to undo a change that have failed.
@@ -88,14 +94,12 @@ impl UndoLog {
     pub fn create(procs: &Procs, lock: &Lock) -> Result<Self, UndoError> {
         let path = lock.dir.join(LOG);
         let begin = || {
-            let header = serde_json::to_string(&Header {
-                version: VERSION,
-                boot_id: boot_id(procs.root()),
-            })?;
             let mut log = Self {
                 path: path.clone(),
-                header,
+                dir: File::open(&lock.dir)?,
+                boot_id: serde_json::to_string(&boot_id(procs.root()))?,
                 file: None,
+                length: 0,
                 appended: 0,
                 open: vec![],
                 failures: 0,
@@ -106,23 +110,39 @@ impl UndoLog {
         begin().map_err(|error| UndoError::Io(path.clone(), error))
     }
 
+    /// Always of the same size, since it is written over in place.
+    fn header(&self, length: usize) -> String {
+        format!("{{\"version\":{VERSION},\"boot_id\":{},\"length\":{length:12}}}\n", self.boot_id)
+    }
+
     fn rewrite(&mut self) -> io::Result<()> {
+        if !self.path.parent().is_some_and(|dir| is_same(&self.dir, dir)) {
+            return Err(io::Error::other("its directory has been removed"));
+        }
         let draft = self.path.with_extension("new");
         let mut options = OpenOptions::new();
         let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(format!("{}\n{}", self.header, lines(&self.open, Line::Do)?).as_bytes())?;
+        let open = lines(&self.open, Line::Do)?;
+        let length = self.header(0).len() + open.len();
+        file.write_all((self.header(length) + &open).as_bytes())?;
         fs::rename(draft, &self.path)?;
-        (self.file, self.appended) = (Some(file), 0);
+        (self.file, self.length, self.appended) = (Some(file), length, 0);
         Ok(())
     }
 
     fn append(&mut self, text: &str) -> io::Result<()> {
-        let linked = |file: &File| file.metadata().is_ok_and(|metadata| metadata.nlink() > 0);
-        if self.appended > SLACK || !self.file.as_ref().is_some_and(linked) {
+        let is_whole = |file: &File| {
+            file.metadata().is_ok_and(|now| now.nlink() > 0 && now.len() == self.length as u64)
+        };
+        if self.appended > SLACK || !self.file.as_ref().is_some_and(is_whole) {
             self.rewrite()?;
         }
         let mut file = self.file.take().ok_or(io::ErrorKind::NotFound)?;
-        file.write_all(text.as_bytes())?;
+        if !text.is_empty() {
+            file.write_all(text.as_bytes())?;
+            self.length += text.len();
+            file.write_all_at(self.header(self.length).as_bytes(), 0)?;
+        }
         (self.file, self.appended) = (Some(file), self.appended + text.len());
         Ok(())
     }
@@ -150,7 +170,11 @@ impl UndoLog {
     /// Call after undoing the changes. If this is lost they are undone twice, which is harmless.
     pub fn settle(&mut self, changes: &[Change]) {
         if !changes.is_empty() {
-            let _ = lines(changes, Line::Done).and_then(|text| self.append(&text));
+            // A log that someone is deleting is not made again for this alone.
+            let unlinked = |file: &File| file.metadata().is_ok_and(|now| now.nlink() == 0);
+            if !self.file.as_ref().is_some_and(unlinked) {
+                let _ = lines(changes, Line::Done).and_then(|text| self.append(&text));
+            }
             changes.iter().for_each(|change| strike(&mut self.open, change));
         }
     }
@@ -162,24 +186,35 @@ fn strike(open: &mut Vec<Change>, change: &Change) {
     }
 }
 
-/// The changes that a log leaves open, oldest first.
-pub(crate) fn read(procs: &Procs, path: &Path) -> Result<Vec<Change>, UndoError> {
+/// The changes that a log leaves open, oldest first, and how it is damaged, if it is.
+pub(crate) fn read(procs: &Procs, path: &Path) -> Result<(Vec<Change>, Option<String>), UndoError> {
     let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok((Vec::new(), None)),
         read => read.map_err(|error| UndoError::Io(path.into(), error))?,
     };
-    let mut open = Vec::new();
-    for line in bytes.split(|&byte| byte == b'\n') {
-        // A line that does not parse was cut short by a crash, before its change was made.
-        match (serde_json::from_slice(line), serde_json::from_slice::<Header>(line)) {
-            (Ok(Line::Do(change)), _) => open.push(change),
-            (Ok(Line::Done(change)), _) => strike(&mut open, &change),
-            (_, Ok(header)) if header.version > VERSION => {
-                return Err(UndoError::Version(path.into(), header.version));
-            }
-            (_, Ok(header)) if header.boot_id != boot_id(procs.root()) => break,
-            _ => {}
+    let mut lines = bytes.split_inclusive(|&byte| byte == b'\n');
+    let length = match serde_json::from_slice::<Header>(lines.next().unwrap_or_default()) {
+        Ok(header) if header.version > VERSION => {
+            return Err(UndoError::Version(path.into(), header.version));
+        }
+        Ok(header) if header.boot_id != boot_id(procs.root()) => return Ok((Vec::new(), None)),
+        Ok(header) => Ok(header.length),
+        Err(_) => Err("its first line cannot be read".to_owned()),
+    };
+    let (mut open, mut damage) = (Vec::new(), length.clone().err());
+    let length = length.ok().flatten();
+    if length.is_some_and(|length| bytes.len() < length) {
+        damage = Some("its end is missing".into());
+    }
+    for (number, line) in (2..).zip(lines) {
+        let is_unfinished = !line.ends_with(b"\n");
+        match serde_json::from_slice(line) {
+            Ok(Line::Do(change)) => open.push(change),
+            Ok(Line::Done(change)) => strike(&mut open, &change),
+            // A crash cut it short. Without a length to show that, only a lost `done` is harmless.
+            Err(_) if is_unfinished && (length.is_some() || line.starts_with(b"{\"don")) => {}
+            Err(_) => damage = damage.or(Some(format!("line {number} cannot be read"))),
         }
     }
-    Ok(open)
+    Ok((open, damage))
 }

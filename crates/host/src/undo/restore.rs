@@ -1,8 +1,10 @@
 //! Undoes the changes that an undo log leaves open.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use rustix::process::Signal;
 use serde::Serialize;
 
 use super::lock::{Lock, UndoError};
@@ -10,6 +12,9 @@ use super::log::{Change, LOG, read};
 use crate::read::process::{Identity, Process};
 use crate::read::procs::Procs;
 use crate::write::{affinity, cgroupfs, cookie, settings, signals};
+
+/// How long resumed parents are given, in all, to act on the notice of a child's stop.
+const ECHO_PATIENCE: Duration = Duration::from_millis(100);
 
 /// What [`restore`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -50,7 +55,7 @@ pub(crate) fn undo_setting(procs: &Procs, change: &Change) -> io::Result<bool> {
 /// rest. It is safe to call any number of times.
 pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
     let (procs, path) = (Procs::new(proc_root), lock.dir.join(LOG));
-    let open = read(&procs, &path)?;
+    let (open, damage) = read(&procs, &path)?;
     let (mut restored, mut failures) = (Restored::default(), Vec::new());
     let mut tally = |count: &mut usize, change: &Change, outcome: io::Result<bool>| match outcome {
         Ok(acted) => *count += usize::from(acted),
@@ -59,6 +64,15 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
     let with = |identity: &Identity, act: &dyn Fn(&Process) -> io::Result<bool>| {
         Process::find(&procs, *identity)?.map_or(Ok(false), |process| act(&process))
     };
+    let with_notice = |change: &Change| match change {
+        Change::Stop(who) if signals::has_notice(&procs, who.pid) => Some(*who),
+        Change::Echo(who) => Some(*who),
+        _ => None,
+    };
+    let is_ours = |who: &Identity| {
+        !procs.status(who.pid).is_some_and(|s| s.is_stopped() && s.is_pending(Signal::STOP))
+    };
+    let parents: Vec<Identity> = open.iter().filter_map(with_notice).filter(is_ours).collect();
     // Newest first, so that children run again before their parents can see them stopped.
     for change in open.iter().rev() {
         let outcome = match change {
@@ -69,6 +83,12 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
             _ => continue,
         };
         tally(&mut restored.resumed, change, outcome);
+    }
+    let due = Instant::now() + ECHO_PATIENCE;
+    for who in parents {
+        let left = due.saturating_duration_since(Instant::now());
+        let lift = |parent: &Process| signals::lift_late_echo(&procs, parent, left).map(|_| false);
+        tally(&mut restored.resumed, &Change::Echo(who), with(&who, &lift));
     }
     for change in open.iter().rev() {
         match change {
@@ -93,6 +113,9 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
     }
     if !failures.is_empty() {
         return Err(UndoError::Incomplete(path, failures.join("; ")));
+    }
+    if let Some(damage) = damage {
+        return Err(UndoError::Damaged(path, damage, restored.resumed + restored.cgroups));
     }
     // Should these stay, on a read-only file system, the next restore finds nothing left to do.
     let _ = (fs::remove_file(path), fs::remove_file(lock.dir.join("pid")));

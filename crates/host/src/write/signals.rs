@@ -1,6 +1,7 @@
 //! Lifts the stops that we have caused, and leaves other people's in place.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
@@ -36,4 +37,33 @@ pub(crate) fn lift_echo(procs: &Procs, process: &Process) -> io::Result<bool> {
         process.signal(Signal::CONT)?;
     }
     Ok(stopped)
+}
+
+/// Whether a stopped parent has yet to hear that a child has stopped.
+pub(crate) fn has_notice(procs: &Procs, pid: i32) -> bool {
+    procs.status(pid).is_some_and(|status| status.is_pending(Signal::CHILD))
+}
+
+/// Looks after a parent that was resumed with such a notice. It may answer by stopping itself, though
+/// the child runs again, and is then resumed. Returns whether it did so, or `None` if it is still
+/// too busy to tell after `patience`.
+pub(crate) fn lift_late_echo(
+    procs: &Procs,
+    parent: &Process,
+    patience: Duration,
+) -> io::Result<Option<bool>> {
+    let (began, state) = (Instant::now(), |pid| procs.status(pid).map(|status| status.state));
+    loop {
+        match state(parent.pid()) {
+            Some('T') => {
+                // Someone who stops a whole job stops the children too.
+                let children = procs.children(parent.pid());
+                let is_alone = children.iter().any(|child| state(*child) != Some('T'));
+                return Ok(Some((is_alone || children.is_empty()) && lift_echo(procs, parent)?));
+            }
+            Some('R' | 'D') if began.elapsed() >= patience => return Ok(None),
+            Some('R' | 'D') => std::thread::sleep(Duration::from_micros(100)),
+            _ => return Ok(Some(false)),
+        }
+    }
 }
