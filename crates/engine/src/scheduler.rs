@@ -348,7 +348,8 @@ impl Engine {
 
     fn arbitrate(&mut self) {
         let (scene, rota) = (&mut self.known.scene, &self.planner.study.rota);
-        self.dispatcher.arbitrate(self.now, scene, self.enabled, rota, &self.policies.draw.benched);
+        let (benched, giving_way) = (&self.policies.draw.benched, &self.planner.giving_way);
+        self.dispatcher.arbitrate(self.now, scene, self.enabled, rota, benched, giving_way);
         let moves = scene.groups.iter().filter_map(|(id, group)| Some((*id, group.moved.clone()?)));
         self.dispatcher.plan.moves = moves.collect();
     }

@@ -10,7 +10,7 @@ use super::fairness;
 use super::partition::{Partition, tidy};
 use super::study::Study;
 use crate::estimate::knowledge::Knowledge;
-use crate::groups::group::WIDE;
+use crate::groups::group::{Group, WIDE};
 use crate::groups::scene::Scene;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Order, SearchMode};
@@ -69,11 +69,11 @@ fn trial_length(known: &Knowledge, slot: &[GroupId]) -> Duration {
 
 /// One window in which all run, for when no groups contend. `shuffled` is the shuffler's slot.
 pub(crate) fn observe(now: Duration, scene: &Scene, shuffled: Option<Duration>) -> Timetable {
-    let young = scene.groups.values().any(|group| now < group.grace_until + YOUTH);
+    let watched = |group: &Group| group.spec.urgent || now < group.grace_until + YOUTH;
     let length = match (scene.groups.len(), shuffled) {
         (0 | 1, _) => WATCH * 2,
         (_, Some(slot)) => slot,
-        _ if young => scene.glance(),
+        _ if scene.groups.values().any(watched) => scene.glance(),
         (many, _) => WATCH * (many as u32 / 4).clamp(1, 4),
     };
     Timetable::from([Window { length, ..Window::default() }])

@@ -10,3 +10,4 @@ pub(crate) mod planner;
 pub(crate) mod proposer;
 pub(crate) mod study;
 pub(crate) mod survey;
+pub(crate) mod urgency;

@@ -1,12 +1,13 @@
 //! Decides which groups are in the rota, and asks the planner in charge for their next cycle.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use types::{Cpus, GroupId};
 
 use super::study::{Next, Study};
 use super::survey::Survey;
-use super::{fairness, fixed, layout};
+use super::{fairness, fixed, layout, urgency};
 use crate::estimate::knowledge::Knowledge;
 use crate::groups::contention::Demand;
 use crate::groups::group::Group;
@@ -18,6 +19,8 @@ use crate::timetable::table::{Purpose, Timetable, Window};
 pub(crate) struct Planner {
     /// The groups that contend and could be paused. In a dry run they never join the rota.
     pub contending: Vec<GroupId>,
+    /// The groups that wait for an urgent one. They are no part of the rota meanwhile.
+    pub giving_way: BTreeSet<GroupId>,
     /// It holds the rota and the enforced partition, whichever planner is in charge.
     pub study: Study,
     pub survey: Survey,
@@ -27,6 +30,8 @@ impl Planner {
     /// Works out which groups belong in the rota now, and says whether that has changed. Unless
     /// turns are `allowed`, none does.
     pub fn regroup(&mut self, now: Duration, known: &mut Knowledge, allowed: bool) -> bool {
+        let giving_way = allowed.then(|| urgency::giving_way(now, &known.scene));
+        self.giving_way = giving_way.unwrap_or_default();
         self.contending = self.contenders(now, &known.scene);
         if self.contending.len() < 2 {
             (self.contending, self.survey) = Default::default();
@@ -52,6 +57,7 @@ impl Planner {
             Cpus(group.demand.unwrap_or_default().0.max(alone.unwrap_or_default().0))
         };
         let sharing = scene.groups.iter().filter(|(_, g)| !g.apart && g.world.is_none());
+        let sharing = sharing.filter(|(id, _)| !self.giving_way.contains(id));
         let demands = sharing.map(|(id, group)| (&group.allowed, wants(id, group)));
         let contended = Demand::new(&scene.machine, demands).contended(!self.contending.is_empty());
         // A group that has room enough on other CPUs is left to move there.
@@ -61,6 +67,7 @@ impl Planner {
         };
         let joins = |id: &GroupId, group: &Group| match &scene.settings.schedule[..] {
             _ if group.exemption(now, &scene.settings).is_some() || group.world.is_some() => false,
+            _ if self.giving_way.contains(id) => false,
             [] => self.survey.is_on() || captive(id, group),
             slots => slots.iter().flatten().any(|name| *name == group.spec.name),
         };

@@ -58,6 +58,9 @@ pub struct GroupSpec {
     pub max_pause: Option<Duration>,
     /// It is never paused.
     pub never_pause: bool,
+    /// Its user's other groups wait for it, unless there is room for them beside it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub urgent: bool,
     /// It has processes on other machines too, so it is never paused.
     #[serde(skip_serializing_if = "is_default")]
     pub spans_nodes: bool,
@@ -101,6 +104,7 @@ impl Default for GroupSpec {
             weight: 1.0,
             max_pause: None,
             never_pause: false,
+            urgent: false,
             spans_nodes: false,
             class: Class::Batch,
             cpus: None,

@@ -158,6 +158,9 @@ impl Engine {
             {
                 Phase::Enforcing
             }
+            _ if self.planner.study.rota.is_empty() && !self.planner.giving_way.is_empty() => {
+                Phase::Enforcing
+            }
             _ if self.planner.study.rota.is_empty() => Phase::Observing,
             Purpose::Evaluate => Phase::Evaluating,
             _ if studying || self.planner.survey.is_on() => Phase::Trying,
@@ -172,10 +175,10 @@ impl View<'_> {
         let (known, study) = (&self.engine.known, &self.engine.planner.study);
         let mut slots = study.incumbent.clone();
         slots.resize(slots.len().max(known.scene.groups.len().min(1)), Vec::new());
+        let giving_way = &self.engine.planner.giving_way;
         for slot in &mut slots {
-            slot.extend(
-                known.scene.groups.keys().filter(|id| study.rota.binary_search(id).is_err()),
-            );
+            let free = known.scene.groups.keys().filter(|id| !giving_way.contains(id));
+            slot.extend(free.filter(|id| study.rota.binary_search(id).is_err()));
             slot.sort();
         }
         let mut lengths: Vec<f64> = match slots.len() {
@@ -183,6 +186,10 @@ impl View<'_> {
             _ => layout::lengths(known, study).iter().map(|length| length.as_secs_f64()).collect(),
         };
         self.add_worlds(&mut slots, &mut lengths);
+        if !giving_way.is_empty() {
+            slots.push(giving_way.iter().copied().collect());
+            lengths.push(0.0);
+        }
         let shares: Vec<f64> = lengths.iter().map(|l| l / lengths.iter().sum::<f64>()).collect();
         let speed = |id: &GroupId| {
             let at = study.incumbent.iter().position(|slot| slot.contains(id))?;
@@ -271,6 +278,9 @@ impl View<'_> {
             _ if self.engine.shuffles() => "slots and places are drawn at random",
             Phase::Enforcing if self.engine.known.scene.isolates() => {
                 "tenants that distrust each other take turns"
+            }
+            Phase::Enforcing if self.engine.planner.study.rota.is_empty() => {
+                "urgent work goes first, and what would slow it waits"
             }
             _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
             Phase::Evaluating => "the groups contend, so each is being measured alone",

@@ -10,6 +10,9 @@ use super::arbiter;
 use super::table::{Purpose, SHORTEST, Timetable, Window};
 use crate::groups::scene::Scene;
 
+/// How long a group that gives way runs between two pauses.
+const BREATH: Duration = Duration::from_millis(10);
+
 /// How much of a window is measured in full.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Measure {
@@ -126,8 +129,8 @@ impl Dispatcher {
         (self.began, self.ends) = (now, self.plan.until);
     }
 
-    /// Claims a pause for each group of the `rota` whose turn it is not, and for those that the
-    /// shuffler has `benched`. What the arbiter makes of that becomes the plan.
+    /// Claims a pause for each group of the `rota` whose turn it is not, for those that the shuffler
+    /// has `benched`, and for those `giving_way`. What the arbiter makes of that becomes the plan.
     pub fn arbitrate(
         &mut self,
         now: Duration,
@@ -135,14 +138,19 @@ impl Dispatcher {
         enabled: bool,
         rota: &[GroupId],
         benched: &BTreeSet<GroupId>,
+        giving_way: &BTreeSet<GroupId>,
     ) {
         let waiting = rota.iter().filter(|id| self.window.running.binary_search(id).is_err());
         // A spoiled window may lift pauses, but starts none.
-        let claims =
-            waiting.chain(benched).filter(|id| !self.spoiled || self.plan.paused.contains(id));
+        let claims = waiting.chain(benched).chain(giving_way);
+        let claims = claims.filter(|id| !self.spoiled || self.plan.paused.contains(id));
         let ruling = arbiter::rule(now, scene, enabled, self.window.world, claims.copied());
         for (id, group) in &mut scene.groups {
             group.set_paused(now, ruling.paused.contains(id));
+        }
+        // One that gives way runs only because its pause limit says so, and so for just a moment.
+        if !giving_way.is_subset(&ruling.paused) {
+            self.plan.until = self.plan.until.min(now + BREATH);
         }
         self.spoiled |= ruling.overruled;
         self.window.world = ruling.world;
