@@ -8,6 +8,7 @@ import finish
 import fitting
 import meter
 import overhead
+import runner
 import sampling
 import starts
 from batch import OTHER_BINARY, install
@@ -18,6 +19,10 @@ PARTS = {
     "finish": finish.main,
     "fit": fitting.main,
     "starts": starts.main,
+    "sweep": runner.sweep,
+    "trivial": runner.trivial,
+    "crowd": runner.crowd,
+    "urgent": runner.urgent,
     "meter": meter.main,
     "overhead": overhead.main,
     "sampling": sampling.main,

@@ -255,6 +255,7 @@ impl Sandbox {
             .env("C", &self.binary)
             .env("HOME", self.dir.path())
             .env("XDG_CACHE_HOME", self.path(".cache"))
+            .env("SHELL", "/bin/sh")
             .env_remove("XDG_CONFIG_HOME");
         // The tests may themselves be run by a service.
         command.env_remove("NOTIFY_SOCKET").env_remove("STATE_DIRECTORY");

@@ -10,6 +10,7 @@ mod experiments;
 mod fit;
 mod groups;
 mod isolation;
+mod jobs;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod layout;

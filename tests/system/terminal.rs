@@ -187,3 +187,80 @@ fn top_shows_the_turns_outlasts_the_daemon_and_gives_the_terminal_back() {
     terminal.tmux(&["send-keys", "q"]);
     terminal.shows("ended-0-0", 1);
 }
+
+#[test]
+fn a_job_that_makes_its_own_process_group_keeps_the_keyboard() {
+    let _machine = share_machine();
+    for terminal in Terminal::each(BASH) {
+        for (round, pipeline) in [(1, ""), (2, " | cat")] {
+            terminal.0.shell("rm -f job").status().unwrap();
+            terminal.enter(&format!("$C exec b -- timeout 600 sh echo{pipeline}"));
+            let job = terminal.0.pid_in("job");
+            terminal.enter("one");
+            terminal.shows("got-one", round);
+            terminal.tmux(&["send-keys", "C-z"]);
+            terminal.shows("Stopped", round);
+            terminal.enter("fg");
+            until("the job to run", || !is_paused(job));
+            terminal.enter("two");
+            terminal.shows("got-two", round);
+            terminal.tmux(&["send-keys", "C-c"]);
+            until("the job to end", || !is_alive(job));
+            terminal.enter("echo back-$((1+1))");
+            terminal.shows("back-2", round);
+        }
+    }
+}
+
+#[test]
+fn a_shell_that_suspends_itself_gives_the_outer_prompt() {
+    let _machine = share_machine();
+    for terminal in Terminal::each(BASH) {
+        terminal.enter(&format!("LEVEL=inner $C exec b -- {BASH}"));
+        terminal.enter("echo $$ >job");
+        see_turns(terminal.0.pid_in("job"), 2);
+        assert!(!terminal.screen().contains("Stopped"));
+        terminal.enter("suspend");
+        terminal.shows("Stopped", 1);
+        terminal.enter("echo in-${LEVEL:-outer}; fg");
+        terminal.shows("in-outer", 1);
+        terminal.enter("echo in-$LEVEL; exit 5");
+        terminal.shows("in-inner", 1);
+        terminal.enter("echo status-$?");
+        terminal.shows("status-5", 1);
+    }
+}
+
+#[test]
+fn the_progress_line_leaves_nothing_among_the_jobs_output() {
+    let _machine = share_machine();
+    let Some(terminal) = Terminal::open(Sandbox::new(), "signal", BASH) else { return };
+    terminal.tmux(&["resize-window", "-x", "100", "-y", "12"]);
+    let job = "for n in $(seq 30); do printf line; sleep 0.02; echo $n; done; until [ -e go ]; do sleep 0.05; done";
+    terminal.0.write("jobs", format!("false\nsleep 0.5\n{job}\ntrue"));
+    terminal.enter("$C run -j1 --file jobs; seq 101 130");
+    terminal.shows("2 of 4 done, 1 failed, about", 1);
+    terminal.shows("line30", 1);
+    terminal.0.write("go", "");
+    terminal.shows("130", 1);
+    let all = terminal.tmux(&["capture-pane", "-p", "-S", "-"]);
+    let lines: String = (1..=30).map(|n| format!("line{n}\n")).collect();
+    assert!(
+        all.contains(&(lines + "consolidator: finished")) && !all.contains("of 4 done"),
+        "{all}"
+    );
+    assert_eq!(terminal.tmux(&["display", "-p", "#{scroll_region_lower}"]), "11\n");
+}
+
+#[test]
+fn top_scrolls_to_the_jobs_that_wait() {
+    let _machine = share_machine();
+    let Some(mut terminal) = Terminal::open(Sandbox::new(), "signal", BASH) else { return };
+    terminal.tmux(&["resize-window", "-x", "100", "-y", "20"]);
+    terminal.0.start("exec $C run -j1 'sleep 6{}' ::: $(seq 10 60)");
+    terminal.enter("$C top");
+    terminal.shows("waiting", 2);
+    assert!(terminal.screen().contains("sleep 610") && !terminal.screen().contains("sleep 660"));
+    terminal.tmux(&["send-keys", "End"]);
+    terminal.shows("sleep 660", 1);
+}

@@ -12,24 +12,19 @@ mod helpers;
 mod integrations;
 mod protocol;
 
+use std::ffi::CString;
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use crate::base::{input, output};
-use crate::cli::command::{Cli, Command};
+use crate::base::{input, output, paths};
+use crate::cli::command::Cli;
 use crate::cli::dispatch::dispatch;
 
 fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    // Started through /proc/self/exe, it would be called "exe". The helpers that keep jobs safe
-    // have other names, so that `pkill -9 consolidator` spares them.
-    let _ = rustix::thread::set_name(match command {
-        Command::Guardian { .. } => c"cons-guardian",
-        Command::Keeper(_) => c"cons-keeper",
-        Command::Warden { .. } => c"cons-warden",
-        _ => c"consolidator",
-    });
+    let command = Cli::read();
+    // Started through /proc/self/exe, it would be called "exe".
+    let subcommand = std::env::args_os().nth(1).unwrap_or_default();
+    let name = CString::new(paths::process_name(&subcommand.to_string_lossy()));
+    let _ = name.map(|name| rustix::thread::set_name(&name));
     ExitCode::from(dispatch(command).unwrap_or_else(|error| {
         output::warn(format!("{error:#}"));
         if error.is::<input::BadInput>() { 2 } else { 1 }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -65,11 +66,20 @@ pub fn word<T: DeserializeOwned + Clone + Send + Sync + 'static>(
         .try_map(|word| T::deserialize(value::StringDeserializer::<value::Error>::new(word)))
 }
 
-/// A UTF-8 file of at most 1 MiB, without its byte order mark.
+/// `-` is standard input.
+pub fn open(path: &Path) -> std::io::Result<File> {
+    match path.as_os_str() == "-" {
+        true => std::io::stdin().as_fd().try_clone_to_owned().map(File::from),
+        false => File::open(path),
+    }
+}
+
+/// A UTF-8 file of at most 1 MiB, without byte order marks. Files that were joined have one each, so
+/// any line may begin with one.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let unreadable = |cause: &dyn Display| bad(format!("cannot read {}: {cause}", path.display()));
     let mut bytes = Vec::new();
-    File::open(path)
+    open(path)
         .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
         .map_err(|error| unreadable(&error))?;
     if bytes.len() as u64 > LARGEST_FILE {
@@ -77,7 +87,7 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     }
     let text =
         String::from_utf8(bytes).map_err(|e| unreadable(&format!("{e}; save it as UTF-8")))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(text.split_inclusive('\n').map(|line| line.trim_start_matches('\u{feff}')).collect())
 }
 
 /// The line of the value at `path`, or of the innermost table on the way to it.

@@ -6,7 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use host::{Lock, Restored, UndoError};
+use host::{Lock, Restored, Root, UndoError};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::input::bad;
@@ -14,6 +15,7 @@ use super::paths::proc_root;
 
 pub const VARIABLE: &str = "CONSOLIDATOR_RUNTIME_DIR";
 pub const SOCKET: &str = "socket";
+pub const GROUPS: &str = "groups.json";
 pub const LOG: &str = "daemon.log";
 const SYSTEM: &str = "/run/consolidator";
 const PRIVATE: &str = "private-";
@@ -108,14 +110,32 @@ pub fn lost_isolation(dir: &Path) -> Option<String> {
     Some(format!("the isolation of {names} was lost when a daemon ended: every group ran at once"))
 }
 
-/// Undoes what a daemon left in `dir`, and clears its files away.
+/// Undoes what a daemon left in `dir`. If its log is damaged, the saved groups say where else to look.
+pub fn restore(dir: &Path, lock: &Lock) -> Result<Restored, UndoError> {
+    host::restore(proc_root(), lock).map_err(|error| {
+        let UndoError::Damaged(log, cause, freed) = error else { return error };
+        let saved: Value = serde_json::from_slice(&fs::read(dir.join(GROUPS)).unwrap_or_default())
+            .unwrap_or_default();
+        let this_boot = saved["boot_id"] == host::boot_id(proc_root());
+        let groups = saved["groups"].as_array().filter(|_| this_boot).into_iter().flatten();
+        let roots = groups.filter_map(|group| Vec::<Root>::deserialize(&group["roots"]).ok());
+        let salvaged: usize = roots.map(|roots| host::salvage(proc_root(), &roots)).sum();
+        UndoError::Damaged(log, cause, freed + salvaged)
+    })
+}
+
+/// As [`restore`], and clears the daemon's files away.
 pub fn clean(dir: &Path, lock: &Lock) -> Result<Restored, UndoError> {
-    let restored = host::restore(proc_root(), lock)?;
+    if lock.is_lost() {
+        return Ok(Restored::default());
+    }
+    let restored = restore(dir, lock)?;
     lost_isolation(dir).into_iter().for_each(crate::base::output::warn);
     // Leftovers do no harm, and the directory may be read-only.
     let _ = fs::remove_file(dir.join(SOCKET));
     if is_private(dir) {
-        let _ = (mark_isolation(dir, ""), fs::remove_file(dir.join(LOG)), fs::remove_dir(dir));
+        let _ = [LOG, GROUPS].map(|file| fs::remove_file(dir.join(file)));
+        let _ = (mark_isolation(dir, ""), fs::remove_dir(dir));
     }
     Ok(restored)
 }

@@ -6,8 +6,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, Signal, raise};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::getpid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// What a launcher passes on to its jobs.
@@ -20,6 +21,11 @@ pub const RELAYED: [Signal; 7] = [
     Signal::SIGUSR1,
     Signal::SIGUSR2,
 ];
+
+/// Whether a signal that is relayed asks a job to end.
+pub fn is_ending(signal: Signal) -> bool {
+    ![Signal::SIGTSTP, Signal::SIGUSR1, Signal::SIGUSR2].contains(&signal)
+}
 
 pub struct Signals(SignalFd);
 
@@ -56,7 +62,8 @@ impl Signals {
 /// Takes a signal's default action, so that our own parent sees us stop or die of it.
 pub fn succumb(signal: Signal) {
     let set = SigSet::from(signal);
-    let _ = (set.thread_unblock(), raise(signal), set.thread_block());
+    // One that is pending already is taken along with this one, so that we stop only once.
+    let _ = (set.thread_block(), kill(getpid(), signal), set.thread_unblock(), set.thread_block());
 }
 
 /// A status as a shell reports it.

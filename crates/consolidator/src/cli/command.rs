@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 
 use crate::base::output::Format;
-use crate::commands::args::{ExecArgs, RegisterArgs, RunArgs, SimulateArgs, StatArgs};
+use crate::commands::args::{ExecArgs, RegisterArgs, SimulateArgs, StatArgs};
+use crate::commands::run::args::{RunArgs, SEPARATOR};
 use crate::formats::flags::DaemonOptions;
-use crate::helpers::keeper::KeeperArgs;
 
 /// Makes parallel jobs that share a machine finish sooner, by measuring which should take turns.
 #[derive(Parser)]
@@ -16,6 +16,20 @@ use crate::helpers::keeper::KeeperArgs;
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Cli {
+    /// What follows `:::` in `run` is values, whatever they look like, so it is taken off first.
+    pub fn read() -> Command {
+        let mut words: Vec<OsString> = std::env::args_os().collect();
+        let is_run = words.get(1).is_some_and(|word| word == "run");
+        let first = words.iter().position(|word| is_run && word == SEPARATOR);
+        let values = words.split_off(first.unwrap_or(words.len()));
+        match Self::parse_from(words).command {
+            Command::Run(args) => Command::Run(RunArgs { values, ..args }),
+            other => other,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -124,7 +138,7 @@ pub enum Command {
     #[command(hide = true)]
     Guardian { daemon: i32, dir: PathBuf },
     #[command(hide = true)]
-    Keeper(KeeperArgs),
+    Keeper { channel: i32 },
     #[command(hide = true)]
     Manuals { dir: PathBuf },
     #[command(hide = true)]

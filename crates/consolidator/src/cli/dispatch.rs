@@ -41,7 +41,7 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Replay { file, format } => offline::replay(&file, format)?,
         Command::Simulate(args) => offline::simulate(&args)?,
         Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
-        Command::Keeper(args) => keeper::main(&args)?,
+        Command::Keeper { channel } => keeper::process::main(channel)?,
         Command::Manuals { dir } => manuals::main(&dir)?,
         #[cfg(feature = "kubernetes")]
         Command::Kubernetes(args) => crate::integrations::kubernetes::main(&args)?,

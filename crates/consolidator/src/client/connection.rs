@@ -1,9 +1,10 @@
 //! Talks to a daemon, and starts one on demand.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -11,16 +12,25 @@ use std::time::Duration;
 use anyhow::Context;
 use serde::de::DeserializeOwned;
 
-use crate::base::input::BadInput;
+use crate::base::input::{BadInput, bad};
 use crate::base::output::warn;
-use crate::base::paths::ourselves;
+use crate::base::paths::{ourselves, proc_root};
 use crate::base::runtime;
 use crate::formats::config::Config;
+use crate::formats::trace;
 use crate::protocol::messages::{Envelope, Reply, Request};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A daemon may be ending, or another client may be starting one, just as we look.
 const ATTEMPTS: u32 = 20;
+/// How long a daemon that is stopped is given to answer.
+const GLANCE: Duration = Duration::from_millis(100);
+/// Where a daemon that is started on demand finds the file for its trace.
+pub const TRACE_DESCRIPTOR: i32 = 3;
+
+#[derive(Debug, thiserror::Error)]
+#[error("no daemon is started from inside another daemon's job, as it would be paused with that")]
+struct InsideAJob;
 
 /// One connection. A daemon that was started on demand does not end while it has any.
 pub struct Client {
@@ -94,8 +104,7 @@ impl Client {
     /// Asks a daemon that was started on demand in `dir` to end, and waits for that.
     pub fn relieve(dir: &Path) {
         let Ok(mut client) = Self::connect(dir) else { return };
-        let peer = rustix::net::sockopt::socket_peercred(&client).map(|peer| peer.pid.as_raw_pid());
-        let daemon = peer.ok().and_then(|pid| host::Process::open(pid).ok());
+        let daemon = peer(client.stream.get_ref()).and_then(|pid| host::Process::open(pid).ok());
         if !client.ask::<()>(Request::HandOver).is_err_and(|error| error.is::<BadInput>()) {
             daemon.map(|daemon| daemon.ends_within(PATIENCE));
         }
@@ -108,16 +117,61 @@ impl Client {
         loop {
             let service =
                 |error| runtime::system_dir().ok_or(error).and_then(|d| Self::connect(&d));
-            let start = |error: anyhow::Error| match error.is::<BadInput>() {
-                true => Err(error),
-                false => Self::start(&dir, &Config::default()),
+            let start = |error: anyhow::Error| match host::our_holder(proc_root()) {
+                _ if error.is::<BadInput>() => Err(error),
+                Some(holder) => Self::start_through(holder).and_then(|()| Self::connect(&dir)),
+                None => Self::start(&dir, &Config::default()),
             };
             match Self::connect(&dir).or_else(service).or_else(start) {
+                Err(error) if error.is::<InsideAJob>() => return Err(error),
                 Err(_) if attempt < ATTEMPTS && dir.is_dir() => attempt += 1,
                 outcome => return outcome,
             }
             std::thread::sleep(Duration::from_millis(10) * attempt);
         }
+    }
+
+    /// A daemon that we started would be paused with the job that we are in, and so would keep other
+    /// jobs waiting past their limits. So the private daemon that holds us is asked to start it.
+    fn start_through(holder: i32) -> anyhow::Result<()> {
+        let mut clients = runtime::private_dirs().into_iter().flat_map(|dir| Self::connect(&dir));
+        let client = clients.find(|client| peer(client.stream.get_ref()) == Some(holder));
+        client.ok_or(InsideAJob)?.ask(Request::StartShared)
+    }
+
+    /// For a private daemon: starts the shared one, unless it answers already.
+    pub fn start_beside_private() -> anyhow::Result<()> {
+        let own = runtime::dir();
+        let dir = own.parent().filter(|_| runtime::is_private(&own));
+        let dir = dir.ok_or_else(|| bad("this daemon is not a private one"))?;
+        let client = Self::connect(dir).or_else(|_| Self::start(dir, &Config::default()))?;
+        client.daemon.map(|mut daemon| std::thread::spawn(move || daemon.wait()));
+        Ok(())
+    }
+
+    /// The daemon in `dir`, if it takes a connection and then does not answer.
+    pub fn unresponsive(dir: &Path) -> Option<host::Process> {
+        let stream = UnixStream::connect(dir.join(runtime::SOCKET)).ok()?;
+        let daemon = host::Process::open(peer(&stream)?).ok()?;
+        let state = procfs::process::Process::new(daemon.pid()).ok()?.stat().ok()?.state;
+        stream.set_read_timeout(Some(if state == 'T' { GLANCE } else { PATIENCE / 3 })).ok()?;
+        let mut client = Self { stream: BufReader::new(stream), dir: dir.into(), daemon: None };
+        let answer = client.ask::<Vec<String>>(Request::Reserve { count: 0 });
+        let kind = answer.err()?.downcast_ref::<io::Error>()?.kind();
+        (kind == io::ErrorKind::WouldBlock).then_some(daemon)
+    }
+
+    /// Hangs up on a private daemon, which then completes its trace and clears its directory away.
+    /// Fails if the trace is cut short.
+    pub fn dismiss(self, patience: Duration) -> anyhow::Result<()> {
+        drop(self.stream);
+        let Some(mut daemon) = self.daemon else { return Ok(()) };
+        let ended = host::Process::open(daemon.id() as i32).map(|p| p.ends_within(patience));
+        let mut last_words = String::new();
+        if let Some(mut stdout) = daemon.stdout.take().filter(|_| ended.unwrap_or(true)) {
+            stdout.read_to_string(&mut last_words)?;
+        }
+        if last_words.is_empty() { Ok(()) } else { receive(&mut last_words.as_bytes()) }
     }
 
     /// Starts a daemon for this process alone.
@@ -126,10 +180,22 @@ impl Client {
     }
 
     fn start(dir: &Path, config: &Config) -> anyhow::Result<Self> {
+        let trace = config.record.as_deref().map(trace::create).transpose()?;
         runtime::create(dir)?;
         let log = dir.join(runtime::LOG);
         let log = File::create(&log).with_context(|| format!("cannot write {}", log.display()))?;
-        let mut daemon = ourselves("daemon")
+        let mut command = ourselves("daemon");
+        if let Some(trace) = trace {
+            // SAFETY: between fork and exec this only calls dup2 and fcntl, which are async-signal-safe.
+            unsafe {
+                command.pre_exec(move || {
+                    libc::dup2(trace.as_raw_fd(), TRACE_DESCRIPTOR);
+                    libc::fcntl(TRACE_DESCRIPTOR, libc::F_SETFD, 0);
+                    Ok(())
+                })
+            };
+        }
+        let mut daemon = command
             .arg("--on-demand")
             .env(runtime::VARIABLE, dir)
             .current_dir("/")
@@ -138,7 +204,7 @@ impl Client {
             .stderr(log)
             .spawn()
             .context("cannot start a daemon")?;
-        let (Some(stdin), Some(stdout)) = (daemon.stdin.take(), daemon.stdout.take()) else {
+        let (Some(stdin), Some(stdout)) = (daemon.stdin.take(), daemon.stdout.as_mut()) else {
             anyhow::bail!("cannot talk to the daemon that was started");
         };
         serde_json::to_writer(stdin, config)?;
@@ -155,6 +221,11 @@ impl Client {
         let _ = self.stream.get_mut().write_all(line.as_bytes());
         receive(&mut self.stream)
     }
+}
+
+/// The PID of the daemon that listens.
+fn peer(stream: &UnixStream) -> Option<i32> {
+    rustix::net::sockopt::socket_peercred(stream).ok().map(|peer| peer.pid.as_raw_pid())
 }
 
 fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> anyhow::Result<T> {

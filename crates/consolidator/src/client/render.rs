@@ -7,11 +7,20 @@ use engine::Share;
 use engine::report::{Cell, Explanation, Matrix, Protected, Trial};
 
 use crate::base::output::{row, table, tame, tame_line};
-use crate::protocol::messages::{GroupReport, Report, RuleReport};
+use crate::protocol::messages::{GroupReport, Queue, Report, RuleReport};
 
 /// Unregistered load below this is our own, and the rounding of the kernel's counters.
 const NOTABLE_CPUS: f64 = 0.1;
 const NOTABLE_MULTIPLEXING: f64 = 0.9;
+
+/// A list of jobs has at most so many rows, and a command in one so many columns.
+pub const LISTED: usize = 20;
+const COMMAND_COLUMNS: usize = 60;
+
+/// A command as a cell of a table.
+pub fn brief(command: &str) -> String {
+    console::truncate_str(&tame_line(command), COMMAND_COLUMNS, "...").into_owned()
+}
 
 pub fn figure(value: Option<f64>) -> String {
     value.map_or("-".into(), |value| format!("{value:.2}"))
@@ -128,21 +137,41 @@ fn shares(report: &Report) -> Option<String> {
 }
 
 pub fn status(report: &Report) -> String {
-    let line = |GroupReport { status: group, pids, gate, .. }: &GroupReport| {
-        let state = match &group.exempt {
-            Some(reason) => format!("running: {}", tame(reason)),
-            None => if group.paused { "paused" } else { "running" }.to_owned(),
+    let line =
+        |GroupReport { status: group, pids, gate, command, stopped, urgent, .. }: &GroupReport| {
+            let state = match &group.exempt {
+                _ if *stopped => "stopped".to_owned(),
+                _ if *urgent && !group.paused => "running: urgent".to_owned(),
+                Some(reason) => format!("running: {}", tame(reason)),
+                None => if group.paused { "paused" } else { "running" }.to_owned(),
+            };
+            let mut shown: Vec<String> = pids.iter().take(3).map(i32::to_string).collect();
+            shown.extend((pids.len() > 3).then(|| format!("+{}", pids.len() - 3)));
+            let cpus = group.solo_cpus.or(group.demand_cpus).map(|cpus| cpus.0);
+            let speed = figure(group.speed.map(|speed| speed.0));
+            row![
+                group.name,
+                shown.join(","),
+                gate,
+                group.weight,
+                figure(cpus),
+                speed,
+                brief(command.as_deref().unwrap_or("-")),
+                state
+            ]
         };
-        let mut shown: Vec<String> = pids.iter().take(3).map(i32::to_string).collect();
-        shown.extend((pids.len() > 3).then(|| format!("+{}", pids.len() - 3)));
-        let cpus = group.solo_cpus.or(group.demand_cpus).map(|cpus| cpus.0);
-        let speed = figure(group.speed.map(|speed| speed.0));
-        row![group.name, shown.join(","), gate, group.weight, figure(cpus), speed, state]
-    };
     let mut parts = vec![headline(report), verdict(report)];
     if !report.status.groups.is_empty() {
-        let heading = row!["group", "pids", "gate", "weight", "CPUs", "speed", "state"];
+        let heading = row!["group", "pids", "gate", "weight", "CPUs", "speed", "command", "state"];
         parts.push(table([heading].into_iter().chain(report.status.groups.iter().map(line))));
+    }
+    if report.waiting.count > 0 {
+        let Queue { count, next } = &report.waiting;
+        let rows =
+            next.iter().take(LISTED).map(|job| row![tame_line(&job.name), brief(&job.command)]);
+        let more = count.saturating_sub(rows.len());
+        let more = (more > 0).then(|| row!["...", format!("and {more} more")]);
+        parts.push(table([row!["waiting", "command"]].into_iter().chain(rows).chain(more)));
     }
     parts.extend(shares(report));
     if !report.rules.is_empty() {

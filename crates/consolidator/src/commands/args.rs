@@ -4,16 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use clap::{ArgGroup, Args, value_parser};
 
 use crate::base::output::{Format, warn};
 use crate::fitting::environment::{self, Variables};
-use crate::formats::flags::DaemonOptions;
 use crate::formats::preferences::Preferences;
-
-/// Each running job takes one of our descriptors, and the usual limit is 1,024.
-pub const MOST_AT_ONCE: u16 = 512;
 
 #[derive(Args, Default)]
 pub struct Fitting {
@@ -38,38 +33,6 @@ impl Fitting {
     }
 }
 
-#[derive(Args, Default)]
-pub struct RunArgs {
-    /// Shell commands
-    #[arg(value_name = "CMD", required_unless_present = "file")]
-    pub commands: Vec<String>,
-    /// Also run each line of this file
-    #[arg(long, value_name = "JOBS")]
-    pub file: Option<PathBuf>,
-    /// Write the status, with each job's exit code and time, to this file as JSON
-    #[arg(long, value_name = "FILE")]
-    pub summary: Option<PathBuf>,
-    /// Write a page with the plots of what was tried to this file, as HTML
-    #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
-    /// Run at most this many jobs at once
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MOST_AT_ONCE)))]
-    pub jobs: Option<u16>,
-    /// Start a job only if this much memory would stay free, such as 2GiB
-    #[arg(long, value_name = "SIZE")]
-    pub min_free: Option<ByteSize>,
-    /// The jobs' weights, in order; the rest get 1
-    #[arg(long, value_delimiter = ',', value_name = "W,..")]
-    pub weight: Vec<f64>,
-    /// The file in which a job counts its work; once for each job, in order, with - for none
-    #[arg(long, value_name = "FILE")]
-    pub progress_file: Vec<PathBuf>,
-    #[command(flatten)]
-    pub fitting: Fitting,
-    #[command(flatten)]
-    pub daemon: DaemonOptions,
-}
-
 #[derive(Args)]
 pub struct GroupArgs {
     /// The group to make or join
@@ -83,7 +46,10 @@ pub struct GroupArgs {
     /// A lower pause limit for this group, such as 200ms
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub max_pause: Option<Duration>,
-    /// Never pause this group
+    /// Put it first: your other groups wait, unless there is room for them beside it
+    #[arg(long)]
+    pub urgent: bool,
+    /// Never pause this group; to make it finish sooner, use --urgent instead
     #[arg(long)]
     pub never_pause: bool,
     #[command(flatten)]

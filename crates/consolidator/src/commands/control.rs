@@ -1,18 +1,33 @@
 //! `register`, `unregister`, `off`, `on`, `restore` and `check-config`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use host::Restored;
+use host::{Process, Restored};
+use rustix::process::Signal;
 
 use super::args::{GroupArgs, RegisterArgs};
 use super::qemu;
 use crate::base::input::bad;
 use crate::base::output::{Format, report, tame, warn};
+use crate::base::paths::proc_root;
 use crate::base::runtime;
 use crate::client::connection::Client;
+use crate::client::rivals;
 use crate::formats::config::{Config, SYSTEM_FILE};
 use crate::protocol::messages::{Registration, Request};
 use crate::protocol::rule::Rule;
+
+/// For the paths that the daemon keeps as text.
+fn as_text(flag: &str, path: PathBuf) -> anyhow::Result<String> {
+    let refuse = |path: std::ffi::OsString| {
+        bad(format!(
+            "{flag} is {}, which is not UTF-8; name it through a link that is",
+            path.display()
+        ))
+    };
+    path.into_os_string().into_string().map_err(refuse)
+}
 
 /// A checked registration, as yet without processes.
 pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
@@ -21,6 +36,7 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
         weight: args.weight,
         max_pause: args.max_pause,
         never_pause: args.never_pause,
+        urgent: args.urgent,
         progress_file: args
             .progress_file
             .as_ref()
@@ -31,7 +47,7 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
     };
     registration.take_options(args.options.clone());
     if let Some(file) = registration.slo_source.as_mut().filter(|source| !source.contains("://")) {
-        *file = std::path::absolute(&*file).map_err(bad)?.display().to_string();
+        *file = as_text("--slo-source", std::path::absolute(&*file).map_err(bad)?)?;
     }
     registration.onto(engine::GroupSpec::default())?;
     Ok(registration)
@@ -54,21 +70,27 @@ fn program(exe: String) -> std::io::Result<String> {
 }
 
 pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
+    let mut client = submit(request(args)?)?;
+    if args.group.urgent {
+        rivals::in_the_way(&client.ask(Request::Status)?).into_iter().for_each(warn);
+    }
+    Ok(())
+}
+
+fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
     let options = registration(&args.group)?;
     if !args.pid.is_empty() {
-        return submit(Request::Register(Registration { pids: args.pid.clone(), ..options }))
-            .map(drop);
+        return Ok(Request::Register(Registration { pids: args.pid.clone(), ..options }));
     }
     if let Some(path) = args.qemu.as_deref().filter(|what| qemu::is_path(what)) {
         if args.each {
             return Err(bad("--each goes with a libvirt name, and not with a pidfile or a socket"));
         }
         let (pid, qmp) = qemu::identify(path.as_ref())?;
-        return submit(Request::Register(Registration { pids: vec![pid], qmp, ..options }))
-            .map(drop);
+        return Ok(Request::Register(Registration { pids: vec![pid], qmp, ..options }));
     }
     let protection = options.options();
-    let Registration { name, weight, max_pause, never_pause, progress_file, .. } = options;
+    let Registration { name, weight, max_pause, never_pause, urgent, progress_file, .. } = options;
     let mut rule = Rule {
         name,
         cgroup: args.cgroup.clone(),
@@ -80,12 +102,13 @@ pub fn register(args: &RegisterArgs) -> anyhow::Result<()> {
         weight,
         max_pause,
         never_pause,
+        urgent,
         progress_file,
         ..Rule::default()
     };
     rule.take_options(protection);
     rule.check().map_err(bad)?;
-    submit(Request::Rule(rule)).map(drop)
+    Ok(Request::Rule(rule))
 }
 
 pub fn unregister(name: String) -> anyhow::Result<()> {
@@ -116,12 +139,28 @@ pub fn check_config(file: Option<PathBuf>, format: Format) -> anyhow::Result<()>
     })
 }
 
+/// Does what its guardian would have done. A guardian that was stopped is let go on, so that it ends.
+fn end_hung_daemon(daemon: &Process) -> anyhow::Result<()> {
+    let family = host::descendants(proc_root(), &[daemon.pid()]);
+    daemon.signal(Signal::KILL)?;
+    daemon.ends_within(Duration::from_secs(10));
+    warn(format!("killed daemon {}, which had stopped responding", daemon.pid()));
+    let others = family.into_iter().filter_map(|pid| Process::open(pid as i32).ok());
+    others.for_each(|guardian| _ = guardian.signal(Signal::CONT));
+    Ok(())
+}
+
 pub fn restore(format: Format) -> anyhow::Result<()> {
     let (mut total, mut outcome) = (Restored::default(), Ok(()));
     let dirs = runtime::private_dirs().into_iter().chain([runtime::dir()]);
     // One directory's trouble must not keep another's jobs stopped.
     for dir in dirs.filter(|dir| dir.exists()) {
-        match runtime::check_owner(&dir).and_then(|()| Ok(runtime::clean_if_dead(&dir)?)) {
+        let clean = || {
+            runtime::check_owner(&dir)?;
+            Client::unresponsive(&dir).as_ref().map(end_hung_daemon).transpose()?;
+            anyhow::Ok(runtime::clean_if_dead(&dir)?)
+        };
+        match clean() {
             Ok(Some(restored)) => total += restored,
             Ok(None) => warn(format!(
                 "a daemon is running in {}; `consolidator off` releases its groups",

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::args::{Fitting, RunArgs};
+use super::args::Fitting;
+use super::run::args::RunArgs;
 use super::{run, workload};
 use crate::base::output::{Format, report, row, say, table};
 use crate::base::paths::{ourselves, proc_root};
@@ -69,8 +70,9 @@ pub fn main(format: Format) -> anyhow::Result<()> {
     );
     // Any option gives the demo a daemon of its own.
     let daemon = DaemonOptions { gate: Some(host::Gate::Auto), ..DaemonOptions::default() };
-    let (summary, _) = run::execute(&RunArgs {
-        commands: vec![command; JOBS],
+    let summary = run::execute(&RunArgs {
+        commands: vec![command.into(); JOBS],
+        shell: Some("/bin/sh".into()),
         daemon,
         fitting: Fitting { fit: false, no_fit: true },
         ..RunArgs::default()

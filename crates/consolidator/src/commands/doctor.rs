@@ -10,6 +10,7 @@ use crate::base::input::bad;
 use crate::base::output::{Format, report, row, table, tame, warn};
 use crate::base::paths::{proc_root, sys_root};
 use crate::base::runtime;
+use crate::base::sink::{self, Sink};
 use crate::client::connection::Client;
 use crate::formats::config::Config;
 
@@ -189,7 +190,8 @@ pub fn self_test(format: Format) -> anyhow::Result<()> {
 
 pub fn bundle(file: &Path) -> anyhow::Result<()> {
     let text = serde_json::to_string_pretty(&Description::read(proc_root(), sys_root()))?;
-    std::fs::write(file, text + "\n")
+    Sink::open(file, "bundle", sink::PUBLIC)?
+        .write(&text)
         .map_err(|error| bad(format!("cannot write {}: {error}", file.display())))?;
     warn(format!("saved {}", file.display()));
     Ok(())

@@ -4,8 +4,9 @@ use super::args::ExecArgs;
 use super::{control, foreground};
 use crate::base::input::bad;
 use crate::base::output::warn;
-use crate::helpers::keeper::Keeper;
-use crate::protocol::messages::{Registration, Request};
+use crate::client::membership::Membership;
+use crate::helpers::keeper::handle::Keeper;
+use crate::protocol::messages::{Registration, Request, shown};
 
 /// The controls are a thread's, so one of its own sets them, and a daemon that we start has none.
 fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {
@@ -16,7 +17,7 @@ fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {
                 bad(format!("cannot mitigate {mitigation:?}: {error}; the kernel must be booted with its prctl mode"))
             })?;
         }
-        Keeper::spawn(&args.command, &variables, true)
+        Keeper::for_foreground(&variables)
     };
     match args.mitigate[..] {
         [] => start(),
@@ -32,6 +33,7 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registered = control::submit(Request::Register(Registration {
         pids: vec![keeper.pid()],
         keepers: true,
+        command: Some(shown(&args.command.join(" ".as_ref()).to_string_lossy())),
         ..registration
     }));
     let client = match registered {
@@ -41,6 +43,7 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
             .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
             .ok(),
     };
-    let group = client.map(|client| (client, args.group.name.as_str()));
-    foreground::attend(keeper, &args.command[0], group)?.map_or_else(Ok, foreground::end_as)
+    let group = client.map(|client| Membership::new(client, &args.group.name, args.group.urgent));
+    foreground::attend(keeper, &args.command, group.unwrap_or_default())?
+        .map_or_else(Ok, foreground::end_as)
 }

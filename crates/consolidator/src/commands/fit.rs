@@ -17,7 +17,7 @@ use crate::base::output::{Format, print, report, say, warn};
 use crate::base::{inherited, runtime};
 use crate::fitting::environment::{self, Variables};
 use crate::fitting::stories;
-use crate::helpers::keeper::{Keeper, cannot_run};
+use crate::helpers::keeper::handle::{Keeper, cannot_run};
 
 #[derive(clap::Args)]
 #[command(
@@ -93,7 +93,8 @@ fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Res
     variables.extend(log.as_ref().map(|log| (settings::LOG, log.path().into())));
     let began = stories::micros_since_boot();
     let status =
-        match foreground::attend(Keeper::spawn(command, &variables, true)?, &command[0], None)? {
+        match foreground::attend(Keeper::for_foreground(&variables)?, command, Default::default())?
+        {
             Ok(status) => status,
             Err(code) => return Ok(code),
         };

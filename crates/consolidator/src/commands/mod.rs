@@ -13,6 +13,7 @@ pub mod qemu;
 pub mod reports;
 pub mod run;
 pub mod stat;
+mod terminal;
 pub mod top;
 pub mod workload;
 pub mod writes;

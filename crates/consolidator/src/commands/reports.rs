@@ -7,9 +7,10 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::base::input::BadInput;
 use crate::base::output::{Format, report};
 use crate::client::connection::Client;
-use crate::client::render;
+use crate::client::{details, render, rivals};
 use crate::fitting::stories::{self, Story};
 use crate::protocol::messages::{Report, Request, VERSION};
 
@@ -26,10 +27,13 @@ struct Status {
 
 pub fn status(format: Format) -> anyhow::Result<()> {
     let fitted = stories::running();
-    let daemon: Option<Report> = match Client::existing() {
-        Err(_) if !fitted.is_empty() => None,
-        client => Some(client?.ask(Request::Status)?),
+    let mut daemon = match Client::existing() {
+        Err(error) if !fitted.is_empty() && !error.is::<BadInput>() => None,
+        client => Some(details::status(&mut client?)?),
     };
+    if let Some(report) = &mut daemon {
+        report.status.notes.extend(rivals::in_the_way(report));
+    }
     let mut parts = vec![daemon.as_ref().map_or("no daemon is running".into(), render::status)];
     parts.extend(
         (!fitted.is_empty()).then(|| format!("fitted processes\n{}", stories::text(&fitted))),

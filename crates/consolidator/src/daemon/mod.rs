@@ -6,6 +6,8 @@ mod flows;
 mod parts;
 mod readers;
 
+use std::fs::File;
+use std::os::fd::FromRawFd;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -21,10 +23,12 @@ use tokio::time::timeout;
 use crate::base::input::bad;
 use crate::base::paths::proc_root;
 use crate::base::{output, runtime};
-use crate::client::connection::Client;
+use crate::client::connection::{Client, TRACE_DESCRIPTOR};
 use crate::formats::config::Config;
 use crate::formats::flags::DaemonOptions;
+use crate::formats::trace;
 use crate::protocol::messages::Reply;
+use doors::home::Home;
 use doors::service::{self, Service};
 use doors::signals::Signals;
 use doors::socket::Listener;
@@ -41,7 +45,8 @@ const TASKS_AT_A_TIME: u32 = 4;
 const LAST_JOB: Duration = Duration::from_secs(5);
 
 pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
-    let config = if on_demand { detach()? } else { Config::from_options(options)? };
+    let (config, inherited_trace) =
+        if on_demand { detach()? } else { (Config::from_options(options)?, None) };
     service::start_logging();
     let (dir, mut service) = (runtime::dir(), Service::new(on_demand));
     // The client that starts a daemon on demand waits to hear how that went.
@@ -62,7 +67,8 @@ pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
     executor.max_blocking_threads(2).thread_keep_alive(Duration::MAX).thread_name("cons-aside");
     let executor = executor.enable_all().event_interval(TASKS_AT_A_TIME).build()?;
     let served = LocalSet::new().block_on(&executor, async {
-        let (shared, mut desk, inputs) = match assemble(config, options, &dir, &lock, on_demand) {
+        let parts = assemble(config, options, &dir, &lock, on_demand, inherited_trace);
+        let (shared, mut desk, inputs) = match parts {
             Ok(parts) => parts,
             Err(error) => {
                 runtime::clean(&dir, &lock)?;
@@ -84,6 +90,11 @@ pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
         shared.edit(release_all);
         runtime::clean(&dir, &lock)?;
         shared.edit(|daemon| daemon.enforcer.dismiss_guardian());
+        // The client that started it hears of this too.
+        let cut_short = shared.edit(|daemon| daemon.decider.recorder.take()?.finish());
+        if let Some(cause) = cut_short.filter(|_| on_demand) {
+            announce(Err(anyhow::anyhow!(cause)))?;
+        }
         served
     });
     executor.shutdown_background();
@@ -97,6 +108,7 @@ fn assemble(
     dir: &Path,
     lock: &Lock,
     on_demand: bool,
+    inherited_trace: Option<File>,
 ) -> anyhow::Result<(Rc<Shared>, Desk, Inputs)> {
     let ((inbox, messages), (heard, latencies)) = (mpsc::channel(64), mpsc::channel(64));
     let public = !on_demand && rustix::process::geteuid().is_root();
@@ -104,9 +116,11 @@ fn assemble(
     spawn_local(listener.serve(inbox.clone()));
     checks::check_gate(config.gate)?;
     let store = Store::open(dir, on_demand)?;
-    let shared = Rc::new(Shared::new(Daemon::new(config, dir, lock, heard, on_demand)?));
+    let own_trace = config.record.as_deref().filter(|_| !on_demand).map(trace::create);
+    let trace = own_trace.transpose()?.or(inherited_trace);
+    let shared = Rc::new(Shared::new(Daemon::new(config, dir, lock, heard, on_demand, trace)?));
     let desk = Desk::new(shared.clone(), store, options.clone(), inbox);
-    Ok((shared, desk, Inputs { signals, messages, latencies }))
+    Ok((shared, desk, Inputs { signals, home: Home::watch(dir), messages, latencies }))
 }
 
 /// Runs the loop and the desk side by side, until the daemon is to end.
@@ -141,23 +155,42 @@ fn release_all(daemon: &mut Daemon) {
     host.take_leftovers().into_iter().for_each(|leftovers| host.settle(leftovers));
 }
 
-/// Leaves the client's terminal and descriptors behind, and reads the config that it sends.
-fn detach() -> anyhow::Result<Config> {
+/// Leaves the client's terminal and descriptors behind. Returns the config that it sends, and the
+/// file that it has opened for a trace.
+fn detach() -> anyhow::Result<(Config, Option<File>)> {
     rustix::process::setsid()?;
-    // SAFETY: this runs first, so nothing in this process owns a descriptor above the first three.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     SigSet::empty().thread_set_mask()?;
-    Ok(serde_json::from_reader(std::io::stdin().lock())?)
+    let config: Config = serde_json::from_reader(std::io::stdin().lock())?;
+    let records = config.record.is_some();
+    // SAFETY: this runs first, so nothing in this process owns a descriptor above the first three.
+    let trace = unsafe {
+        libc::syscall(libc::SYS_close_range, TRACE_DESCRIPTOR + i32::from(records), u32::MAX, 0);
+        records.then(|| File::from_raw_fd(TRACE_DESCRIPTOR))
+    };
+    // The copy, unlike the original, is not passed on to the guardian.
+    Ok((config, trace.map(|file| file.try_clone()).transpose()?))
 }
 
 /// Locks the runtime directory, and undoes what earlier daemons left there.
 fn take_over(dir: &Path) -> anyhow::Result<Lock> {
+    if let Some(holder) = host::our_holder(proc_root()).filter(|_| !runtime::is_private(dir)) {
+        return Err(bad(format!(
+            "this is inside a job of another daemon (pid {holder}), and would be paused with it; start the daemon elsewhere"
+        )));
+    }
     runtime::create(dir)?;
     let lock = Lock::acquire(proc_root(), dir).map_err(|error| match error {
         UndoError::Busy(..) => bad(format!("{error}; use that one, or set {}", runtime::VARIABLE)),
         other => other.into(),
     })?;
-    host::restore(proc_root(), &lock).context("cannot clear up after the last daemon")?;
+    match runtime::restore(dir, &lock) {
+        Err(UndoError::Damaged(log, cause, freed)) => {
+            let kept = log.with_extension("damaged");
+            std::fs::rename(log, &kept)?;
+            tracing::warn!("{}", UndoError::Damaged(kept, cause, freed));
+        }
+        outcome => drop(outcome.context("cannot clear up after the last daemon")?),
+    }
     // One without a socket is still starting.
     for private in runtime::private_dirs()
         .iter()

@@ -1,6 +1,7 @@
 //! Runs trials: starts the workloads, puts them under a strategy, times them, and ends them.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -175,17 +176,21 @@ impl<'a> Bench<'a> {
         let vm = vm.map(|vm| Vm { cpus: mix.vm_cpus.unwrap_or(vm.cpus).min(cpus), ..vm });
         let files = vm.as_ref().map_or(self.store.dir.join("files"), |_| qemu::FILES.into());
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let ours = [
-            ("CPUS", vm.as_ref().map_or(cpus, |vm| vm.cpus).to_string()),
-            ("FILES", files.display().to_string()),
-            ("HERE", self.here.display().to_string()),
-            ("PORT", port.to_string()),
-            ("MEMORY", vm.as_ref().map_or(experiment.memory, |vm| vm.memory).as_u64().to_string()),
-            ("DISK", experiment.disk.as_u64().to_string()),
+        let memory = vm.as_ref().map_or(experiment.memory, |vm| vm.memory);
+        let ours: [(&str, OsString); 6] = [
+            ("CPUS", vm.as_ref().map_or(cpus, |vm| vm.cpus).to_string().into()),
+            ("FILES", files.into()),
+            ("HERE", self.here.clone().into()),
+            ("PORT", port.to_string().into()),
+            ("MEMORY", memory.as_u64().to_string().into()),
+            ("DISK", experiment.disk.as_u64().to_string().into()),
         ];
         let text = |value: &toml::Value| value.as_str().map_or(value.to_string(), str::to_owned);
-        let given =
-            experiment.vars.iter().chain(&mix.vars).map(|(name, value)| (&**name, text(value)));
+        let given = experiment
+            .vars
+            .iter()
+            .chain(&mix.vars)
+            .map(|(name, value)| (&**name, text(value).into()));
         let guest = |vm: Vm| {
             let line =
                 qemu::command(&vm, self.accelerator, &strategy.append, self.files.as_deref());

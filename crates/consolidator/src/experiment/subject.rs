@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{PipeReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -42,7 +43,7 @@ const MOST_STALLS: usize = 20;
 /// How to start one.
 pub struct Launch<'a> {
     pub workload: &'a Workload,
-    pub vars: BTreeMap<String, String>,
+    pub vars: BTreeMap<String, OsString>,
     pub again: bool,
     /// QEMU's command line, the guest's set-up, and the time that it has to boot.
     pub guest: Option<(Vec<OsString>, String, Duration)>,
@@ -85,7 +86,10 @@ fn script(launch: &Launch) -> anyhow::Result<String> {
             "grep -r . /sys/devices/system/cpu/vulnerabilities | sed \"s|^[^:]*/|$MARK has |\"\n";
     }
     for (name, value) in &launch.vars {
-        script += &format!("export {name}={}\n", shlex::try_quote(value)?);
+        // The script is text, so the shell itself makes any other bytes.
+        let spelt = || format!("\"$(printf '{}')\"", escaped(value.as_bytes()));
+        let quoted = value.to_str().map(shlex::try_quote).transpose()?;
+        script += &format!("export {name}={}\n", quoted.map_or_else(spelt, String::from));
     }
     let command = shlex::try_quote(&launch.workload.command)?;
     let once = if launch.again { ":" } else { "break" };
@@ -97,13 +101,18 @@ fn script(launch: &Launch) -> anyhow::Result<String> {
         ))
 }
 
-/// Lines that run `script` when typed. They are short and plain, so no line editor alters them.
-fn typed(script: &str) -> String {
+/// A format that makes `printf` print these bytes.
+fn escaped(bytes: &[u8]) -> String {
     let escape = |byte: &u8| match byte.is_ascii_alphanumeric() {
         true => char::from(*byte).to_string(),
         false => format!("\\{byte:03o}"),
     };
-    let line = |chunk: &[u8]| format!("S=$S'{}'\n", chunk.iter().map(escape).collect::<String>());
+    bytes.iter().map(escape).collect()
+}
+
+/// Lines that run `script` when typed. They are short and plain, so no line editor alters them.
+fn typed(script: &str) -> String {
+    let line = |chunk: &[u8]| format!("S=$S'{}'\n", escaped(chunk));
     let lines: String = script.as_bytes().chunks(128).map(line).collect();
     format!("stty -echo; S=\n{lines}/bin/sh -c \"$(printf \"$S\")\"\n")
 }

@@ -27,6 +27,7 @@ pub struct Config {
     pub gate: Gate,
     #[serde(with = "humantime_serde")]
     pub sample_period: Duration,
+    #[serde(with = "crate::base::any_path::optional")]
     pub record: Option<PathBuf>,
     admin_group: Option<String>,
     pub metrics: Metrics,
@@ -123,14 +124,7 @@ impl Config {
         let mut config =
             options.config.as_deref().map_or_else(|| Ok(Self::default()), Self::load)?;
         config.gate = options.gate.unwrap_or(config.gate);
-        // A daemon started on demand has another working directory.
-        config.record = options
-            .record
-            .clone()
-            .or(config.record)
-            .map(std::path::absolute)
-            .transpose()
-            .map_err(bad)?;
+        config.record = options.record.clone().or(config.record);
         if let Some(listen) = options.metrics {
             config.metrics =
                 Metrics { enabled: true, listen: listen.unwrap_or(config.metrics.listen) };

@@ -4,4 +4,5 @@ pub mod config;
 pub mod counts;
 pub mod flags;
 pub mod preferences;
+pub mod results;
 pub mod trace;

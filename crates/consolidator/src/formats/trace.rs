@@ -1,22 +1,31 @@
 //! Traces: JSON lines with a header, then each event and the plan that came of it.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use engine::{Event, Machine, Plan, Settings};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::base::input::bad;
+use crate::base::input::{self, bad};
 use crate::base::output::warn;
+use crate::base::sink::Sink;
 
 /// Version 2 added the `settings` event, and counters. Version 3 added migration, 4 the
 /// policies, and 5 the `unapplied` event and cycles that outlast an arrival.
 const VERSION: u32 = 5;
 const LONGEST_LINE: u64 = 16 << 20;
+/// A thousand years, which leaves room for the CPU time of a large machine.
+const LONGEST_TIME_S: f64 = 3.2e10;
+/// How many lines may wait to be written.
+const BACKLOG: usize = 8192;
 
 #[derive(Serialize, Deserialize)]
 pub struct Header {
@@ -32,20 +41,74 @@ pub struct Step {
     pub plan: Plan,
 }
 
-pub struct Recorder(File);
+/// Opens a trace's file. It is private, because profiles show where a job spends its time.
+pub fn create(path: &Path) -> anyhow::Result<File> {
+    Ok(Sink::open(path, "trace", 0o600)?.begin()?)
+}
+
+/// Writes on a thread of its own, since a pipe or a disk may stall and a slot switch must not.
+pub struct Recorder {
+    path: PathBuf,
+    lines: Option<SyncSender<String>>,
+    writer: JoinHandle<()>,
+    failure: Arc<OnceLock<String>>,
+}
 
 impl Recorder {
-    /// The file is private, because profiles show where a job spends its time.
-    pub fn create(path: &Path, settings: Settings, machine: Machine) -> anyhow::Result<Self> {
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
-        let unwritable = |error| bad(format!("cannot write the trace {}: {error}", path.display()));
-        let mut recorder = Self(file.map_err(unwritable)?);
-        recorder.write(&Header { trace_version: VERSION, settings, machine })?;
-        Ok(recorder)
+    pub fn start(path: &Path, mut file: File, settings: Settings, machine: Machine) -> Self {
+        let (lines, queue) = sync_channel::<String>(BACKLOG);
+        let failure = Arc::new(OnceLock::new());
+        let (noted, named) = (failure.clone(), path.to_owned());
+        let writer = std::thread::spawn(move || {
+            if let Err(error) = queue.iter().try_for_each(|line| file.write_all(line.as_bytes())) {
+                fail(&noted, &named, &error);
+            }
+        });
+        let mut recorder = Self { path: path.into(), lines: Some(lines), writer, failure };
+        recorder.write(&Header { trace_version: VERSION, settings, machine });
+        recorder
     }
 
-    pub fn write(&mut self, line: &impl Serialize) -> anyhow::Result<()> {
-        Ok(self.0.write_all((serde_json::to_string(line)? + "\n").as_bytes())?)
+    /// After a failure the trace ends, so that it never has a gap.
+    pub fn write(&mut self, line: &impl Serialize) {
+        let Some(lines) = &self.lines else { return };
+        match serde_json::to_string(line).map(|line| lines.try_send(line + "\n")) {
+            Ok(Ok(())) => return,
+            Ok(Err(_)) => fail(&self.failure, &self.path, &"it is not being read fast enough"),
+            Err(error) => fail(&self.failure, &self.path, &error),
+        }
+        self.lines = None;
+    }
+
+    /// Why the trace is cut short, if it is.
+    pub fn failure(&self) -> Option<String> {
+        self.failure.get().cloned()
+    }
+
+    /// Waits until all is written. Returns the failure, if there was one.
+    pub fn finish(self) -> Option<String> {
+        drop(self.lines);
+        let _ = self.writer.join();
+        self.failure.get().cloned()
+    }
+}
+
+fn fail(failure: &OnceLock<String>, path: &Path, cause: &dyn Display) {
+    let message = format!("the trace {} is cut short: {cause}", path.display());
+    if failure.set(message.clone()).is_ok() {
+        tracing::warn!("{message}");
+    }
+}
+
+/// Whether any time in it is too long for the engine to add up. Each is an object with `secs`.
+fn has_huge_time(value: &Value) -> bool {
+    match value {
+        Value::Array(values) => values.iter().any(has_huge_time),
+        Value::Object(fields) => {
+            value["secs"].as_f64().is_some_and(|seconds| seconds > LONGEST_TIME_S)
+                || fields.values().any(has_huge_time)
+        }
+        _ => false,
     }
 }
 
@@ -59,9 +122,9 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn open(path: &'a Path) -> anyhow::Result<(Self, Header)> {
         let file =
-            File::open(path).map_err(|e| bad(format!("cannot read {}: {e}", path.display())))?;
+            input::open(path).map_err(|e| bad(format!("cannot read {}: {e}", path.display())))?;
         let mut reader = Self { path, file: BufReader::new(file), line: 0, at: Duration::ZERO };
-        let header: serde_json::Value = reader.parse()?.unwrap_or_default();
+        let header: Value = reader.parse()?.unwrap_or_default();
         match header["trace_version"].as_u64() {
             Some(version) if (1..=u64::from(VERSION)).contains(&version) => {}
             Some(other) => {
@@ -81,7 +144,7 @@ impl<'a> Reader<'a> {
         self.line
     }
 
-    fn fault(&self, cause: impl std::fmt::Display) -> anyhow::Error {
+    fn fault(&self, cause: impl Display) -> anyhow::Error {
         bad(format!("bad trace {}, line {}: {cause}", self.path.display(), self.line))
     }
 
@@ -108,7 +171,11 @@ impl<'a> Reader<'a> {
                 _ if text.trim().is_empty() => continue,
                 _ => {}
             }
-            return match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+            let json = text.trim_start_matches('\u{feff}');
+            if serde_json::from_str(json).is_ok_and(|value| has_huge_time(&value)) {
+                return Err(self.fault("a time of more than a thousand years"));
+            }
+            return match serde_json::from_str(json) {
                 Err(error) if error.is_eof() && !text.ends_with('\n') && self.line > 1 => {
                     warn(format!(
                         "line {} was cut short as it was written, and is left out",

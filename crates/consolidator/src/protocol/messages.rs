@@ -14,8 +14,31 @@ pub const VERSION: u32 = 1;
 pub const LONGEST_REQUEST: u64 = 64 * 1024;
 /// The most names that one client, or one user, may reserve.
 pub const MOST_JOBS: usize = 10_000;
+/// The most waiting jobs of one `run` that are listed, and the most bytes of a command that are kept.
+pub const MOST_LISTED: usize = 100;
+const LONGEST_SHOWN: usize = 256;
 /// How far back a [`Timeline`] goes.
 pub const TIMELINE_SPAN: Duration = Duration::from_secs(20);
+
+/// As much of a command as is shown, on one line and harmless to a terminal.
+pub fn shown(command: &str) -> String {
+    let tamed = crate::base::output::tame_line(command);
+    tamed[..tamed.floor_char_boundary(LONGEST_SHOWN)].to_owned()
+}
+
+/// Jobs that have yet to start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Queue {
+    pub count: usize,
+    /// The first of them, in order.
+    pub next: Vec<Queued>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Queued {
+    pub name: String,
+    pub command: String,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope {
@@ -46,6 +69,10 @@ pub enum Request {
     Enable {
         enabled: bool,
     },
+    /// Says which jobs of this connection's `run` have yet to start, for `status` to show.
+    Queue(Queue),
+    /// Has a private daemon start the shared one, for a client that is inside one of its jobs.
+    StartShared,
     Survey,
     /// Ends a daemon that was started on demand, so that the service can take up its groups.
     HandOver,
@@ -57,9 +84,10 @@ pub enum Request {
 
 impl Request {
     /// A daemon of version 1 passes over the keys of a registration that it does not know. So one
-    /// that has them is of version 2, which that daemon refuses.
+    /// that has them is of version 2, which that daemon refuses. Version 3 adds `urgent`.
     pub fn version(&self) -> u32 {
         match self {
+            Self::Register(Registration { urgent: true, .. }) => 3,
             Self::Register(new @ Registration { in_place, spans_nodes, qmp, .. })
                 if *in_place
                     || *spans_nodes
@@ -90,8 +118,15 @@ pub struct Registration {
     #[serde(with = "humantime_serde")]
     pub max_pause: Option<Duration>,
     pub never_pause: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub urgent: bool,
+    /// What the user asked to run, for `status` to show.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    #[serde(with = "crate::base::any_path::optional")]
     pub progress_file: Option<PathBuf>,
     /// The QMP socket of the first process, which is asked whether it is migrating.
+    #[serde(with = "crate::base::any_path::optional")]
     pub qmp: Option<PathBuf>,
 }
 }
@@ -103,6 +138,7 @@ impl Registration {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
+        spec.urgent |= self.urgent;
         spec.spans_nodes |= self.spans_nodes;
         self.options().onto(&mut spec);
         crate::protocol::options::check(&spec).map_err(crate::base::input::bad)?;
@@ -149,6 +185,8 @@ pub struct Report {
     pub status: Status<GroupReport>,
     #[serde(default)]
     pub rules: Vec<RuleReport>,
+    #[serde(default)]
+    pub waiting: Queue,
     pub energy_source: Option<String>,
     /// The machine's power over the last few seconds. Only operators are told.
     pub watts: Option<Watts>,
@@ -238,6 +276,13 @@ pub struct GroupReport {
     pub pids: Vec<i32>,
     /// What the first of them calls itself, which may be any text.
     pub process: Option<String>,
+    /// What `run` or `exec` was asked to run. `status` and `top` fill it in for other groups.
+    pub command: Option<String>,
+    /// Its owner has stopped it. `status` and `top` look this up themselves.
+    #[serde(default)]
+    pub stopped: bool,
+    #[serde(default)]
+    pub urgent: bool,
     pub gate: String,
     /// By the shim's count: how often its threads have left a CPU, and how often unwillingly.
     pub switches: Option<u64>,

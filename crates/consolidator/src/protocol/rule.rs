@@ -30,6 +30,9 @@ pub struct Rule {
     #[serde(with = "humantime_serde")]
     pub max_pause: Option<Duration>,
     pub never_pause: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub urgent: bool,
+    #[serde(with = "crate::base::any_path::optional")]
     pub progress_file: Option<PathBuf>,
 }
 }
@@ -40,6 +43,7 @@ impl Rule {
         spec.weight = self.weight.unwrap_or(spec.weight);
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
+        spec.urgent |= self.urgent;
         self.options().onto(&mut spec);
         spec
     }
@@ -53,6 +57,7 @@ impl Rule {
         self.weight = newer.weight.or(self.weight);
         self.max_pause = newer.max_pause.or(self.max_pause);
         self.never_pause |= newer.never_pause;
+        self.urgent |= newer.urgent;
         self.take_options(newer.options());
         self.progress_file = newer.progress_file.clone().or(self.progress_file.take());
     }

@@ -1,24 +1,34 @@
 //! What `run` reports at the end. By then the daemon has forgotten the jobs, so this keeps its
 //! status from when the most of them were running under a settled schedule.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::advice;
-use super::jobs::{Job, State};
-use crate::base::input::bad;
+use super::args::RunArgs;
+use super::jobs::Job;
 use crate::base::output::{row, table, tame_line};
-use crate::client::render;
+use crate::client::connection::Client;
+use crate::client::render::{self, LISTED};
 use crate::client::watcher::Watcher;
-use crate::experiment::report::Ended;
+use crate::experiment::report::{self, Ended};
+use crate::formats::results::Cut;
 use crate::protocol::messages::{GroupReport, Report, VERSION};
+
+/// A line of the daemon's verdict is cut at this many columns, since it may name hundreds of jobs.
+const WIDEST: usize = 300;
+
+/// Why no more jobs were started.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stop {
+    Signal(Signal),
+    /// The job at this place in the list failed, under `--halt`.
+    Failure(usize),
+}
 
 pub struct Summary {
     began: Instant,
@@ -26,36 +36,39 @@ pub struct Summary {
     /// With how telling it is.
     report: Option<((u8, usize), Report)>,
     last_seen: BTreeMap<String, GroupReport>,
-    pub outcomes: Vec<Ended>,
+    jobs: Vec<Job>,
     /// For `--report`.
-    pub watcher: Option<Watcher>,
-    interrupted: Option<Signal>,
+    watcher: Option<Watcher>,
+    results: Option<PathBuf>,
+    pub stop: Option<Stop>,
+    /// Some job's results could not be saved.
+    pub unsaved: bool,
     fitting_would_help: bool,
 }
 
-/// Opens a file before any job runs, and leaves what it holds until the end.
-pub fn open(path: &Path, what: &str) -> anyhow::Result<File> {
-    let file = File::options().append(true).create(true).open(path);
-    file.map_err(|error| bad(format!("cannot write the {what} {}: {error}", path.display())))
-}
-
 impl Summary {
-    pub(super) fn new(watcher: Option<Watcher>) -> Self {
-        let (last_seen, outcomes) = Default::default();
+    pub(super) fn new(args: &RunArgs) -> Self {
         Self {
             began: Instant::now(),
             wall: Duration::ZERO,
             report: None,
-            last_seen,
-            outcomes,
-            watcher,
-            interrupted: None,
+            last_seen: BTreeMap::new(),
+            jobs: Vec::new(),
+            watcher: args.report.as_ref().map(|_| Watcher::default()),
+            results: args.results.clone(),
+            stop: None,
+            unsaved: false,
             fitting_would_help: false,
         }
     }
 
-    pub(super) fn observe(&mut self, report: Report, jobs: &[Job]) {
-        let is_ours = |name: &str| jobs.iter().any(|job| job.registration.name == name);
+    pub(super) fn observe(&mut self, report: Report, jobs: &[Job], client: Option<&mut Client>) {
+        let names: HashSet<&str> =
+            jobs.iter().filter(|job| job.attempts > 0).map(Job::name).collect();
+        let is_ours = |name: &str| names.contains(name);
+        if let Some((watcher, client)) = self.watcher.as_mut().zip(client) {
+            watcher.observe(client, &report, is_ours);
+        }
         let ours = report.status.groups.iter().filter(|group| is_ours(&group.status.name));
         self.last_seen.extend(ours.map(|group| (group.status.name.clone(), group.clone())));
         self.fitting_would_help =
@@ -66,72 +79,133 @@ impl Summary {
         }
     }
 
-    pub(super) fn conclude(&mut self, jobs: &[Job], interrupted: Option<Signal>) {
-        let outcome = |job: &Job| Ended {
-            name: job.registration.name.clone(),
-            command: job.command.clone(),
-            end: if let State::Ended(code, wall) = job.state { Some((code, wall)) } else { None },
-        };
-        self.outcomes = jobs.iter().map(outcome).collect();
-        (self.wall, self.interrupted) = (self.began.elapsed(), interrupted);
+    pub(super) fn conclude(&mut self, jobs: Vec<Job>) {
+        (self.wall, self.jobs) = (self.began.elapsed(), jobs);
     }
 
     pub fn report(&self) -> Option<&Report> {
         self.report.as_ref().map(|(_, report)| report)
     }
 
-    /// That of the first listed job that failed.
+    /// That of the job that halted the batch, or else of the first listed job that failed.
     pub fn exit_code(&self) -> u8 {
-        let cut_short = self.interrupted.map_or(1, |signal| 128 + signal as u8);
-        let mut codes = self.outcomes.iter().map(|job| job.end.map_or(cut_short, |(code, _)| code));
-        codes.find(|code| *code != 0).unwrap_or(0)
+        let (first, unstarted) = match self.stop {
+            Some(Stop::Failure(index)) => (self.jobs.get(index), 1),
+            Some(Stop::Signal(signal)) => (None, 128 + signal as u8),
+            None => (None, 1),
+        };
+        let mut codes = first
+            .into_iter()
+            .chain(&self.jobs)
+            .map(|job| job.outcome.map_or(unstarted, |end| end.code));
+        codes.find(|code| *code != 0).unwrap_or(self.unsaved.into())
     }
 
-    pub fn text(&self) -> String {
-        let line = |job: &Ended| {
-            let (code, time) = match job.end {
-                Some((code, wall)) => (code.to_string(), format!("{:.1} s", wall.as_secs_f64())),
-                None => ("-".into(), "not started".into()),
-            };
-            let command = tame_line(&job.command);
-            row![job.name, code, time, console::truncate_str(&command, 60, "...")]
-        };
-        let rows = [row!["job", "exit", "time", "command"]]
-            .into_iter()
-            .chain(self.outcomes.iter().map(line));
-        let mut lines = vec![
-            format!("consolidator: finished in {:.1} s", self.wall.as_secs_f64()),
-            table(rows),
+    /// One sentence.
+    fn counts(&self) -> String {
+        let count = |test: fn(&Job) -> bool| self.jobs.iter().filter(|job| test(job)).count();
+        let kinds = [
+            (
+                count(|job| {
+                    job.attempts > 0
+                        && job.outcome.is_some_and(|end| end.code == 0 && end.cut.is_none())
+                }),
+                "succeeded",
+            ),
+            (count(|job| job.attempts == 0 && job.outcome.is_some()), "had succeeded before"),
+            (count(Job::has_failed), "failed"),
+            (
+                count(|job| job.outcome.is_some_and(|end| end.code == 0 && end.cut.is_some())),
+                "ended when told to",
+            ),
+            (count(|job| job.outcome.is_none()), "not started"),
         ];
-        lines.extend(self.report().map(render::verdict));
+        let present = kinds.into_iter().filter(|(count, _)| *count > 0);
+        present.map(|(count, kind)| format!("{count} {kind}")).collect::<Vec<_>>().join(", ")
+    }
+
+    fn row(job: &Job) -> Vec<String> {
+        let (code, time) = match job.outcome {
+            Some(_) if job.attempts == 0 => ("0".into(), "done before".into()),
+            Some(end) => {
+                let timeout = if end.cut == Some(Cut::Timeout) { ", timed out" } else { "" };
+                (end.code.to_string(), format!("{:.1} s{timeout}", end.wall.as_secs_f64()))
+            }
+            None => ("-".into(), "not started".into()),
+        };
+        row![job.name(), code, time, render::brief(&job.text())]
+    }
+
+    /// A long batch lists only its failures, and not all of those.
+    pub fn text(&self) -> String {
+        let mut lines = vec![format!(
+            "consolidator: finished in {:.1} s: {}",
+            self.wall.as_secs_f64(),
+            self.counts()
+        )];
+        let failures: Vec<&Job> = self.jobs.iter().filter(|job| job.has_failed()).collect();
+        let listed =
+            if self.jobs.len() > LISTED { failures.clone() } else { self.jobs.iter().collect() };
+        if !listed.is_empty() {
+            let rows = listed.iter().take(LISTED).map(|job| Self::row(job));
+            lines.push(table([row!["job", "exit", "time", "command"]].into_iter().chain(rows)));
+        }
+        lines.extend(
+            (listed.len() > LISTED).then(|| format!("and {} more failures", listed.len() - LISTED)),
+        );
+        let verdict = self.report().map(render::verdict).unwrap_or_default();
+        lines.extend(
+            verdict.lines().map(|line| console::truncate_str(line, WIDEST, "...").into_owned()),
+        );
         lines.extend(self.fitting_would_help.then(|| format!("advice    {}", advice::FIT)));
+        let shown = |path: &PathBuf| tame_line(&path.to_string_lossy());
+        let logs =
+            failures.iter().take(LISTED).filter_map(|job| Some((job.name(), job.folder.as_ref()?)));
+        lines.extend(
+            logs.map(|(name, folder)| format!("the logs of {name} are in {}", shown(folder))),
+        );
+        let is_unfinished =
+            |job: &Job| job.outcome.is_none_or(|end| end.code != 0 || end.cut.is_some());
+        lines.extend(match &self.results {
+            Some(dir) if self.unsaved || self.jobs.iter().any(is_unfinished) => {
+                Some(format!("the results are in {}; with --resume, only what has not succeeded runs again", shown(dir)))
+            }
+            Some(dir) => Some(format!("the results are in {}", shown(dir))),
+            None if self.jobs.len() > LISTED && !failures.is_empty() => {
+                Some("no logs were kept; --results DIR keeps each job's, and lets --resume run the failures again".into())
+            }
+            None => None,
+        });
         lines.join("\n")
     }
 
-    fn json(&self) -> anyhow::Result<Value> {
+    pub fn json(&self) -> anyhow::Result<Value> {
         let mut object = match self.report() {
             Some(report) => serde_json::to_value(report)?,
             None => json!({
                 "version": VERSION, "phase": "off", "meter": null, "energy_source": null,
-                "schedule": [self.outcomes.iter().map(|job| &job.name).collect::<Vec<_>>()],
+                "schedule": [self.jobs.iter().map(Job::name).collect::<Vec<_>>()],
             }),
         };
         let mut groups = Vec::new();
-        for job in &self.outcomes {
+        for job in &self.jobs {
             let mut all = self.report().into_iter().flat_map(|report| &report.status.groups);
-            let then = all.find(|group| group.status.name == job.name);
-            let last = self.last_seen.get(&job.name);
+            let then = all.find(|group| group.status.name == job.name());
+            let last = self.last_seen.get(job.name());
             let mut group = match then.or(last) {
                 Some(group) => serde_json::to_value(group)?,
-                None => json!({"name": job.name, "pids": []}),
+                None => json!({"name": job.name(), "pids": []}),
             };
             if let Some(last) = last {
                 group["paused_s"] = last.status.paused_s.into();
                 group["longest_pause_s"] = last.status.longest_pause_s.into();
             }
-            group["command"] = job.command.as_str().into();
-            group["exit_code"] = job.end.map(|(code, _)| code).into();
-            group["wall_s"] = job.end.map(|(_, wall)| wall.as_secs_f64()).into();
+            group["command"] = job.text().into();
+            group["exit_code"] = job.outcome.map(|end| end.code).into();
+            group["wall_s"] = job.outcome.map(|end| end.wall.as_secs_f64()).into();
+            group["attempts"] = job.attempts.into();
+            group["cut_short"] = serde_json::to_value(job.outcome.and_then(|end| end.cut))?;
+            group["results"] = job.folder.as_ref().map(|folder| folder.to_string_lossy()).into();
             groups.push(group);
         }
         object["groups"] = groups.into();
@@ -139,14 +213,13 @@ impl Summary {
         Ok(object)
     }
 
-    pub fn write(&self, file: File) -> anyhow::Result<()> {
-        replace(file, &format!("{:#}", self.json()?)).context("cannot write the summary")
+    pub fn page(&self) -> anyhow::Result<String> {
+        let ended = |job: &Job| Ended {
+            name: job.name().into(),
+            command: job.text(),
+            end: job.outcome.map(|end| (end.code, end.wall)),
+        };
+        let seen = self.watcher.as_ref().and_then(|watcher| watcher.seen.as_ref());
+        report::page_of_run(&self.jobs.iter().map(ended).collect::<Vec<_>>(), self.wall, seen)
     }
-}
-
-pub fn replace(mut file: File, text: &str) -> std::io::Result<()> {
-    if file.metadata()?.is_file() {
-        file.set_len(0)?;
-    }
-    writeln!(file, "{text}")
 }

@@ -7,8 +7,8 @@ use engine::{Joules, Watts};
 use pmu::{Counts, Domain, Health};
 use serde::Serialize;
 
-use crate::base::input::bad;
 use crate::base::output::{print, row, table, tame_line};
+use crate::base::sink::{self, Sink};
 use crate::commands::args::StatArgs;
 
 const VERSION: u32 = 1;
@@ -149,10 +149,13 @@ pub struct Printer<'a> {
 
 impl<'a> Printer<'a> {
     pub fn new(args: &'a StatArgs, live: bool) -> anyhow::Result<Self> {
-        let create = |path| {
-            File::create(path).map_err(|error| bad(format!("cannot write {path:?}: {error}")))
-        };
-        Ok(Self { args, file: args.output.as_ref().map(create).transpose()?, live, printed: false })
+        let create = |path| anyhow::Ok(Sink::open(path, "report", sink::PUBLIC)?.begin()?);
+        Ok(Self {
+            args,
+            file: args.output.as_deref().map(create).transpose()?,
+            live,
+            printed: false,
+        })
     }
 
     pub fn print(&mut self, stat: &Stat) -> anyhow::Result<()> {

@@ -5,21 +5,28 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use host::Process;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
 
 use crate::base::input::bad;
 use crate::base::paths::proc_root;
 use crate::base::signals::{Signals, shell_code};
 use crate::client::connection::Client;
 use crate::commands::args::StatArgs;
-use crate::helpers::keeper::Keeper;
+use crate::helpers::keeper::handle::Keeper;
+use crate::helpers::keeper::wire::News;
 use crate::protocol::messages::{Report, Request};
 
 pub enum Subject {
-    /// With the program's name.
-    Command(Keeper, std::ffi::OsString),
+    Command(Keeper, Vec<std::ffi::OsString>),
     /// Those that have not ended. Their descendants count too.
     Processes(Vec<Process>),
+}
+
+fn exit_code(keeper: &mut Keeper) -> Option<u8> {
+    std::iter::from_fn(|| keeper.news()).find_map(|news| match news {
+        News::Ended(end) => Some(shell_code(ExitStatusExt::from_raw(end.status))),
+        _ => None,
+    })
 }
 
 impl Subject {
@@ -28,8 +35,8 @@ impl Subject {
         let pids = match &args.group {
             None if args.pid.is_empty() => {
                 return Ok(Self::Command(
-                    Keeper::spawn(&args.command, &Default::default(), true)?,
-                    args.command[0].clone(),
+                    Keeper::for_foreground(&Default::default())?,
+                    args.command.clone(),
                 ));
             }
             None => args.pid.clone(),
@@ -67,23 +74,22 @@ impl Subject {
 
     /// Returns the exit status, if a command could not be started.
     pub fn start(&mut self) -> Option<u8> {
-        let Self::Command(keeper, program) = self else { return None };
-        keeper.launch(program)
+        let Self::Command(keeper, command) = self else { return None };
+        keeper.launch(command)
     }
 
     /// Returns the exit status once there is nothing left to watch, or the user has had enough.
     pub fn wait(&mut self, signals: &Signals, timeout: Duration) -> anyhow::Result<Option<u8>> {
         match self {
             Self::Command(keeper, _) => {
-                let news = signals.wait(&[keeper.as_fd()], Some(timeout))?[0];
+                if let Some(code) = exit_code(keeper) {
+                    return Ok(Some(code));
+                }
+                signals.wait(&[keeper.as_fd()], Some(timeout))?;
                 // The terminal's interrupt has reached the command too.
-                signals
-                    .take()
-                    .filter(|signal| *signal != Signal::SIGINT)
-                    .into_iter()
-                    .for_each(|signal| keeper.signal(signal));
-                let status = news.then(|| keeper.status()).transpose()?;
-                Ok(status.filter(|status| status.stopped_signal().is_none()).map(shell_code))
+                let signal = signals.take().filter(|signal| *signal != Signal::SIGINT);
+                let _ = keeper.job().zip(signal).map(|(job, signal)| kill(job, signal));
+                Ok(exit_code(keeper))
             }
             Self::Processes(all) => {
                 signals.wait(&all.iter().map(AsFd::as_fd).collect::<Vec<_>>(), Some(timeout))?;

@@ -13,6 +13,7 @@ use ratatui::widgets::TableState;
 use crate::base::input::bad;
 use crate::base::signals::{Signals, succumb};
 use crate::client::connection::Client;
+use crate::client::details;
 use crate::protocol::messages::{Report, Request, Timeline};
 
 const REFRESH: Duration = Duration::from_millis(250);
@@ -32,7 +33,7 @@ pub fn main() -> anyhow::Result<()> {
 
 fn look(client: &mut Option<Client>) -> anyhow::Result<(Report, Timeline)> {
     let mut joined = client.take().map_or_else(Client::existing, Ok)?;
-    let seen = (joined.ask::<Report>(Request::Status)?, joined.ask(Request::Timeline)?);
+    let seen = (details::status(&mut joined)?, joined.ask(Request::Timeline)?);
     // A daemon that was started on demand stays for as long as it has a client.
     *client = Some(joined).filter(|_| !seen.0.status.groups.is_empty());
     Ok(seen)
@@ -56,6 +57,8 @@ fn watch(
                 KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(None),
                 KeyCode::Down | KeyCode::Char('j') => table.select_next(),
                 KeyCode::Up | KeyCode::Char('k') => table.select_previous(),
+                KeyCode::Home => table.select_first(),
+                KeyCode::End => table.select_last(),
                 KeyCode::PageDown => table.scroll_down_by(PAGE),
                 KeyCode::PageUp => table.scroll_up_by(PAGE),
                 _ => {}

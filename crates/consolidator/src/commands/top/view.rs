@@ -8,19 +8,20 @@ use ratatui::widgets::{Paragraph, Row, Table, TableState, Wrap};
 
 use crate::base::output::tame_line;
 use crate::client::render::{self, figure};
-use crate::protocol::messages::{GroupReport, Report, Timeline};
+use crate::protocol::messages::{GroupReport, Queue, Report, Timeline};
 
 /// The time that one column of the timeline stands for.
 const COLUMN_MS: u64 = 100;
 const SLOT_COLOURS: [Color; 6] =
     [Color::Green, Color::Cyan, Color::Yellow, Color::Magenta, Color::Blue, Color::Red];
+const LEAST_NAME_COLUMNS: usize = 8;
 const MOST_NAME_COLUMNS: usize = 28;
 
 pub fn draw(frame: &mut Frame, seen: &anyhow::Result<(Report, Timeline)>, state: &mut TableState) {
     let heights =
         [Constraint::Length(5), Constraint::Fill(1), Constraint::Length(2), Constraint::Length(1)];
     let [head, body, detail, keys] = Layout::vertical(heights).areas(frame.area());
-    frame.render_widget("q quit   ↑↓ select   █ running   · paused".dim(), keys);
+    frame.render_widget("q quit   ↑↓ PgUp PgDn scroll   █ running   · paused".dim(), keys);
     let wrapped = |text: String| Paragraph::new(tame_line(&text)).wrap(Wrap { trim: true });
     match seen {
         Ok((report, timeline)) => {
@@ -90,29 +91,39 @@ fn groups(
 ) {
     let (groups, slots) = (&report.status.groups, &report.status.schedule);
     let longest = groups.iter().map(|group| Span::raw(&group.status.name).width()).max();
-    let widths = [longest.unwrap_or(0).clamp(5, MOST_NAME_COLUMNS) as u16, 12, 4, 5, 5, 7];
+    let name = longest.unwrap_or(0).clamp(LEAST_NAME_COLUMNS, MOST_NAME_COLUMNS) as u16;
+    let widths = [name, area.width / 3, 7, 5, 5, 7];
     let room = area.width.saturating_sub(widths.iter().map(|width| width + 1).sum());
     let columns = u64::from(room)
         .min(crate::protocol::messages::TIMELINE_SPAN.as_millis() as u64 / COLUMN_MS);
-    let row = |GroupReport { status, process, .. }: &GroupReport| {
+    let row = |GroupReport { status, process, command, stopped, .. }: &GroupReport| {
         let mut within = (0..slots.len()).filter(|&at| slots[at].contains(&status.name));
         let slot = within.next().filter(|_| slots.len() > 1 && within.next().is_none());
         let pauses = timeline.pauses_ms_ago.get(&status.name).map_or(&[][..], Vec::as_slice);
         let colour = slot.map_or(Color::Reset, |at| SLOT_COLOURS[at % SLOT_COLOURS.len()]);
         Row::new([
             Span::raw(status.name.clone()),
-            tame_line(process.as_deref().unwrap_or_default()).into(),
-            slot.map_or("all".into(), |at| (at + 1).to_string()).into(),
+            tame_line(command.as_ref().or(process.as_ref()).map_or("", |text| text)).into(),
+            match slot {
+                _ if *stopped => "stopped".into(),
+                Some(at) => (at + 1).to_string().into(),
+                None => "all".into(),
+            },
             figure(status.solo_cpus.or(status.demand_cpus).map(|cpus| cpus.0)).into(),
             figure(status.speed.map(|speed| speed.0)).into(),
             format!("{:.0} s", status.paused_s).into(),
-            strip(pauses, columns).fg(colour),
+            if *stopped { "".into() } else { strip(pauses, columns).fg(colour) },
         ])
     };
     let span = format!("the last {:.1} s", (columns * COLUMN_MS) as f64 / 1e3);
-    let heading = Row::new(["group", "process", "slot", "CPUs", "speed", "paused", &span]);
+    let heading = Row::new(["group", "command", "slot", "CPUs", "speed", "paused", &span]);
     let widths = widths.into_iter().map(Constraint::Length).chain([Constraint::Fill(1)]);
-    let table = Table::new(groups.iter().map(row), widths)
+    let Queue { count, next } = &report.waiting;
+    let unlisted = count.saturating_sub(next.len());
+    let waiting = next.iter().map(|job| [tame_line(&job.name), tame_line(&job.command)]);
+    let waiting = waiting.chain((unlisted > 0).then(|| ["...".into(), format!("{unlisted} more")]));
+    let waiting = waiting.map(|[name, command]| Row::new([name, command, "waiting".into()]).dim());
+    let table = Table::new(groups.iter().map(row).chain(waiting), widths)
         .header(heading.reversed())
         .row_highlight_style(Style::new().bold());
     frame.render_stateful_widget(table, area, state);

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod exporter;
+pub mod home;
 pub mod metrics;
 pub mod service;
 pub mod signals;

@@ -13,6 +13,8 @@ use super::rules::{self, SharedFinder};
 use super::state::{Daemon, Shared};
 use super::{groups, machine, reload, restart};
 use crate::base::paths::proc_root;
+use crate::client::connection::Client;
+use crate::daemon::aside;
 use crate::daemon::doors::exporter::Exporter;
 use crate::daemon::doors::socket::{Answer, Connection, Message};
 use crate::daemon::parts::registry::Registered;
@@ -20,6 +22,10 @@ use crate::daemon::parts::store::Store;
 use crate::formats::flags::DaemonOptions;
 use crate::protocol::messages::Registration;
 use crate::protocol::rule::Rule;
+
+/// Among more groups than this, a launched job is saved with the next chores. Saving them all for
+/// each would make a large batch slow to start.
+const CROWD: usize = 32;
 
 /// What a client waits for.
 pub enum Errand {
@@ -29,6 +35,7 @@ pub enum Errand {
     Unregister(String),
     /// The daemon has been switched on or off.
     SaveSwitch,
+    StartShared,
 }
 
 pub enum Job {
@@ -121,8 +128,12 @@ impl Desk {
                 daemon.sessions.reserve(connection, count, &groups.chain(rules).collect())
             })?),
             Errand::Register(registration) => {
+                let in_a_crowd =
+                    registration.keepers && shared.read().registry.groups.len() > CROWD;
                 let warnings = groups::register(shared, *registration, user).await?;
-                with(warnings, restart::save_groups(shared, store).await)
+                let saved =
+                    if in_a_crowd { Ok(()) } else { restart::save_groups(shared, store).await };
+                with(warnings, saved)
             }
             Errand::AddRule(rule) => {
                 let warnings = rules::add(shared, &self.finder, *rule, user).await?;
@@ -138,6 +149,7 @@ impl Desk {
                 }
                 outcome?.into()
             }
+            Errand::StartShared => aside::run(Client::start_beside_private).await?.into(),
             Errand::SaveSwitch => {
                 restart::save_rules(shared, store).await.map_err(until_a_restart)?.into()
             }

@@ -12,7 +12,8 @@ use crate::base::input::bad;
 use crate::daemon::aside;
 use crate::daemon::parts::registry::Registered;
 use crate::daemon::readers::monitor::{Monitor, Qmp};
-use crate::protocol::messages::Registration;
+use crate::daemon::readers::rights::Rights;
+use crate::protocol::messages::{Registration, shown};
 
 const MOST_PIDS: usize = 1024;
 
@@ -61,7 +62,8 @@ pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Ve
     shared.edit(|daemon| {
         let warnings = daemon.host.finish_register(enrolment).map_err(bad)?;
         let known = daemon.registry.groups.get(&id).is_some_and(|group| group.spec == spec);
-        daemon.registry.enter(id, spec, by).watch(progress_file);
+        daemon.registry.enter(id, spec, by);
+        daemon.watch_progress(id, progress_file);
         if !(known && routine) {
             daemon.announce(id);
         }
@@ -135,13 +137,21 @@ pub async fn register(
         None => (None, user),
     };
     let spec = registration.onto(before.clone().unwrap_or_default())?;
-    let Registration { mut pids, keepers, in_place, progress_file, qmp, .. } = registration;
+    let Registration { mut pids, keepers, in_place, progress_file, qmp, command, .. } =
+        registration;
     // Neither gate would pause such a process, even for a secure group.
     if keepers && in_place {
         return Err(bad("keepers and in_place do not go together"));
     }
     if !(1..=MOST_PIDS).contains(&pids.len()) {
         return Err(bad(format!("a registration needs at least one PID, and at most {MOST_PIDS}")));
+    }
+    if let Some((uid, file)) = by.zip(progress_file.clone()) {
+        let rights = Rights::of(uid, pids.first().copied());
+        if let Some(dir) = aside::run(move || rights.barrier(&file)).await {
+            let dir = dir.display();
+            return Err(bad(format!("the progress file is in {dir}, which you may not enter")));
+        }
     }
     let mut seen = BTreeSet::new();
     pids.retain(|pid| seen.insert(*pid));
@@ -151,6 +161,9 @@ pub async fn register(
     let (id, mut warnings) = enrol_by_pid(shared, spec, &roots, by, progress_file, qmp).await?;
     shared.edit(|daemon| {
         confirm_share(daemon, id, before)?;
+        if let Some(group) = daemon.registry.groups.get_mut(&id) {
+            group.command = group.command.take().or(command.as_deref().map(shown));
+        }
         warnings.extend(report::protection_faults(daemon, id));
         warnings.extend(daemon.readers.instruments.blind());
         Ok(warnings)

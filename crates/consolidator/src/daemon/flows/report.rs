@@ -54,6 +54,7 @@ fn notes(daemon: &Daemon, user: Option<u32>) -> Vec<String> {
 fn operators_notes(daemon: &Daemon) -> Vec<String> {
     let (readers, groups) = (&daemon.readers, || daemon.registry.groups.values());
     let mut notes = Vec::from_iter(daemon.isolation.lost.clone());
+    notes.extend(daemon.decider.recorder.as_ref().and_then(|recorder| recorder.failure()));
     notes.extend(readers.detector.as_ref().and_then(|watch| watch.note()));
     notes.extend(readers.neighbours.as_ref().and_then(|opened| opened.as_ref().err()).cloned());
     let needs = groups().any(|group| group.spec.secure == Secure::Full || group.penalised);
@@ -91,6 +92,9 @@ pub fn status(daemon: &mut Daemon, user: Option<u32>) -> Report {
             suspect: group.suspect,
             alerts: group.alerts,
             process: pids.first().and_then(|&pid| host.process_name(pid)),
+            command: group.command.clone(),
+            stopped: false,
+            urgent: group.spec.urgent,
             pids,
             gate: host.gate(status.id).to_owned(),
             status,
@@ -112,6 +116,7 @@ pub fn status(daemon: &mut Daemon, user: Option<u32>) -> Report {
         exposure: is_operator.then(|| exposure(daemon, &status.groups)).flatten(),
         status,
         rules: rules.collect(),
+        waiting: daemon.sessions.waiting(user),
         energy_source: readers.instruments.energy_source().map(str::to_owned),
         watts: readers.instruments.power.filter(|_| is_operator),
         sampling: readers.instruments.sampling(),

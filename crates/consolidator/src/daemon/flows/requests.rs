@@ -75,7 +75,13 @@ fn handle(
             }
             Done(Value::Null)
         }
-        Request::Enable { .. } | Request::Survey | Request::HandOver if user.is_some() => {
+        Request::Queue(queue) => {
+            daemon.sessions.set_queue(connection, queue);
+            Done(Value::Null)
+        }
+        Request::Enable { .. } | Request::Survey | Request::HandOver | Request::StartShared
+            if user.is_some() =>
+        {
             return Err(bad("that acts on every user's groups, so it is for root and admin_group"));
         }
         // It takes effect at once, whatever the desk is busy with.
@@ -84,6 +90,7 @@ fn handle(
             daemon.isolation.lost.take_if(|_| enabled);
             Later(Errand::SaveSwitch)
         }
+        Request::StartShared => Later(Errand::StartShared),
         Request::Survey => Done(survey(daemon)?.into()),
         Request::HandOver if !daemon.life.on_demand => {
             return Err(bad("only a daemon that was started on demand gives way to another"));

@@ -18,14 +18,17 @@ pub async fn take_up(shared: &Shared, store: &mut Store) -> anyhow::Result<()> {
         let standing = Standing::new(rule.clone(), *by, false)?;
         shared.edit(|daemon| daemon.rulebook.rules.push(standing));
     }
-    for SavedGroup { spec, by, progress_file, qmp, roots } in store.groups() {
+    for SavedGroup { spec, by, command, progress_file, qmp, roots } in store.groups() {
         spec.check().map_err(bad)?;
         for root in roots.chunks(1) {
             let (file, qmp) = (progress_file.clone(), qmp.clone());
-            if let Err(error) =
-                groups::enrol_by_pid(shared, spec.clone(), root, *by, file, qmp).await
-            {
-                tracing::info!("a process of {} is not taken up again: {error:#}", spec.name);
+            match groups::enrol_by_pid(shared, spec.clone(), root, *by, file, qmp).await {
+                Ok((id, _)) => shared.edit(|daemon| {
+                    daemon.registry.groups.entry(id).and_modify(|g| g.command.clone_from(command));
+                }),
+                Err(error) => {
+                    tracing::info!("a process of {} is not taken up again: {error:#}", spec.name)
+                }
             }
         }
     }
@@ -41,11 +44,15 @@ pub fn refresh_roots(Daemon { registry, host, .. }: &mut Daemon) {
 
 /// `status` reports a failure too.
 pub async fn save_groups(shared: &Shared, store: &mut Store) -> anyhow::Result<()> {
+    if shared.read().life.evicted {
+        return Ok(());
+    }
     let saved = |group: &Registered| {
         Some(SavedGroup {
             roots: group.roots.clone()?,
             spec: group.spec.clone(),
             by: group.by,
+            command: group.command.clone(),
             progress_file: group.progress.as_ref().map(|progress| progress.path.clone()),
             qmp: group.monitor.as_ref().map(|monitor| monitor.qmp.clone()),
         })
@@ -57,6 +64,9 @@ pub async fn save_groups(shared: &Shared, store: &mut Store) -> anyhow::Result<(
 }
 
 pub async fn save_rules(shared: &Shared, store: &mut Store) -> anyhow::Result<()> {
+    if shared.read().life.evicted {
+        return Ok(());
+    }
     let saved = |one: &Standing| {
         (!one.configured).then(|| SavedRule { rule: one.rule.clone(), by: one.by })
     };

@@ -202,11 +202,11 @@ fn options_after(registry: &Registry, given: &Rule) -> Vec<(GroupId, GroupSpec)>
 
 /// Gives the options that a new rule names to all the rules of its name, and its progress file to
 /// their groups.
-fn share_options(Daemon { rulebook, registry, .. }: &mut Daemon, given: &Rule) {
-    let namesakes = rulebook.rules.iter_mut().filter(|other| other.rule.name == given.name);
+fn share_options(daemon: &mut Daemon, given: &Rule) {
+    let namesakes = daemon.rulebook.rules.iter_mut().filter(|other| other.rule.name == given.name);
     namesakes.for_each(|standing| standing.rule.update(given));
-    for id in registry.made_by(&given.name) {
-        registry.groups.entry(id).and_modify(|group| group.watch(given.progress_file.clone()));
+    for id in daemon.registry.made_by(&given.name) {
+        daemon.watch_progress(id, given.progress_file.clone());
     }
 }
 

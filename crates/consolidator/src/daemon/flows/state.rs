@@ -2,7 +2,8 @@
 
 use std::cell::{Ref, RefCell, RefMut};
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use engine::{Event, GroupId, GroupSpec, Secure, Topology};
 use host::{Host, Lock};
@@ -22,6 +23,8 @@ use crate::daemon::readers::instruments::Instruments;
 use crate::daemon::readers::latency::{Heard, Listener};
 use crate::daemon::readers::neighbours::Neighbours;
 use crate::daemon::readers::policies::PolicyReader;
+use crate::daemon::readers::progress::Progress;
+use crate::daemon::readers::rights::Rights;
 use crate::formats::config::Config;
 
 /// What the daemon is configured to do.
@@ -39,6 +42,8 @@ pub struct Life {
     pub on_demand: bool,
     pub has_had_work: bool,
     pub ending: bool,
+    /// Its runtime directory has been taken away, so it must write nothing there.
+    pub evicted: bool,
 }
 
 /// All that measures the machine as a whole.
@@ -79,11 +84,12 @@ impl Daemon {
         lock: &Lock,
         latencies: mpsc::Sender<Heard>,
         on_demand: bool,
+        trace: Option<File>,
     ) -> anyhow::Result<Self> {
         let admin_gid = config.admin_gid().map_err(bad)?;
         let instruments = Instruments::open(&config)?.check(config.scheduler.meter)?;
-        let decider =
-            Decider::new(&config.scheduler, &instruments.machine, config.record.as_deref())?;
+        let trace = config.record.as_deref().zip(trace);
+        let decider = Decider::new(&config.scheduler, &instruments.machine, trace);
         let mut host = Host::new(proc_root(), lock, config.gate)?;
         host.set_sys_root(sys_root());
         host.defer_leftovers();
@@ -142,6 +148,16 @@ impl Daemon {
         self.tell(Event::Arrive(id, self.registry.groups[&id].spec.clone()));
         self.listen_to(id);
         self.mark_isolation();
+    }
+
+    /// Has a group's progress read from this file, if one is given.
+    pub fn watch_progress(&mut self, id: GroupId, file: Option<PathBuf>) {
+        let Some((group, file)) = self.registry.groups.get_mut(&id).zip(file) else { return };
+        if group.progress.as_ref().is_none_or(|now| now.path != file) {
+            let pids =
+                self.host.roots(id).into_iter().map(|root| root.pid).chain(self.host.pids(id));
+            group.progress = Some(Progress::new(file, group.by.map(|uid| Rights::of(uid, pids))));
+        }
     }
 
     /// Starts, keeps or ends the reading of a group's latency, as its options say.

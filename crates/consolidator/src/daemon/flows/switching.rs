@@ -15,6 +15,7 @@ use tokio::time::sleep_until;
 use super::desk::Job;
 use super::state::{Daemon, Shared};
 use super::{requests, windows};
+use crate::daemon::doors::home::Home;
 use crate::daemon::doors::service::Service;
 use crate::daemon::doors::signals::Signals;
 use crate::daemon::doors::socket::Message;
@@ -31,6 +32,7 @@ const CHORES_EVERY: Duration = Duration::from_secs(1);
 /// What the loop listens to, besides the clock and the groups' exits.
 pub struct Inputs {
     pub signals: Signals,
+    pub home: Home,
     pub messages: mpsc::Receiver<Message>,
     pub latencies: mpsc::Receiver<Heard>,
 }
@@ -49,7 +51,7 @@ pub async fn run(
     desk: mpsc::UnboundedSender<Job>,
     service: &mut Service,
 ) -> anyhow::Result<()> {
-    let Inputs { mut signals, mut messages, mut latencies } = inputs;
+    let Inputs { mut signals, mut home, mut messages, mut latencies } = inputs;
     let exits = shared.read().host.as_fd().try_clone_to_owned()?;
     // SAFETY: the `AsyncFd` owns this descriptor, so it stays open and the same while registered.
     let exits = unsafe { AsyncFd::register_with_interest(exits, Interest::READABLE) }?;
@@ -88,6 +90,10 @@ pub async fn run(
             _ = signals.interrupt.recv() => break,
             _ = signals.hangup.recv(), if !on_demand => desk.send(Job::Reload)?,
             _ = signals.suspend.recv() => tracing::warn!("a suspended daemon would leave jobs paused; use `consolidator off`"),
+            () = home.lost() => {
+                shared.pass().life.evicted = true;
+                anyhow::bail!("the runtime directory or its socket was removed, so every group is let go");
+            }
             // The guardian may have died.
             _ = signals.child.recv() => shared.pass().doubt(),
             ready = exits.readable() => {

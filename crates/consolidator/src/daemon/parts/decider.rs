@@ -1,5 +1,6 @@
 //! The engine with a clock, and the trace of all that it is told.
 
+use std::fs::File;
 use std::path::Path;
 use std::time::Instant;
 
@@ -10,18 +11,14 @@ use crate::formats::trace::{Recorder, Step};
 pub struct Decider {
     engine: Engine,
     epoch: Instant,
-    recorder: Option<Recorder>,
+    pub recorder: Option<Recorder>,
 }
 
 impl Decider {
-    pub fn new(
-        settings: &Settings,
-        machine: &Machine,
-        trace: Option<&Path>,
-    ) -> anyhow::Result<Self> {
-        let record = |path| Recorder::create(path, settings.clone(), machine.clone());
+    pub fn new(settings: &Settings, machine: &Machine, trace: Option<(&Path, File)>) -> Self {
+        let record = |(path, file)| Recorder::start(path, file, settings.clone(), machine.clone());
         let engine = Engine::new(settings.clone(), machine.clone());
-        Ok(Self { engine, epoch: Instant::now(), recorder: trace.map(record).transpose()? })
+        Self { engine, epoch: Instant::now(), recorder: trace.map(record) }
     }
 
     pub fn engine(&self) -> &Engine {
@@ -45,11 +42,8 @@ impl Decider {
         let at = self.epoch.elapsed();
         let copy = self.recorder.as_ref().map(|_| event.clone());
         let plan = self.engine.step(at, event);
-        if let Some((recorder, event)) = self.recorder.as_mut().zip(copy)
-            && let Err(error) = recorder.write(&Step { at, event, plan: plan.clone() })
-        {
-            tracing::warn!("the trace ends here: {error}");
-            self.recorder = None;
+        if let Some((recorder, event)) = self.recorder.as_mut().zip(copy) {
+            recorder.write(&Step { at, event, plan: plan.clone() });
         }
     }
 }

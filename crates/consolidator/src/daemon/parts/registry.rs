@@ -1,7 +1,6 @@
 //! The groups by name: whose each one is, and how many there may be.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use engine::{GroupId, GroupSpec, SearchMode};
 use host::Root;
@@ -21,6 +20,8 @@ const USERS_GROUPS: usize = 768;
 #[derive(Default)]
 pub struct Registered {
     pub spec: GroupSpec,
+    /// What `run` or `exec` was asked to run.
+    pub command: Option<String>,
     pub progress: Option<Progress>,
     pub monitor: Option<Monitor>,
     pub listener: Option<Listener>,
@@ -66,14 +67,6 @@ impl Registered {
         }
         let penalised = self.suspect && mitigate;
         (std::mem::replace(&mut self.penalised, penalised) != penalised).then_some(penalised)
-    }
-
-    /// Reads its progress from this file, if one is given.
-    pub fn watch(&mut self, file: Option<PathBuf>) {
-        let other = |file: &PathBuf| self.progress.as_ref().is_none_or(|now| now.path != *file);
-        if let Some(file) = file.filter(other) {
-            self.progress = Some(Progress::new(file, self.by));
-        }
     }
 }
 

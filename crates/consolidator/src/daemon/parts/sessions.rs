@@ -1,5 +1,5 @@
-//! What lasts only as long as a client's connection: the names that it has reserved, and the groups
-//! that it holds.
+//! What lasts only as long as a client's connection: the names that it has reserved, the groups
+//! that it holds, and the jobs that it has yet to start.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use engine::GroupId;
 
 use crate::base::input::bad;
 use crate::daemon::doors::socket::Connection;
-use crate::protocol::messages::MOST_JOBS;
+use crate::protocol::messages::{MOST_JOBS, MOST_LISTED, Queue, Queued, shown};
 
 /// One connection.
 #[derive(Default)]
@@ -16,6 +16,7 @@ struct Session {
     user: Option<u32>,
     reserved: BTreeSet<String>,
     held: BTreeSet<GroupId>,
+    queue: Queue,
 }
 
 #[derive(Default)]
@@ -38,6 +39,22 @@ impl Sessions {
     pub fn hold(&mut self, connection: Connection, id: GroupId, held: bool) {
         let holds = &mut self.0.entry(connection).or_default().held;
         let _ = if held { holds.insert(id) } else { holds.remove(&id) };
+    }
+
+    pub fn set_queue(&mut self, connection: Connection, Queue { count, next }: Queue) {
+        let tamed = |job: &Queued| Queued { name: shown(&job.name), command: shown(&job.command) };
+        let next = next.iter().take(MOST_LISTED).map(tamed).collect();
+        self.0.entry(connection).or_default().queue = Queue { count: count.min(MOST_JOBS), next };
+    }
+
+    /// The waiting jobs that an ordinary user, or without one an operator, may see.
+    pub fn waiting(&self, user: Option<u32>) -> Queue {
+        let seen = self.0.values().filter(|session| user.is_none() || session.user == user);
+        let next = seen.clone().flat_map(|session| &session.queue.next).take(MOST_LISTED);
+        Queue {
+            count: seen.map(|session| session.queue.count).sum(),
+            next: next.cloned().collect(),
+        }
     }
 
     pub fn is_held(&self, id: GroupId) -> bool {

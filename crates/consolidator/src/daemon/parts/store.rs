@@ -14,13 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::input::bad;
 use crate::base::paths::proc_root;
-use crate::base::runtime;
+use crate::base::runtime::{self, GROUPS};
 use crate::daemon::aside;
 use crate::daemon::readers::monitor::Qmp;
 use crate::protocol::rule::Rule;
 
 const VERSION: u32 = 1;
-const GROUPS: &str = "groups.json";
 const RULES: &str = "rules.json";
 
 #[derive(Serialize, Deserialize)]
@@ -40,6 +39,9 @@ struct Groups {
 pub struct SavedGroup {
     pub spec: GroupSpec,
     pub by: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    #[serde(default, with = "crate::base::any_path::optional")]
     pub progress_file: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub qmp: Option<Qmp>,
@@ -116,7 +118,7 @@ impl<T: Default + PartialEq + Serialize + DeserializeOwned> Kept<T> {
     }
 }
 
-/// A private daemon has no files, since no daemon follows it.
+/// No daemon follows a private one. It keeps only its groups, in case its undo log is damaged.
 #[derive(Default)]
 pub struct Store {
     groups: Option<Kept<Groups>>,
@@ -129,7 +131,8 @@ pub struct Store {
 impl Store {
     pub fn open(dir: &Path, on_demand: bool) -> anyhow::Result<Self> {
         if runtime::is_private(dir) {
-            return Ok(Self::default());
+            let groups = Some(Kept { path: dir.join(GROUPS), content: Groups::default() });
+            return Ok(Self { groups, boot_id: host::boot_id(proc_root()), ..Self::default() });
         }
         // A daemon started on demand would have the variable of whatever service ran its client.
         let state = std::env::var_os("STATE_DIRECTORY").filter(|_| !on_demand);

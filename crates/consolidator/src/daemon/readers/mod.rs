@@ -8,4 +8,5 @@ pub mod neighbours;
 pub mod policies;
 pub mod profiler;
 pub mod progress;
+pub mod rights;
 pub mod scrape;

@@ -2,10 +2,7 @@
 //! at a time, so each question is a connection of its own.
 
 use std::cell::Cell;
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -16,6 +13,8 @@ use tokio::net::UnixStream;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
+use super::rights::{self, Rights};
+
 const ASK_EVERY: Duration = Duration::from_millis(500);
 /// A paused QEMU answers in its next turn.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -25,6 +24,7 @@ const QUESTION: &[u8] = br#"{"execute":"qmp_capabilities"}{"execute":"query-migr
 /// A QMP socket, and the process that must be behind it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Qmp {
+    #[serde(with = "crate::base::any_path")]
     pub socket: PathBuf,
     pub pid: i32,
 }
@@ -36,15 +36,9 @@ pub struct Monitor {
 }
 
 /// `user` is the ordinary user who named the socket, and whose it must be.
-async fn connect(socket: &Path, user: Option<u32>) -> Option<UnixStream> {
-    let place = File::options().read(true).custom_flags(libc::O_PATH).open(socket).ok()?;
-    place.metadata().ok().filter(|file| user.is_none_or(|uid| uid == file.uid()))?;
-    let same = crate::base::paths::proc_root().join(format!("self/fd/{}", place.as_raw_fd()));
-    UnixStream::connect(same).await.ok()
-}
-
-async fn is_at_rest(qmp: &Qmp, user: Option<u32>) -> Option<bool> {
-    let mut stream = connect(&qmp.socket, user).await?;
+async fn is_at_rest(qmp: &Qmp, user: Option<&Rights>) -> Option<bool> {
+    let (_place, same) = rights::locate(&qmp.socket, user)?;
+    let mut stream = UnixStream::connect(same).await.ok()?;
     stream.peer_cred().ok()?.pid().filter(|pid| *pid == qmp.pid)?;
     let (reader, mut writer) = stream.split();
     let mut lines = BufReader::new(reader.take(LONGEST_ANSWER)).lines();
@@ -61,11 +55,14 @@ async fn is_at_rest(qmp: &Qmp, user: Option<u32>) -> Option<bool> {
 
 impl Monitor {
     pub fn start(qmp: Qmp, user: Option<u32>) -> Self {
+        let user = user.map(|uid| Rights::of(uid, [qmp.pid]));
         let at_rest = Rc::new(Cell::new(false));
         let (asked, answer) = (qmp.clone(), at_rest.clone());
         let task = spawn_local(async move {
             loop {
-                answer.set(timeout(PATIENCE, is_at_rest(&asked, user)).await == Ok(Some(true)));
+                answer.set(
+                    timeout(PATIENCE, is_at_rest(&asked, user.as_ref())).await == Ok(Some(true)),
+                );
                 sleep(ASK_EVERY).await;
             }
         });

@@ -2,10 +2,11 @@
 //! rewrites or appends to.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::time::Duration;
+
+use super::rights::{self, Rights};
 
 const TAIL: u64 = 128;
 /// A file that is being rewritten is empty for a moment.
@@ -14,25 +15,20 @@ const ATTEMPTS: u32 = 3;
 pub struct Progress {
     pub path: PathBuf,
     /// The ordinary user who named it, whose file it must be.
-    user: Option<u32>,
+    user: Option<Rights>,
     last: Option<f64>,
     /// Whether it has ever held a number.
     pub seen: bool,
 }
 
 impl Progress {
-    pub fn new(path: PathBuf, user: Option<u32>) -> Self {
+    pub fn new(path: PathBuf, user: Option<Rights>) -> Self {
         Self { path, user, last: None, seen: false }
     }
 
     fn read(&self) -> Option<f64> {
-        // It is looked at before it is opened: opening a FIFO blocks, and opening a device acts.
-        let place = File::options().read(true).custom_flags(libc::O_PATH).open(&self.path).ok()?;
-        let fit = |file: &std::fs::Metadata| {
-            file.is_file() && self.user.is_none_or(|uid| uid == file.uid())
-        };
-        let size = place.metadata().ok().filter(fit)?.len();
-        let same = crate::base::paths::proc_root().join(format!("self/fd/{}", place.as_raw_fd()));
+        let (place, same) = rights::locate(&self.path, self.user.as_ref())?;
+        let size = place.metadata().ok().filter(|file| file.is_file())?.len();
         // Without O_NONBLOCK, a lease on the file would hold the open up.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(same).ok()?;
         let mut tail = [0; TAIL as usize];

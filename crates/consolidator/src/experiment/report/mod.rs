@@ -115,8 +115,8 @@ pub struct Ended {
 
 /// The page for `run --report`.
 pub fn page_of_run(ended: &[Ended], wall: Duration, seen: Option<&Seen>) -> anyhow::Result<String> {
-    let short = |command: &str| console::truncate_str(&tame_line(command), 60, "...").into_owned();
-    let names = Names(ended.iter().map(|job| (job.name.clone(), short(&job.command))).collect());
+    let names =
+        Names(ended.iter().map(|job| (job.name.clone(), render::brief(&job.command))).collect());
     let mut jobs = vec![row!["", "group", "exit", "seconds", "command"]];
     jobs.extend(ended.iter().map(|job| {
         let code = job.end.map_or("-".into(), |(code, _)| code.to_string());

@@ -1,4 +1,4 @@
-//! Decides when there is room to start another job. A paused job keeps its memory, so taking
+//! Decides when there is memory to start another job. A paused job keeps its memory, so taking
 //! turns does nothing for a batch that does not fit.
 
 use std::time::{Duration, Instant};
@@ -20,14 +20,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// Growth in one look that is more than noise, as a part of all memory.
 const GROWTH: u64 = 2000;
 
-pub struct Room {
-    at_once: usize,
-    guard: Option<Guard>,
-}
-
-struct Guard {
+pub struct Guard {
     reserve: u64,
-    settle: Duration,
     /// Free memory before the first job, and at its lowest since the last one started.
     at_first: u64,
     lowest: u64,
@@ -35,53 +29,56 @@ struct Guard {
     grew: Instant,
     /// The most that the running jobs have used on average.
     job_size: u64,
+    /// The user has said that memory is short.
+    strict: bool,
+    /// When memory was last found to be enough.
+    enough_at: Option<Instant>,
 }
 
-impl Room {
-    pub fn new(at_once: usize, min_free: Option<ByteSize>, from_file: bool) -> Self {
-        let memory = host::memory(proc_root()).filter(|_| from_file || min_free.is_some());
-        let guard = memory.map(|memory| Guard {
+impl Guard {
+    /// `None` if memory cannot be read.
+    pub fn new(min_free: Option<ByteSize>) -> Option<Self> {
+        host::memory(proc_root()).map(|memory| Self {
             reserve: min_free.map_or(memory.total / DEFAULT_RESERVE, |size| size.as_u64()),
-            settle: if min_free.is_some() { SETTLE } else { GLANCE },
             at_first: memory.available,
             lowest: memory.available,
             started: Instant::now(),
             grew: Instant::now(),
             job_size: 0,
-        });
-        Self { at_once, guard }
+            strict: min_free.is_some(),
+            enough_at: None,
+        })
     }
 
-    /// `Ok` means that the caller starts a job now. An `Err` may hold a reason to tell the user.
-    /// With nothing running there is always room, so the batch cannot stall.
-    pub fn admits(&mut self, running: usize) -> Result<(), Option<String>> {
-        let full = running >= self.at_once;
-        let guarded = self.guard.as_mut().filter(|_| !full);
-        let Some((guard, memory)) =
-            guarded.and_then(|guard| Some((guard, host::memory(proc_root())?)))
-        else {
-            return if full { Err(None) } else { Ok(()) };
-        };
+    /// `Ok` means that the caller starts a job now. An `Err` may hold a reason to tell the user. With
+    /// nothing running there is always room, so the batch cannot stall. A job that takes the place of
+    /// a `brief` one need not wait for others to settle, or a stream of them would crawl.
+    pub fn admits(&mut self, running: usize, brief: bool) -> Result<(), Option<String>> {
+        let hurried = brief && !self.strict;
+        if hurried && self.enough_at.is_some_and(|at| at.elapsed() < LOOK_EVERY) {
+            return Ok(());
+        }
+        let Some(memory) = host::memory(proc_root()) else { return Ok(()) };
         let (now, free) = (Instant::now(), memory.available);
         if running == 0 {
-            guard.at_first = free;
+            self.at_first = free;
         } else {
-            guard.job_size =
-                guard.job_size.max(guard.at_first.saturating_sub(free) / running as u64);
-            if free + memory.total / GROWTH < guard.lowest {
-                (guard.lowest, guard.grew) = (free, now);
+            self.job_size = self.job_size.max(self.at_first.saturating_sub(free) / running as u64);
+            if free + memory.total / GROWTH < self.lowest {
+                (self.lowest, self.grew) = (free, now);
             }
-            if now < guard.grew + guard.settle && now < guard.started + LONGEST_WAIT {
+            let settle = if self.strict { SETTLE } else { GLANCE };
+            if !hurried && now < self.grew + settle && now < self.started + LONGEST_WAIT {
                 return Err(None);
             }
-            if free < guard.reserve.saturating_add(guard.job_size) {
-                let reserve = ByteSize(guard.reserve);
+            if free < self.reserve.saturating_add(self.job_size) {
+                let reserve = ByteSize(self.reserve);
                 return Err(Some(format!(
                     "jobs are waiting for memory, so that {reserve} stays free (--min-free)"
                 )));
             }
         }
-        (guard.lowest, guard.started, guard.grew) = (free, now, now);
+        (self.lowest, self.started, self.grew, self.enough_at) = (free, now, now, Some(now));
         Ok(())
     }
 }

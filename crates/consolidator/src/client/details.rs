@@ -1,0 +1,44 @@
+//! Adds to a status what a client can read for itself, so that the daemon need not.
+
+use procfs::process::Process;
+
+use super::connection::Client;
+use crate::protocol::messages::{GroupReport, Report, Request, shown};
+
+/// So many of a group's processes are looked at.
+const LOOKED_AT: usize = 16;
+
+fn command_line(pid: i32) -> Option<String> {
+    let bytes =
+        std::fs::read(crate::base::paths::proc_root().join(format!("{pid}/cmdline"))).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let (program, arguments) = text.split_once('\0').unwrap_or((&text, ""));
+    let program = program.rsplit('/').next().filter(|name| !name.is_empty())?;
+    Some(shown(format!("{program} {}", arguments.replace('\0', " ")).trim_end()))
+}
+
+fn looks_stopped(group: &GroupReport) -> bool {
+    let stats =
+        group.pids.iter().take(LOOKED_AT).filter_map(|&pid| Process::new(pid).ok()?.stat().ok());
+    let states: Vec<char> = stats.map(|stat| stat.state).collect();
+    !group.status.paused && states.contains(&'T') && !states.contains(&'R')
+}
+
+/// The daemon's status, with each group's command, and whether its owner has stopped it.
+pub fn status(client: &mut Client) -> anyhow::Result<Report> {
+    let mut report: Report = client.ask(Request::Status)?;
+    for group in &mut report.status.groups {
+        group.command = group.command.take().or_else(|| command_line(*group.pids.first()?));
+        group.stopped = looks_stopped(group);
+    }
+    if report.status.groups.iter().any(|group| group.stopped) {
+        // A pause may have begun since the daemon answered.
+        let later: Report = client.ask(Request::Status)?;
+        for GroupReport { status, stopped, .. } in &mut report.status.groups {
+            *stopped &= later.status.groups.iter().any(|GroupReport { status: now, .. }| {
+                (now.id, now.paused, now.paused_s) == (status.id, false, status.paused_s)
+            });
+        }
+    }
+    Ok(report)
+}

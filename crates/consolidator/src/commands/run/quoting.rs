@@ -1,0 +1,102 @@
+//! Follows the quotes in a shell command, so that a value can be put anywhere in it and stay text.
+
+/// What encloses a place in a command.
+#[derive(Clone, Copy, PartialEq)]
+enum Open {
+    Single,
+    Double,
+    /// A subshell or a command substitution, in which quoting begins afresh.
+    Bracket,
+}
+
+/// After any of these, what quotes mean depends on more than we follow.
+const HARD: [&str; 6] = ["`", "((", "$[", "$'", "<<", "case "];
+
+/// A command that is written from left to right.
+#[derive(Default)]
+pub struct Line {
+    pub text: Vec<u8>,
+    open: Vec<Open>,
+    escaped: bool,
+    /// How many `${` are open.
+    expansions: usize,
+    hard: Option<&'static str>,
+}
+
+impl Line {
+    /// Whether a brace here would be the shell's own: an escaped one, or part of `${`.
+    pub fn claims_brace(&self) -> bool {
+        self.escaped || self.text.ends_with(b"$") && self.open.last() != Some(&Open::Single)
+    }
+
+    /// Adds a byte of the template.
+    pub fn push(&mut self, byte: u8) {
+        let (inside, after_dollar) = (self.open.last().copied(), self.text.ends_with(b"$"));
+        self.text.push(byte);
+        if std::mem::take(&mut self.escaped) {
+            return;
+        }
+        let counts = |hard: &&str| match inside {
+            Some(Open::Single) => false,
+            Some(Open::Double) => ["`", "$["].contains(hard),
+            _ => true,
+        };
+        let ends_here = |hard: &&str| self.text.ends_with(hard.as_bytes());
+        self.hard = self.hard.or(HARD.into_iter().filter(counts).find(ends_here));
+        match (inside, byte) {
+            (Some(Open::Single), b'\'')
+            | (Some(Open::Double), b'"')
+            | (Some(Open::Bracket), b')') => {
+                self.open.pop();
+            }
+            (Some(Open::Single), _) => {}
+            (_, b'\\') => self.escaped = true,
+            (_, b'{') if after_dollar => self.expansions += 1,
+            (_, b'}') => self.expansions = self.expansions.saturating_sub(1),
+            (_, b'\'' | b'"') if self.expansions > 0 => self.hard = self.hard.or(Some("${")),
+            (_, b'(') if after_dollar => self.open.push(Open::Bracket),
+            (Some(Open::Double), _) => {}
+            (_, b'(') => self.open.push(Open::Bracket),
+            (_, b'\'') => self.open.push(Open::Single),
+            (_, b'"') => self.open.push(Open::Double),
+            (_, b'#') => {
+                let before = self.text.iter().rev().nth(1);
+                let begins_word =
+                    before.is_none_or(|b| b.is_ascii_whitespace() || b";&|(".contains(b));
+                self.hard = self.hard.or(begins_word.then_some("#"));
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the text ends in a variable's name, which a letter would lengthen.
+    fn ends_in_variable(&self) -> bool {
+        let mut before =
+            self.text.iter().rev().skip_while(|b| b.is_ascii_alphanumeric() || **b == b'_');
+        before.next() == Some(&b'$')
+    }
+
+    /// Adds a value. An error is the piece of syntax after which that cannot be done safely.
+    pub fn push_value(&mut self, value: &[u8]) -> Result<(), &'static str> {
+        let hard = self.hard.or((self.expansions > 0).then_some("${"));
+        if is_plain(value) && (hard.is_some() || !self.ends_in_variable()) {
+            self.text.extend(value);
+            return Ok(());
+        }
+        hard.map_or(Ok(()), |hard| Err(hard.trim()))?;
+        let escaped = value.split(|&byte| byte == b'\'').collect::<Vec<_>>().join(&b"'\\''"[..]);
+        let [before, after] = match self.open.last() {
+            Some(Open::Single) => ["", ""],
+            Some(Open::Double) => ["\"'", "'\""],
+            _ => ["'", "'"],
+        };
+        self.text.extend([before.as_bytes(), &escaped, after.as_bytes()].concat());
+        Ok(())
+    }
+}
+
+/// Whether it means itself to any shell, with no quotes.
+pub fn is_plain(value: &[u8]) -> bool {
+    !value.is_empty()
+        && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-./:+".contains(byte))
+}

@@ -1,0 +1,250 @@
+//! Starts jobs, in the listed order, as there is room for them.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::appetite::Activity;
+use super::args::{LINGER, MOST_AT_ONCE, RunArgs};
+use super::jobs::{Job, Outcome};
+use super::lane::{Lane, Shift};
+use super::liaison::Liaison;
+use super::memory::{Guard, LOOK_EVERY};
+use super::pace::Pace;
+use super::shell::Shell;
+use crate::base::paths::proc_root;
+use crate::fitting::environment::Variables;
+use crate::formats::results::Entry;
+use crate::helpers::keeper::handle::Keeper;
+use crate::helpers::keeper::wire::{Batch, Place, Task};
+
+/// Jobs that start together are all registered first, since once they run we compete with them for the
+/// CPUs. If that takes longer than this, as many as there are CPUs go ahead.
+const MUSTER: Duration = Duration::from_millis(250);
+/// Looking at the running jobs takes at most one part in so many of our time.
+const THRIFT: u32 = 20;
+/// After the machine has refused a process or a descriptor, we try again this much later.
+const RESPITE: Duration = Duration::from_millis(250);
+/// A keeper, a shell, and a program or two.
+const PROCESSES_A_JOB: usize = 4;
+
+pub struct Starter<'a> {
+    args: &'a RunArgs,
+    shell: Shell,
+    /// Added to each job's environment.
+    variables: Variables,
+    /// The jobs that wait.
+    pub queue: VecDeque<usize>,
+    /// Lanes whose jobs are registered and not yet started, and since when.
+    ready: VecDeque<Lane>,
+    mustering: Instant,
+    /// Lanes that have no job. They are closed unless one is started in them at once.
+    pub spare: Vec<Lane>,
+    cpus: usize,
+    /// The most jobs that may run at once.
+    most: usize,
+    pub pace: Pace,
+    memory: Option<Guard>,
+    look_at: Instant,
+    retry_at: Instant,
+}
+
+/// Whether the machine is short of something that a job's end would give back.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM))
+}
+
+impl<'a> Starter<'a> {
+    pub fn new(args: &'a RunArgs, shell: Shell, variables: Variables, jobs: &[Job]) -> Self {
+        let (capacity, now) =
+            (host::cpus(proc_root()).map_or(1.0, |(_, cpus)| cpus.0), Instant::now());
+        let guarded = args.min_free.is_some() || jobs.iter().any(|job| job.paced);
+        Self {
+            args,
+            shell,
+            pace: Pace::new(capacity, !variables.is_empty(), now),
+            variables,
+            queue: (0..jobs.len()).filter(|index| jobs[*index].outcome.is_none()).collect(),
+            ready: VecDeque::new(),
+            mustering: now,
+            spare: Vec::new(),
+            cpus: capacity.ceil() as usize,
+            most: usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)),
+            memory: guarded.then(|| Guard::new(args.min_free)).flatten(),
+            look_at: now,
+            retry_at: now,
+        }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.queue.is_empty() && self.ready.is_empty()
+    }
+
+    /// Starts no more. Returns the lanes that will now have no job.
+    pub fn stop(&mut self) -> impl Iterator<Item = Lane> {
+        self.queue.clear();
+        self.ready.drain(..).chain(self.spare.drain(..))
+    }
+
+    /// Puts back a job that the machine had no room for.
+    pub fn defer(&mut self, index: usize, error: &io::Error, liaison: &mut Liaison) {
+        liaison.warn_once(format!(
+            "jobs are waiting for others to end, at a limit of the system's: {error}"
+        ));
+        self.put_back(index);
+        self.retry_at = Instant::now() + RESPITE;
+    }
+
+    fn put_back(&mut self, index: usize) {
+        self.queue.insert(self.queue.partition_point(|other| *other < index), index);
+    }
+
+    /// Keepers alone have reached a limit on processes, and their jobs will need some too.
+    fn scale_back(&mut self, running: usize) {
+        self.most = ((running + self.ready.len()) / PROCESSES_A_JOB).max(running).max(1);
+        let kept = (self.most - running).min(self.ready.len());
+        for lane in self.ready.split_off(kept) {
+            self.put_back(lane.job);
+            self.spare.push(lane);
+        }
+    }
+
+    pub fn note_end(&mut self, wall: Duration) {
+        self.retry_at = Instant::now();
+        self.pace.note_end(self.retry_at, wall);
+    }
+
+    fn measure(&mut self, running: &mut [Lane]) {
+        let began = Instant::now();
+        if began < self.look_at {
+            return;
+        }
+        let old_enough = running
+            .iter_mut()
+            .filter(|lane| lane.shift.started && began - lane.shift.began >= LOOK_EVERY / 2);
+        let each = old_enough
+            .map(|lane| lane.shift.appetite.look(&lane.keeper.tree(), lane.freezer.as_deref()));
+        self.pace.note_activity(began, each.fold(Activity::default(), Activity::plus));
+        let youngest =
+            running.iter().map(|lane| began - lane.shift.began).min().unwrap_or_default();
+        let pause = (youngest / 8).clamp(LOOK_EVERY, LOOK_EVERY * 10);
+        self.look_at = Instant::now() + pause.max(began.elapsed() * THRIFT);
+    }
+
+    /// Whether this job may start now. If not, an error may say when to ask again.
+    fn admit(
+        &mut self,
+        job: &Job,
+        running: &mut [Lane],
+        liaison: &mut Liaison,
+    ) -> Result<(), Option<Instant>> {
+        let (count, now) = (running.len() + self.ready.len(), Instant::now());
+        if count >= self.most {
+            return Err(None);
+        }
+        if count > 0 && now < self.retry_at {
+            return Err(Some(self.retry_at));
+        }
+        let mut forced = false;
+        if job.paced && count > 0 {
+            self.measure(running);
+            let demands = running.iter().chain(&self.ready).map(|lane| lane.shift.appetite.cpus);
+            forced = !self.pace.has_room(demands);
+            if forced && !self.pace.is_stalled(Instant::now()) {
+                return Err(Some(self.look_at));
+            }
+        }
+        if let Some(Err(reason)) =
+            self.memory.as_mut().map(|guard| guard.admits(count, !self.spare.is_empty()))
+        {
+            reason.into_iter().for_each(|reason| liaison.warn_once(reason));
+            return Err(Some(now + LOOK_EVERY));
+        }
+        self.pace.note_start(Instant::now(), forced);
+        self.look_at = self.look_at.min(now + LOOK_EVERY);
+        Ok(())
+    }
+
+    fn go(&self, mut lane: Lane, jobs: &mut [Job], running: &mut Vec<Lane>) {
+        let job = &mut jobs[lane.job];
+        job.attempts += 1;
+        let entry = |dir| Entry {
+            dir,
+            name: job.name().into(),
+            command: job.text(),
+            attempt: job.attempts,
+        };
+        let batch = Batch {
+            linger: self.args.linger.unwrap_or(LINGER),
+            tag: self.args.tag.then(|| job.label.clone().unwrap_or_else(|| job.name().into())),
+            entry: job.folder.clone().map(entry),
+        };
+        lane.keeper
+            .start(Task { command: self.shell.command(&job.command), place: Place::Batch(batch) });
+        lane.shift = Shift::default();
+        running.push(lane);
+    }
+
+    fn prepare(
+        &mut self,
+        index: usize,
+        jobs: &mut [Job],
+        running: &mut Vec<Lane>,
+        liaison: &mut Liaison,
+    ) {
+        if let Some(lane) = self.spare.pop() {
+            return self.go(Lane { job: index, ..lane }, jobs, running);
+        }
+        let is_alone = running.is_empty() && self.ready.is_empty();
+        match Keeper::spawn(&self.variables, false, is_alone) {
+            Ok(keeper) => {
+                if self.ready.is_empty() {
+                    self.mustering = Instant::now();
+                }
+                self.ready.push_back(Lane::open(keeper.in_scope(), index, &jobs[index], liaison));
+            }
+            Err(error) if is_shortage(&error) && !is_alone => {
+                self.defer(index, &error, liaison);
+                if error.kind() == io::ErrorKind::WouldBlock {
+                    self.scale_back(running.len());
+                }
+            }
+            Err(error) => {
+                liaison.warn_once(format!("cannot start {}: {error}", jobs[index].name()));
+                jobs[index].attempts += 1;
+                jobs[index].outcome = Some(Outcome { code: 126, wall: Duration::ZERO, cut: None });
+            }
+        }
+    }
+
+    /// Takes one step, so that a signal never waits for many. Returns when to call it again, unless that
+    /// is only once a job has ended.
+    pub fn step(
+        &mut self,
+        jobs: &mut [Job],
+        running: &mut Vec<Lane>,
+        liaison: &mut Liaison,
+    ) -> Option<Instant> {
+        let next = self.queue.front().copied().ok_or(None);
+        let admitted =
+            next.and_then(|index| self.admit(&jobs[index], running, liaison).map(|()| index));
+        if let Ok(index) = admitted {
+            self.queue.pop_front();
+            self.prepare(index, jobs, running, liaison);
+            if self.retry_at > Instant::now() && !self.spare.is_empty() {
+                return Some(self.retry_at);
+            }
+        }
+        let more_come =
+            admitted.is_ok() && self.queue.front().is_some_and(|next| !jobs[*next].paced);
+        let count = match more_come {
+            true if self.mustering.elapsed() < MUSTER => 0,
+            true => self.cpus.saturating_sub(running.len()).min(self.ready.len()),
+            false => self.ready.len(),
+        };
+        let wave: Vec<Lane> = self.ready.drain(..count).collect();
+        liaison.hold(wave.iter().filter_map(|lane| lane.group.clone()).collect(), false);
+        wave.into_iter().for_each(|lane| self.go(lane, jobs, running));
+        admitted.map_or_else(|again| again, |_| Some(Instant::now()))
+    }
+}

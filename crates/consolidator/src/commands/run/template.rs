@@ -1,0 +1,173 @@
+//! Makes one command of a template for each combination of the values after `:::`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+
+use clap::Args;
+
+use super::args::{RunArgs, SEPARATOR};
+use super::quoting::{Line, is_plain};
+use crate::base::input::bad;
+use crate::protocol::messages::MOST_JOBS;
+
+/// No placeholder is longer.
+const LONGEST_PLACEHOLDER: usize = 8;
+
+/// A command, and the values that it was made with.
+pub type Filled = (OsString, Vec<OsString>);
+
+/// The part of a value that a placeholder's ending asks for, as in GNU parallel.
+fn part<'a>(value: &'a OsStr, ending: &str) -> Option<&'a [u8]> {
+    let (path, whole) = (Path::new(value), value.as_bytes());
+    let dot_and_extension = path.extension().map_or(0, |extension| extension.len() + 1);
+    Some(match ending {
+        "" => whole,
+        "." if whole.ends_with(b"/") => whole,
+        "." => &whole[..whole.len() - dot_and_extension],
+        "/" => path.file_name().unwrap_or(value).as_bytes(),
+        "/." => path.file_stem().unwrap_or(value).as_bytes(),
+        "//" => path.parent().map_or(whole, |dir| {
+            if dir == Path::new("") { b"." } else { dir.as_os_str().as_bytes() }
+        }),
+        _ => return None,
+    })
+}
+
+/// The length of the placeholder that `rest` begins with, if it does, and the words that it stands for.
+fn placeholder<'a>(rest: &[u8], values: &'a [OsString]) -> Option<(usize, Vec<&'a [u8]>)> {
+    let end = rest.iter().take(LONGEST_PLACEHOLDER).position(|&byte| byte == b'}')?;
+    let inside = str::from_utf8(rest[..end].strip_prefix(b"{")?).ok()?;
+    let ending = inside.trim_start_matches(|c: char| c.is_ascii_digit());
+    let chosen = match &inside[..inside.len() - ending.len()] {
+        "" => values,
+        number => std::slice::from_ref(values.get(number.parse::<usize>().ok()?.checked_sub(1)?)?),
+    };
+    Some((end + 1, chosen.iter().map(|value| part(value, ending)).collect::<Option<_>>()?))
+}
+
+fn fill(template: &[u8], values: &[OsString], number: usize) -> anyhow::Result<OsString> {
+    let (mut line, mut rest, mut is_used) = (Line::default(), template, false);
+    while let Some(&byte) = rest.first() {
+        let may_begin = byte == b'{' && !line.claims_brace();
+        if let Some(after) = rest.strip_prefix(b"{#}").filter(|_| may_begin) {
+            add(&mut line, &[number.to_string().as_bytes()])?;
+            rest = after;
+        } else if let Some((length, words)) = may_begin.then(|| placeholder(rest, values)).flatten()
+        {
+            add(&mut line, &words)?;
+            (rest, is_used) = (&rest[length..], true);
+        } else {
+            line.push(byte);
+            rest = &rest[1..];
+        }
+    }
+    if !is_used {
+        template.first().into_iter().for_each(|_| line.push(b' '));
+        add(&mut line, &values.iter().map(|value| value.as_bytes()).collect::<Vec<_>>())?;
+    }
+    Ok(OsString::from_vec(line.text))
+}
+
+fn add(line: &mut Line, words: &[&[u8]]) -> anyhow::Result<()> {
+    for (at, word) in words.iter().enumerate() {
+        if at > 0 {
+            line.push(b' ');
+        }
+        line.push_value(word).map_err(|syntax| {
+            bad(format!(
+                "the value {:?} cannot be quoted safely after {syntax} in the template; begin it with v={{}}; and use \"$v\"",
+                OsStr::from_bytes(word)
+            ))
+        })?;
+    }
+    Ok(())
+}
+
+/// A flag that was meant for us would otherwise become a job.
+fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
+    let flags = RunArgs::augment_args(clap::Command::new("run"));
+    let is_flag = |value: &&OsString| {
+        let word = value.to_str().unwrap_or_default().split('=').next().unwrap_or_default();
+        word == "-j"
+            || flags.get_arguments().any(|flag| {
+                flag.get_long().is_some_and(|long| word.strip_prefix("--") == Some(long))
+            })
+    };
+    match values.iter().find(is_flag).filter(|_| !std::env::args_os().any(|word| word == "--")) {
+        Some(flag) => Err(bad(format!(
+            "{} comes after :::, where all is values; move it forward, or if it is a value, put -- before the template",
+            flag.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The template's words are joined by spaces. `lists` begins with a separator. The last list varies
+/// fastest. Values are quoted as `sh` reads them, so another shell is given only plain ones.
+pub fn expand(
+    words: &[OsString],
+    lists: &[OsString],
+    like_sh: bool,
+) -> anyhow::Result<Vec<Filled>> {
+    check_no_flag(lists)?;
+    let odd = |value: &&OsString| !like_sh && !is_plain(value.as_bytes());
+    if let Some(value) = lists.iter().find(odd) {
+        return Err(bad(format!("the value {value:?} needs quotes, which differ in that --shell")));
+    }
+    let mut combinations: Vec<Vec<OsString>> = vec![Vec::new()];
+    for list in lists[1..].split(|word| word == SEPARATOR) {
+        match combinations.len() * list.len() {
+            0 => return Err(bad("a ::: has no values after it")),
+            count if count > MOST_JOBS => {
+                return Err(bad(format!("the values make more than {MOST_JOBS} jobs")));
+            }
+            _ => {}
+        }
+        let longer = |before: &Vec<OsString>| -> Vec<Vec<OsString>> {
+            list.iter().map(|value| [&before[..], std::slice::from_ref(value)].concat()).collect()
+        };
+        combinations = combinations.iter().flat_map(longer).collect();
+    }
+    let template = words.join(" ".as_ref());
+    let filled = |(number, values): (usize, Vec<OsString>)| {
+        Ok((fill(template.as_bytes(), &values, number)?, values))
+    };
+    (1..).zip(combinations).map(filled).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn filled(template: &str, values: &[&str]) -> Result<String, String> {
+        let values: Vec<OsString> = values.iter().map(OsString::from).collect();
+        fill(template.as_bytes(), &values, 7)
+            .map(|line| line.display().to_string())
+            .map_err(|e| e.to_string())
+    }
+
+    #[test]
+    fn placeholders_are_those_of_gnu_parallel_and_other_braces_stay() {
+        for (template, line) in [
+            ("x {1} {1.} {1/} {1//} {1/.} {2//} {#}", "x a/b.tar.gz a/b.tar b.tar.gz a b.tar . 7"),
+            ("x", "x a/b.tar.gz c"),
+            ("x ${1} \\{} {3} {a,b} {2}", "x ${1} \\{} {3} {a,b} c"),
+            ("x $v{2} $(({2}+1))", "x $v'c' $((c+1))"),
+        ] {
+            assert_eq!(filled(template, &["a/b.tar.gz", "c"]).unwrap(), line);
+        }
+    }
+
+    #[test]
+    fn a_value_is_refused_where_its_quotes_might_not_hold() {
+        for template in
+            ["x `y {}`", "x $(({}))", "x ${v:-{}}", "x # {}", "cat <<E\n{}\nE", "x $'{}'"]
+        {
+            assert!(
+                filled(template, &["a b"]).unwrap_err().contains("quoted safely"),
+                "{template}"
+            );
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The directory that `run --results` fills: one folder for each job, with its `stdout`, its `stderr`
+//! and, once it has ended, `result.json`. A folder is named after its command and not its place in the
+//! list, so the list can be edited between two runs.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File, TryLockError};
+use std::hash::Hasher;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::input::bad;
+use crate::base::output::warn;
+use crate::base::signals::shell_code;
+
+const VERSION: u32 = 1;
+const RESULT: &str = "result.json";
+const LOGS: [&str; 2] = ["stdout", "stderr"];
+/// The `run` that uses the directory locks this. The keepers of its jobs lock the directory itself.
+const LOCK: &str = ".lock";
+/// So many bytes of a command go into its folder's name.
+const LONGEST_STEM: usize = 60;
+/// As `timeout` reports it.
+const TIMED_OUT: u8 = 124;
+
+/// Why a job was told to end.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cut {
+    Timeout,
+    Halt,
+    Signal,
+}
+
+/// The status that is reported for a job.
+pub fn exit_code(status: ExitStatus, cut: Option<Cut>) -> u8 {
+    if cut == Some(Cut::Timeout) { TIMED_OUT } else { shell_code(status) }
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub user_s: f64,
+    pub system_s: f64,
+    /// The resident memory of its largest process.
+    pub peak_bytes: u64,
+}
+
+pub struct Finish {
+    pub status: ExitStatus,
+    pub cut: Option<Cut>,
+    pub started: SystemTime,
+    pub wall: Duration,
+    pub usage: Usage,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    name: String,
+    command: String,
+    exit_code: u8,
+    signal: Option<i32>,
+    cut_short: Option<Cut>,
+    attempt: u32,
+    #[serde(with = "humantime_serde")]
+    started: SystemTime,
+    wall_s: f64,
+    #[serde(flatten)]
+    usage: Usage,
+}
+
+/// One attempt at a job, and where it is to be saved.
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(with = "crate::base::any_path")]
+    pub dir: PathBuf,
+    pub name: String,
+    pub command: String,
+    pub attempt: u32,
+}
+
+impl Entry {
+    /// Returns a lock to hold until the result is written, and the two logs. A retry adds to them.
+    pub fn begin(&self) -> io::Result<(File, [File; 2])> {
+        fs::create_dir_all(&self.dir)?;
+        let claim = File::open(self.dir.join(".."))?;
+        // Some network file systems have no locks.
+        let _ = claim.try_lock_shared();
+        match fs::remove_file(self.dir.join(RESULT)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        let (mut options, is_first) = (File::options(), self.attempt == 1);
+        options.write(true).create(true).truncate(is_first).append(!is_first);
+        Ok((claim, [options.open(self.dir.join(LOGS[0]))?, options.open(self.dir.join(LOGS[1]))?]))
+    }
+
+    pub fn end(&self, finish: &Finish) -> io::Result<()> {
+        let record = Record {
+            version: VERSION,
+            name: self.name.clone(),
+            command: self.command.clone(),
+            exit_code: exit_code(finish.status, finish.cut),
+            signal: finish.status.signal(),
+            cut_short: finish.cut,
+            attempt: self.attempt,
+            started: finish.started,
+            wall_s: finish.wall.as_secs_f64(),
+            usage: finish.usage,
+        };
+        let draft = self.dir.join("result.new");
+        fs::write(&draft, serde_json::to_string_pretty(&record)? + "\n")?;
+        fs::rename(draft, self.dir.join(RESULT))
+    }
+}
+
+pub struct Results {
+    dir: PathBuf,
+    /// How often each folder's name has been given out, since a command may be listed twice.
+    named: HashMap<String, u32>,
+    _lock: File,
+}
+
+impl Results {
+    /// Waits for the jobs of a `run` that was killed, so that none of them is started a second time.
+    pub fn open(dir: &Path) -> anyhow::Result<Self> {
+        let unusable = |cause: &dyn std::fmt::Display| {
+            bad(format!("cannot keep results in {}: {cause}", dir.display()))
+        };
+        let open = || {
+            fs::create_dir_all(dir)?;
+            io::Result::Ok((File::create(dir.join(LOCK))?, File::open(dir)?))
+        };
+        let (lock, claims) = open().map_err(|error| unusable(&error))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(unusable(&"another run is using it"));
+        }
+        if let Err(TryLockError::WouldBlock) = claims.try_lock() {
+            warn(format!(
+                "waiting for the jobs of an earlier run, which still write to {}",
+                dir.display()
+            ));
+            claims.lock()?;
+        }
+        Ok(Self { dir: dir.into(), named: HashMap::new(), _lock: lock })
+    }
+
+    /// The folder of the next job that has this command.
+    pub fn folder(&mut self, command: &OsStr) -> PathBuf {
+        let mut hash = fnv::FnvHasher::default();
+        hash.write(command.as_bytes());
+        let text = command.to_string_lossy();
+        let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
+        let words: Vec<&str> =
+            words.map(|w| w.trim_start_matches('.')).filter(|w| !w.is_empty()).collect();
+        let mut stem = words.join("_");
+        stem.truncate(LONGEST_STEM);
+        let name =
+            format!("{}-{:016x}", if stem.is_empty() { "job" } else { &stem }, hash.finish());
+        let count = self.named.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+        self.dir.join(if *count == 1 { name } else { format!("{name}-{count}") })
+    }
+}
+
+/// How long the job in this folder took, if it has succeeded. A job that was told to end has not,
+/// whatever its status, and nor has one whose result was damaged.
+pub fn success(folder: &Path) -> anyhow::Result<Option<Duration>> {
+    let path = folder.join(RESULT);
+    let text = match fs::read_to_string(&path) {
+        Err(e) if matches!(e.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
+            return Ok(None);
+        }
+        read => read.map_err(|error| bad(format!("cannot read {}: {error}", path.display())))?,
+    };
+    let value: Value =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
+    if let Some(version) = value["version"].as_u64().filter(|version| *version > u64::from(VERSION))
+    {
+        let path = path.display();
+        return Err(bad(format!("{path} has version {version}, and this release reads {VERSION}")));
+    }
+    let record =
+        Record::deserialize(value).ok().filter(|r| r.exit_code == 0 && r.cut_short.is_none());
+    Ok(record.and_then(|record| Duration::try_from_secs_f64(record.wall_s).ok()))
+}

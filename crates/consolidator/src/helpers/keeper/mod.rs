@@ -1,0 +1,15 @@
+//! The keeper: a small parent for each job that we launch.
+//!
+//! - It waits while it is registered, so the job is in its group from its first instruction.
+//! - It is a subreaper, so the job's orphans stay in the group, and it knows when all have ended.
+//! - It is the job's parent, so no shell sees the job stop.
+//! - It is in the job's session but not its process group, so that group is not orphaned, and the
+//!   kernel does not hang it up for having a stopped member.
+//! - It labels and saves the job's output, and writes its result, so those outlast the launcher.
+
+pub mod handle;
+mod job;
+pub mod process;
+mod tap;
+mod vigil;
+pub mod wire;

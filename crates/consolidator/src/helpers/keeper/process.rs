@@ -1,0 +1,236 @@
+//! The keeper's process. It runs one job at a time, and reports on it for as long as the launcher
+//! listens. The launcher may die at any moment, and the job must not notice.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use host::Process;
+use nix::sys::signal::{SigHandler, SigSet, Signal, kill, killpg};
+use nix::unistd::{Pid, getppid, getsid};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{getpid, set_child_subreaper};
+
+use super::job::Job;
+use super::tap::Tap;
+use super::vigil::{Verdict, Vigil};
+use super::wire::{End, News, Order, Wire};
+use crate::base::output::warn;
+use crate::base::signals::{RELAYED, Signals};
+use crate::helpers::tree::Tree;
+
+/// One line for each anchor that a job can have: in the group that it began in, and in one of its own.
+const FAREWELL: &[u8] = b"\n\n";
+
+struct Keeper {
+    pid: i32,
+    launcher: Option<Wire>,
+    /// The descriptor that anchors read from.
+    lifeline: i32,
+    job: Option<Job>,
+    /// Those of jobs that have ended.
+    taps: Vec<Tap>,
+    has_children: bool,
+    suspended: bool,
+    may_leave: bool,
+}
+
+impl Keeper {
+    fn tell(&mut self, news: News) {
+        match (&mut self.launcher, news) {
+            (Some(launcher), news) => launcher.send(&news),
+            (None, News::Remark(remark)) => warn(format!("a job {remark}")),
+            (None, _) => {}
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match (order, &mut self.job) {
+            (Order::Start(task), None) => match Job::start(*task) {
+                Ok(job) => {
+                    self.tell(News::Started { pid: job.pid, lifeline: self.lifeline });
+                    (self.job, self.has_children) = (Some(job), true);
+                }
+                Err(error) => self.tell(News::Failed(error.raw_os_error().unwrap_or(libc::EINVAL))),
+            },
+            (Order::Signal(number, cut), Some(job)) => {
+                let Ok(signal) = Signal::try_from(number) else { return };
+                let Some(cut) = cut else { return Tree::below(self.pid).signal(signal) };
+                job.ending = Some((signal, job.ending.map_or(cut, |(_, first)| first)));
+                Tree::below(self.pid).end_with(signal);
+            }
+            (Order::Suspend(suspended), job) => {
+                self.suspended = suspended;
+                match job.as_ref().filter(|job| job.batch.is_some()) {
+                    Some(job) if suspended => Tree::below(self.pid).suspend(job.group),
+                    Some(_) => Tree::below(self.pid).resume(),
+                    None => {}
+                }
+            }
+            (Order::Leave, _) => self.may_leave = true,
+            (Order::Start(_) | Order::Signal(..), _) => {}
+        }
+    }
+
+    fn reap(&mut self) {
+        loop {
+            // SAFETY: zeros make a valid rusage, and wait4 writes only to the two places that it is given.
+            let (pid, status, used) = unsafe {
+                let (mut status, mut used) = (0, std::mem::zeroed());
+                (
+                    libc::wait4(-1, &mut status, libc::WNOHANG | libc::WUNTRACED, &mut used),
+                    status,
+                    used,
+                )
+            };
+            self.has_children = pid >= 0;
+            let Some(job) = self.job.as_mut().filter(|_| pid > 0) else {
+                if pid > 0 { continue } else { return }
+            };
+            let is_first = pid == job.pid && job.status.is_none();
+            if libc::WIFSTOPPED(status) {
+                // The daemon pauses by SIGSTOP, and only a terminal's user needs to hear of that.
+                let signal = libc::WSTOPSIG(status);
+                if is_first && (job.batch.is_none() || signal != libc::SIGSTOP) {
+                    self.tell(News::Stopped(signal));
+                }
+                continue;
+            }
+            job.charge(&used);
+            let code = if libc::WIFEXITED(status) { libc::WEXITSTATUS(status) } else { 0 };
+            if is_first {
+                job.status = Some(status);
+            } else if code != 0
+                && job.batch.is_some()
+                && job.status.is_some()
+                && job.ending.is_none()
+            {
+                self.tell(News::Remark(format!(
+                    "left a process in the background that exited with {code}, which is not the job's status"
+                )));
+            }
+        }
+    }
+
+    /// Ends the job, if its time has come.
+    fn consider_end(&mut self) {
+        let Some((status, job)) = self.job.as_mut().and_then(|job| Some((job.status?, job))) else {
+            return;
+        };
+        let mut news = Vec::new();
+        let verdict = match job.batch.as_ref().filter(|_| self.has_children) {
+            None => Verdict::Ended(None),
+            Some(batch) => {
+                news.extend(job.vigil.is_none().then_some(News::Outlived(status)));
+                let vigil = job.vigil.get_or_insert_with(|| Vigil::begin(batch.linger));
+                match Instant::now() >= vigil.due {
+                    true => vigil.look(self.pid, job.ending.map(|(signal, _)| signal)),
+                    false => Verdict::Wait,
+                }
+            }
+        };
+        match verdict {
+            Verdict::Wait => {}
+            Verdict::Tell(remark) => news.push(News::Remark(remark)),
+            Verdict::Ended(remark) => {
+                let unsaved = job.conclude(status).err();
+                let end = End { status, left: self.has_children, unsaved: unsaved.is_some() };
+                news.extend(remark.into_iter().chain(unsaved).map(News::Remark));
+                news.push(News::Ended(end));
+                self.taps.retain(Tap::is_open);
+                self.taps.append(&mut job.taps);
+                // A launcher that stopped with its job would never hear of this.
+                if self.suspended && job.batch.is_none() && self.launcher.is_some() {
+                    let _ = kill(getppid(), Signal::SIGCONT);
+                }
+                self.job = None;
+            }
+        }
+        news.into_iter().for_each(|news| self.tell(news));
+    }
+
+    /// Since the job's group is not orphaned, the kernel will not wake a job that the user suspended
+    /// and can no longer resume. That falls to us.
+    fn wake(&mut self, hung_up: bool) {
+        let Some(job) = self.job.as_ref().filter(|_| std::mem::take(&mut self.suspended)) else {
+            return;
+        };
+        let (group, tree) = (Pid::from_raw(job.group), Tree::below(self.pid));
+        if hung_up {
+            let _ = killpg(group, Signal::SIGHUP);
+            Tree::below(self.pid).only(|process| process.pgrp != job.group).signal(Signal::SIGHUP);
+        }
+        tree.resume();
+        let _ = killpg(group, Signal::SIGCONT);
+    }
+
+    fn listen(&mut self) {
+        while let Some(order) = self.launcher.as_mut().map(Wire::receive) {
+            match order {
+                Ok(Some(order)) => self.obey(order),
+                Ok(None) => return,
+                Err(_) => {
+                    self.launcher = None;
+                    self.wake(false);
+                }
+            }
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        let is_needed = !self.may_leave || self.taps.iter().any(Tap::is_open);
+        self.launcher.is_none() && self.job.is_none() && !(self.has_children && is_needed)
+    }
+}
+
+pub fn main(channel: i32) -> anyhow::Result<()> {
+    // SAFETY: the launcher left this descriptor open for us, and nothing else here owns it.
+    let channel = unsafe { UnixStream::from_raw_fd(channel) };
+    fcntl_setfd(&channel, FdFlags::CLOEXEC)?;
+    set_child_subreaper(Some(getpid()))?;
+    // SAFETY: this installs no handler. Left ignored, SIGCHLD would cost us the job's status.
+    unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    RELAYED.into_iter().chain([Signal::SIGTTOU]).collect::<SigSet>().thread_block()?;
+    let children = Signals::catch(&[Signal::SIGCHLD])?;
+    let (lifeline, mut farewell) = io::pipe()?;
+    let mut leader = Process::open(getsid(None)?.as_raw()).ok();
+    let mut keeper = Keeper {
+        pid: getpid().as_raw_pid(),
+        launcher: Some(Wire::new(channel)),
+        lifeline: lifeline.as_raw_fd(),
+        job: None,
+        taps: Vec::new(),
+        has_children: false,
+        suspended: false,
+        may_leave: false,
+    };
+    let mut holds_streams = true;
+    while !keeper.is_done() {
+        let watched = [leader.as_ref().map(AsFd::as_fd), keeper.launcher.as_ref().map(AsFd::as_fd)];
+        let due = keeper.job.as_ref().and_then(|job| Some(job.vigil.as_ref()?.due));
+        let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
+        let ready = children.wait(&watched.into_iter().flatten().collect::<Vec<_>>(), timeout)?;
+        if leader.take_if(|_| ready[0]).is_some() {
+            keeper.wake(true);
+        }
+        keeper.listen();
+        while children.take().is_some() {}
+        keeper.reap();
+        keeper.consider_end();
+        let is_in_foreground = keeper.job.as_ref().is_some_and(|job| job.batch.is_none());
+        let is_over = keeper.job.is_none() && keeper.launcher.is_none() && keeper.taps.is_empty();
+        if holds_streams && (is_in_foreground || is_over) {
+            // Whoever reads the job's output waits for every copy of the pipe to close.
+            holds_streams = release_streams().is_err();
+        }
+    }
+    Ok(farewell.write_all(FAREWELL)?)
+}
+
+fn release_streams() -> io::Result<()> {
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}

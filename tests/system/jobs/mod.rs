@@ -1,0 +1,11 @@
+//! Ordinary inputs that could harm a job or lose its result, and `run` as the runner of a sweep.
+
+mod neighbours;
+mod room;
+mod stops;
+mod streams;
+mod support;
+mod sweeps;
+mod trees;
+mod urgent;
+mod wrappers;
