@@ -1,4 +1,4 @@
-"""Trains a small neural network on scikit-learn's digits, with the learning rate that it is given."""
+"""Trains a small neural network on scikit-learn's digits, at a given learning rate."""
 
 import sys
 import warnings

@@ -64,6 +64,7 @@ fn values_stay_text_wherever_they_are_put() {
     for (arguments, cause) in [
         ("'touch {}' :::", "no values"),
         ("'touch {}' ::: a --tag", "--tag comes after :::"),
+        ("'touch {}' ::: a -j4", "-j4 comes after :::"),
         ("'touch `echo {}`' ::: 'a b'", "quoted safely"),
         ("touch ::: $(seq 101) ::: $(seq 100)", "more than 10000"),
         ("--halt now,fail=1 'touch a'", "--halt=now"),
@@ -203,6 +204,14 @@ fn a_timeout_ends_the_whole_job_by_force_if_need_be() {
         .map(|stem| result(&sandbox, stem))
         .map(|r| json!([r["exit_code"], r["signal"]]));
     assert_eq!(ends, [json!([0, null]), json!([124, 9]), json!([124, 15])]);
+}
+
+#[test]
+fn a_job_that_has_ended_does_not_time_out_while_its_output_is_read() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
+    let script = "{ $C run --tag --timeout 1500ms 'seq 10000'; echo $? >code; } | (sleep 2; wc -l)";
+    assert_eq!(stdout(&sandbox.shell(script).output().unwrap()), "10000\n");
+    assert_eq!(sandbox.read("code"), "0\n");
 }
 
 #[test]

@@ -69,6 +69,22 @@ fn an_interrupt_ends_jobs_in_other_groups_and_a_hang_up_spares_other_sessions() 
 }
 
 #[test]
+fn a_second_interrupt_ends_what_has_shrugged_off_the_first() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    write_program(
+        &sandbox,
+        "job",
+        "#!/usr/bin/perl\n$SIG{INT} = sub {}; `echo $$ >pid`; sleep 1 while 1",
+    );
+    let run = sandbox.start("exec $C run './job & wait'");
+    let job = sandbox.pid_in("pid");
+    kill(run, Signal::SIGINT);
+    until("the message", || sandbox.read("err").contains("was told to end, and is waiting"));
+    kill(run, Signal::SIGINT);
+    assert!(!sandbox.wait(run).success() && !is_alive(job));
+}
+
+#[test]
 fn a_suspension_stops_the_whole_tree_and_status_says_so() {
     let _machine = share_machine();
     for launch in ["run", "exec job1 -- sh -c"] {

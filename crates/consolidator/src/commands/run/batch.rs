@@ -187,14 +187,11 @@ impl<'a> Batch<'a> {
         }
     }
 
-    fn others_hold_room(&self) -> bool {
-        !self.running.is_empty() || !self.leaving.is_empty()
-    }
-
     fn fail(&mut self, at: usize, error: &io::Error) {
         let lane = self.running.remove(at);
+        let others_hold_room = !self.running.is_empty() || !self.leaving.is_empty();
         let (index, job) = (lane.job, &mut self.jobs[lane.job]);
-        if is_shortage(error) && self.others_hold_room() {
+        if is_shortage(error) && others_hold_room {
             job.attempts -= 1;
             if self.summary.stop.is_none() {
                 self.starter.defer(index, error, &mut self.liaison);
@@ -208,8 +205,8 @@ impl<'a> Batch<'a> {
 
     fn collect(&mut self, at: usize, end: End) {
         let lane = self.running.remove(at);
-        let (wall, cut) = (lane.shift.began.elapsed(), lane.shift.cut);
-        self.summary.unsaved |= end.unsaved;
+        let (wall, cut) = (lane.shift.began.elapsed(), end.cut);
+        self.summary.unsaved |= end.unsaved && self.args.results.is_some();
         self.starter.note_end(wall);
         let retried = self.judge(
             lane.job,

@@ -87,9 +87,9 @@ impl Lane {
         self.shift.kill_at.get_or_insert(Instant::now() + TIME_TO_SAVE);
     }
 
-    /// When the job will have run for `limit`, unless it is paused again or is ending already.
+    /// When the job will have run for `limit`, unless it is paused again or we are ending it already.
     pub fn deadline(&self, limit: Duration) -> Option<Instant> {
-        let Shift { began, suspended, paused, cut, .. } = &self.shift;
-        began.checked_add(limit.saturating_add(*suspended + *paused)).filter(|_| cut.is_none())
+        let Shift { began, suspended, paused, kill_at, .. } = &self.shift;
+        began.checked_add(limit.saturating_add(*suspended + *paused)).filter(|_| kill_at.is_none())
     }
 }

@@ -10,7 +10,7 @@ enum Open {
 }
 
 /// After any of these, what quotes mean depends on more than we follow.
-const HARD: [&str; 6] = ["`", "((", "$[", "$'", "<<", "case "];
+const HARD: [&str; 5] = ["`", "((", "$[", "$'", "<<"];
 
 /// A command that is written from left to right.
 #[derive(Default)]
@@ -18,6 +18,8 @@ pub struct Line {
     pub text: Vec<u8>,
     open: Vec<Open>,
     escaped: bool,
+    /// The last byte was a `$` that begins an expansion.
+    dollar: bool,
     /// How many `${` are open.
     expansions: usize,
     hard: Option<&'static str>,
@@ -26,12 +28,12 @@ pub struct Line {
 impl Line {
     /// Whether a brace here would be the shell's own: an escaped one, or part of `${`.
     pub fn claims_brace(&self) -> bool {
-        self.escaped || self.text.ends_with(b"$") && self.open.last() != Some(&Open::Single)
+        self.escaped || self.dollar
     }
 
     /// Adds a byte of the template.
     pub fn push(&mut self, byte: u8) {
-        let (inside, after_dollar) = (self.open.last().copied(), self.text.ends_with(b"$"));
+        let (inside, after_dollar) = (self.open.last().copied(), std::mem::take(&mut self.dollar));
         self.text.push(byte);
         if std::mem::take(&mut self.escaped) {
             return;
@@ -51,6 +53,8 @@ impl Line {
             }
             (Some(Open::Single), _) => {}
             (_, b'\\') => self.escaped = true,
+            // The second of `$$` begins nothing.
+            (_, b'$') => self.dollar = !after_dollar,
             (_, b'{') if after_dollar => self.expansions += 1,
             (_, b'}') => self.expansions = self.expansions.saturating_sub(1),
             (_, b'\'' | b'"') if self.expansions > 0 => self.hard = self.hard.or(Some("${")),
@@ -59,14 +63,23 @@ impl Line {
             (_, b'(') => self.open.push(Open::Bracket),
             (_, b'\'') => self.open.push(Open::Single),
             (_, b'"') => self.open.push(Open::Double),
-            (_, b'#') => {
-                let before = self.text.iter().rev().nth(1);
-                let begins_word =
-                    before.is_none_or(|b| b.is_ascii_whitespace() || b";&|(".contains(b));
-                self.hard = self.hard.or(begins_word.then_some("#"));
+            (_, b'#') if self.ends_in_word("#") => self.hard = self.hard.or(Some("#")),
+            // Its patterns end in a bracket that closes nothing.
+            (Some(Open::Bracket), b' ' | b'\t')
+                if self.ends_in_word("case ") || self.ends_in_word("case\t") =>
+            {
+                self.hard = self.hard.or(Some("case"));
             }
             _ => {}
         }
+    }
+
+    /// Whether the text ends in this, and a word begins there.
+    fn ends_in_word(&self, ending: &str) -> bool {
+        let is_break = |byte: &u8| byte.is_ascii_whitespace() || b";&|()".contains(byte);
+        self.text
+            .strip_suffix(ending.as_bytes())
+            .is_some_and(|rest| rest.last().is_none_or(is_break))
     }
 
     /// Whether the text ends in a variable's name, which a letter would lengthen.
@@ -79,7 +92,7 @@ impl Line {
     /// Adds a value. An error is the piece of syntax after which that cannot be done safely.
     pub fn push_value(&mut self, value: &[u8]) -> Result<(), &'static str> {
         let hard = self.hard.or((self.expansions > 0).then_some("${"));
-        if is_plain(value) && (hard.is_some() || !self.ends_in_variable()) {
+        if is_plain(value) && !self.ends_in_variable() {
             self.text.extend(value);
             return Ok(());
         }

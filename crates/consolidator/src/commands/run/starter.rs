@@ -41,7 +41,7 @@ pub struct Starter<'a> {
     /// Lanes that have no job. They are closed unless one is started in them at once.
     pub spare: Vec<Lane>,
     cpus: usize,
-    /// The most jobs that may run at once.
+    /// The most jobs that a limit on processes seems to allow at once.
     most: usize,
     pub pace: Pace,
     memory: Option<Guard>,
@@ -69,7 +69,7 @@ impl<'a> Starter<'a> {
             mustering: now,
             spare: Vec::new(),
             cpus: capacity.ceil() as usize,
-            most: usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)),
+            most: usize::MAX,
             memory: guarded.then(|| Guard::new(args.min_free)).flatten(),
             look_at: now,
             retry_at: now,
@@ -139,8 +139,14 @@ impl<'a> Starter<'a> {
         liaison: &mut Liaison,
     ) -> Result<(), Option<Instant>> {
         let (count, now) = (running.len() + self.ready.len(), Instant::now());
-        if count >= self.most {
+        if count >= usize::from(self.args.jobs.unwrap_or(MOST_AT_ONCE)) {
             return Err(None);
+        }
+        if count >= self.most {
+            if !self.pace.is_stalled(now) {
+                return Err(Some(now + RESPITE));
+            }
+            self.most = count + 1;
         }
         if count > 0 && now < self.retry_at {
             return Err(Some(self.retry_at));

@@ -89,7 +89,7 @@ fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
     let flags = RunArgs::augment_args(clap::Command::new("run"));
     let is_flag = |value: &&OsString| {
         let word = value.to_str().unwrap_or_default().split('=').next().unwrap_or_default();
-        word == "-j"
+        word.strip_prefix("-j").is_some_and(|count| count.bytes().all(|byte| byte.is_ascii_digit()))
             || flags.get_arguments().any(|flag| {
                 flag.get_long().is_some_and(|long| word.strip_prefix("--") == Some(long))
             })
@@ -151,12 +151,20 @@ mod tests {
     fn placeholders_are_those_of_gnu_parallel_and_other_braces_stay() {
         for (template, line) in [
             ("x {1} {1.} {1/} {1//} {1/.} {2//} {#}", "x a/b.tar.gz a/b.tar b.tar.gz a b.tar . 7"),
+            ("x \"\\${2}\"", "x \"\\$\"'c'\"\""),
             ("x", "x a/b.tar.gz c"),
             ("x ${1} \\{} {3} {a,b} {2}", "x ${1} \\{} {3} {a,b} c"),
             ("x $v{2} $(({2}+1))", "x $v'c' $((c+1))"),
         ] {
             assert_eq!(filled(template, &["a/b.tar.gz", "c"]).unwrap(), line);
         }
+    }
+
+    #[test]
+    fn syntax_that_only_looks_hard_is_followed() {
+        assert_eq!(filled("x --case {}", &["a b"]).unwrap(), "x --case 'a b'");
+        assert_eq!(filled(r#"x "\$(y {})""#, &["a b"]).unwrap(), r#"x "\$(y "'a b'")""#);
+        assert!(filled("n=$((1)); x $n{}", &["a"]).is_err());
     }
 
     #[test]

@@ -53,6 +53,8 @@ pub struct Keeper {
     job: Option<Pid>,
     /// That process's wait status, if it has ended and the job has not.
     status: Option<i32>,
+    /// Why the job was first told to end.
+    cut: Option<Cut>,
     lifeline: i32,
     /// The process groups that have an anchor.
     anchored: Vec<Pid>,
@@ -88,7 +90,7 @@ impl Keeper {
         // No anchor may join it either.
         let anchored = Vec::from_iter(stays.then(getpgrp));
         let link = Link::Keeper(Wire::new(channel));
-        Ok(Self { pid, link, job: None, status: None, lifeline: 0, anchored })
+        Ok(Self { pid, link, job: None, status: None, cut: None, lifeline: 0, anchored })
     }
 
     /// For a command that has our terminal.
@@ -153,7 +155,7 @@ impl Keeper {
                     waitpid(rustix::process::Pid::from_raw(job.pid()), WaitOptions::empty());
                 let status =
                     self.status.or(reaped.ok().flatten().map(|(_, status)| status.as_raw()));
-                News::Ended(End { status: status.unwrap_or(LOST), left: true, unsaved: false })
+                self.lost_end(status)
             }
             Link::Adopted(_) => return None,
         };
@@ -162,10 +164,20 @@ impl Keeper {
                 (self.job, self.lifeline) = (Some(Pid::from_raw(pid)), lifeline)
             }
             News::Outlived(status) => self.status = Some(status),
-            News::Ended(_) => (self.job, self.status) = (None, None),
+            News::Ended(_) => (self.job, self.status, self.cut) = (None, None, None),
             News::Failed(_) | News::Stopped(_) | News::Remark(_) => {}
         }
         Some(news)
+    }
+
+    /// The end of a job that no keeper has seen to, and so has no result.
+    fn lost_end(&self, status: Option<i32>) -> News {
+        News::Ended(End {
+            status: status.unwrap_or(LOST),
+            cut: self.cut,
+            left: true,
+            unsaved: true,
+        })
     }
 
     /// Takes the job over from a keeper that has been killed.
@@ -175,12 +187,12 @@ impl Keeper {
         match self.job().map(|job| Process::open(job.as_raw())) {
             Some(Ok(job)) => {
                 self.link = Link::Adopted(job);
-                News::Remark("has lost its keeper, and goes on".into())
+                News::Remark(
+                    "has lost its keeper; it goes on, unless that carried its output".into(),
+                )
             }
             _ if self.job.is_none() => News::Failed(libc::ECHILD),
-            _ => {
-                News::Ended(End { status: self.status.unwrap_or(LOST), left: true, unsaved: false })
-            }
+            _ => self.lost_end(self.status),
         }
     }
 
@@ -200,6 +212,7 @@ impl Keeper {
 
     /// Signals all of a batch's job. With a `cut`, the signal is meant to end it.
     pub fn signal(&mut self, signal: Signal, cut: Option<Cut>) {
+        self.cut = self.cut.or(cut);
         match self.link {
             Link::Keeper(_) => self.order(&Order::Signal(signal as i32, cut)),
             Link::Adopted(_) if cut.is_some() => self.tree().end_with(signal),

@@ -25,6 +25,8 @@ pub struct Job {
     pub vigil: Option<Vigil>,
     /// The signal that it was last sent to end it, and why it was first sent one.
     pub ending: Option<(Signal, Cut)>,
+    /// The processes that did not ignore that signal when it was sent.
+    pub heard: Vec<i32>,
     pub taps: Vec<Tap>,
     usage: Usage,
     began: (Instant, SystemTime),
@@ -58,8 +60,20 @@ impl Job {
         let began = (Instant::now(), SystemTime::now());
         let pid = command.process_group(group).spawn()?.id() as i32;
         let group = if group == 0 { pid } else { group };
-        let (status, vigil, ending, usage) = Default::default();
-        Ok(Self { pid, group, batch, status, vigil, ending, taps, usage, began, _claim: claim })
+        let (status, vigil, ending, heard, usage) = Default::default();
+        Ok(Self {
+            pid,
+            group,
+            batch,
+            status,
+            vigil,
+            ending,
+            heard,
+            taps,
+            usage,
+            began,
+            _claim: claim,
+        })
     }
 
     /// Adds what a process that has been reaped used, with its own children.

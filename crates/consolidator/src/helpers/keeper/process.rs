@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use host::Process;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, killpg};
@@ -18,10 +18,12 @@ use super::vigil::{Verdict, Vigil};
 use super::wire::{End, News, Order, Wire};
 use crate::base::output::warn;
 use crate::base::signals::{RELAYED, Signals};
-use crate::helpers::tree::Tree;
+use crate::helpers::tree::{Tree, ignores};
 
 /// One line for each anchor that a job can have: in the group that it began in, and in one of its own.
 const FAREWELL: &[u8] = b"\n\n";
+/// How long an ending keeper waits for the last output to be carried.
+const LAST_LINES: Duration = Duration::from_secs(1);
 
 struct Keeper {
     pid: i32,
@@ -57,8 +59,15 @@ impl Keeper {
             (Order::Signal(number, cut), Some(job)) => {
                 let Ok(signal) = Signal::try_from(number) else { return };
                 let Some(cut) = cut else { return Tree::below(self.pid).signal(signal) };
+                // The user has been told what is left, and presses Ctrl-C again.
+                let insists =
+                    job.ending.is_some() && job.vigil.as_ref().is_some_and(|vigil| vigil.told);
+                let signal =
+                    if insists && signal == Signal::SIGINT { Signal::SIGTERM } else { signal };
+                let tree = Tree::below(self.pid);
+                job.heard = tree.0.iter().filter(|p| !ignores(p, signal)).map(|p| p.pid).collect();
                 job.ending = Some((signal, job.ending.map_or(cut, |(_, first)| first)));
-                Tree::below(self.pid).end_with(signal);
+                tree.end_with(signal);
             }
             (Order::Suspend(suspended), job) => {
                 self.suspended = suspended;
@@ -125,7 +134,7 @@ impl Keeper {
                 news.extend(job.vigil.is_none().then_some(News::Outlived(status)));
                 let vigil = job.vigil.get_or_insert_with(|| Vigil::begin(batch.linger));
                 match Instant::now() >= vigil.due {
-                    true => vigil.look(self.pid, job.ending.map(|(signal, _)| signal)),
+                    true => vigil.look(self.pid, job.ending.map(|(signal, _)| signal), &job.heard),
                     false => Verdict::Wait,
                 }
             }
@@ -135,7 +144,8 @@ impl Keeper {
             Verdict::Tell(remark) => news.push(News::Remark(remark)),
             Verdict::Ended(remark) => {
                 let unsaved = job.conclude(status).err();
-                let end = End { status, left: self.has_children, unsaved: unsaved.is_some() };
+                let cut = job.ending.map(|(_, cut)| cut);
+                let end = End { status, cut, left: self.has_children, unsaved: unsaved.is_some() };
                 news.extend(remark.into_iter().chain(unsaved).map(News::Remark));
                 news.push(News::Ended(end));
                 self.taps.retain(Tap::is_open);
@@ -224,6 +234,11 @@ pub fn main(channel: i32) -> anyhow::Result<()> {
             // Whoever reads the job's output waits for every copy of the pipe to close.
             holds_streams = release_streams().is_err();
         }
+    }
+    // What a job left behind may have written its last lines just now.
+    let ended = Instant::now();
+    while keeper.taps.iter().any(Tap::is_open) && ended.elapsed() < LAST_LINES {
+        std::thread::sleep(Duration::from_micros(100));
     }
     Ok(farewell.write_all(FAREWELL)?)
 }

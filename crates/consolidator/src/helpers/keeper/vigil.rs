@@ -28,7 +28,7 @@ pub struct Vigil {
     linger: Duration,
     began: Instant,
     pub due: Instant,
-    told: bool,
+    pub told: bool,
     terminated: bool,
     /// Looks are counted and not the clock, which runs on while the job and its keeper are frozen.
     looks: u32,
@@ -41,8 +41,9 @@ impl Vigil {
         Self { linger, began, due: began, told, terminated, looks: 0, busy_looks: 0 }
     }
 
-    /// `ending` is the signal that the job was sent to end it, if any.
-    pub fn look(&mut self, keeper: i32, ending: Option<Signal>) -> Verdict {
+    /// `ending` is the signal that the job was sent to end it, if any. The processes that `heard` it
+    /// may have come to ignore it since, in order to save in peace.
+    pub fn look(&mut self, keeper: i32, ending: Option<Signal>, heard: &[i32]) -> Verdict {
         self.due = Instant::now() + LOOK_EVERY;
         let left = Tree::below(keeper);
         // A process that hands its child over to us just as it is read can hide that child once.
@@ -51,11 +52,8 @@ impl Vigil {
         }
         // A shell makes what it starts with `&` deaf to the keyboard, but Ctrl-C is meant for that too.
         let keys = [Signal::SIGINT, Signal::SIGQUIT];
-        let is_deaf = |process| keys.iter().all(|key| ignores(process, *key));
-        if ending.is_some_and(|signal| keys.contains(&signal))
-            && !self.terminated
-            && left.0.iter().all(is_deaf)
-        {
+        let is_deaf = |key| left.0.iter().all(|p| ignores(p, key) && !heard.contains(&p.pid));
+        if !self.terminated && ending.is_some_and(|key| keys.contains(&key) && is_deaf(key)) {
             self.terminated = true;
             left.end_with(Signal::SIGTERM);
             return Verdict::Wait;

@@ -69,6 +69,8 @@ pub enum News {
 pub struct End {
     /// The command's wait status.
     pub status: i32,
+    /// Why it was told to end, if it was still running then.
+    pub cut: Option<Cut>,
     /// Some of its processes live on.
     pub left: bool,
     /// Its output or its result could not be saved.
