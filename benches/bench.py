@@ -37,6 +37,7 @@ def main() -> None:
     add("--repeats", type=int, default=3, help="rounds of everything (default 3)")
     add("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
     add("--cases", nargs="+", choices=FIT_MIXES, default=list(FIT_MIXES), help="for the part fit")
+    add("--loads", nargs="+", metavar="TEXT", help="for the part overhead: only rows with this")
     usual = [name for name in STRATEGIES if name != "other-build"]
     add("--strategies", nargs="+", choices=usual, default=usual)
     add("--against", metavar="BINARY", help="also time this other build of consolidator")

@@ -5,22 +5,13 @@ import contextlib
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import claims
 from batch import CPUS, Batch, TooSlow, batch
 from mixes import MIXES, Mix
+from result import Result
 from strategies import BASELINES, EXPERTS, STRATEGIES
 from tables import print_table, spread
-
-
-@dataclass(frozen=True)
-class Result:
-    last: float
-    mean: float
-    first: float
-    # The batch was stopped at its limit, so the figures are lower bounds.
-    cut: bool
-    schedule: str
 
 
 def measure(
@@ -39,9 +30,11 @@ def measure(
         if None in finishes and not cut:
             sys.exit(f"a job failed under {strategy.__name__}: {running.commands}")
         times = [limit if finish is None else finish for finish in finishes]
-        slots = (running.summary() or {}).get("schedule", [])
+        summary = running.summary() or {}
+    slots = summary.get("schedule", [])
     schedule = "/".join(",".join(slot) for slot in slots).replace("job", "")
-    return Result(max(times), statistics.mean(times), min(times), cut, schedule)
+    gains = (claims.interval(summary.get(key)) for key in ("gain", "gain_over_serial"))
+    return Result(max(times), statistics.mean(times), min(times), cut, schedule, *gains)
 
 
 def note(repeat: int, mix: str, strategy: str, result: Result) -> None:
@@ -75,14 +68,22 @@ def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -
     for figure in ("last", "mean", "first"):
         rows = [[m, *(cell(by[s], figure) for s in strategies)] for m, by in results.items()]
         print_table(f"Seconds to the {figure} finish", ["mix", *strategies], rows)
-    rivals = (("linux",), BASELINES, EXPERTS, ("other-build",))
-    heading = ["mix", "plain Linux", "best baseline", "best expert", "other build", "schedule"]
+    rivals = {
+        "plain Linux": ("linux",),
+        "best of serial and blind": ("serial", "blind"),
+        "best baseline": BASELINES,
+        "best expert": EXPERTS,
+        "no meter": ("no-perf",),
+        "other build": ("other-build",),
+    }
+    heading = ["mix", *rivals, "schedule"]
     for us in [name for name in ("consolidator", "run-fit") if name in strategies]:
         rows = []
         for mix, by in results.items():
             chosen = sorted({result.schedule for result in by[us]})
-            rows.append([mix, *(ratio(by, names, us) for names in rivals), " or ".join(chosen)])
+            rows.append([mix, *(ratio(by, names, us) for names in rivals.values()), " or ".join(chosen)])
         print_table(f"Their last finish over that of {us}", heading, rows)
+    claims.report(results)
 
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:

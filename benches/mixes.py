@@ -25,6 +25,9 @@ def together(programs: str, length: float = 1.0, hog: bool = False) -> Mix:
     return Mix(tuple(Job(program, length) for program in programs.split()), hog)
 
 
+# Those of the thesis's ten that need neither a disk nor much memory.
+STRESSORS = ("matrix-3d", "bsearch", "cpu", "cache", "fork", "matrix", "qsort")
+
 MIXES: dict[str, Mix] = {
     "2-lammps": together("lammps lammps"),
     "2-gromacs": together("gromacs gromacs"),
@@ -41,6 +44,8 @@ MIXES: dict[str, Mix] = {
     "phase-change": together("phased phased"),
     "cache-pair": together("chase chase"),
     "build-and-compress": together("compile xz gromacs"),
+    "long-then-short": Mix((Job("gromacs", 3), Job("lammps", 0.4, 0.5), Job("numpy", 0.4, 1.2))),
+    "stressors": together(" ".join(f"stress-{name}" for name in STRESSORS), 0.4),
 }
 
 # These programs collapse on plain Linux, so they are sized by their time with one thread each.

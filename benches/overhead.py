@@ -16,14 +16,15 @@ from tables import print_table, spread
 FOREVER = 10**9
 BARRIER = f"exec {BINARY} workload {len(CPUS)} {FOREVER}"
 SHARING = "exec sysbench cpu --time=0 --events={} --threads={} run"
-# Name, groups, command, flags.
+NARROW = SHARING.format(FOREVER, 1)
+# Name, commands, flags.
 CASES = (
-    ("16 barrier jobs, freezer", 16, BARRIER, ()),
-    ("16 barrier jobs, signals", 16, BARRIER, ("--gate=signal",)),
-    ("16 sharing jobs", 16, SHARING.format(FOREVER, 1), ()),
-    ("160 barrier jobs, freezer", 160, BARRIER, ()),
-    ("160 sharing jobs", 160, SHARING.format(FOREVER, 1), ()),
-    ("16 sharing jobs, 2,000 threads", 16, SHARING.format(FOREVER, 125), ()),
+    ("4 barrier and 12 one-thread jobs", [BARRIER] * 4 + [NARROW] * 12, ()),
+    ("the same, in equal turns", [BARRIER] * 4 + [NARROW] * 12, ("--order=fair",)),
+    ("16 barrier jobs, signals", [BARRIER] * 16, ("--gate=signal",)),
+    ("160 barrier jobs", [BARRIER] * 160, ()),
+    ("160 sharing jobs", [NARROW] * 160, ()),
+    ("16 sharing jobs, 2,000 threads", [SHARING.format(FOREVER, 125)] * 16, ()),
 )
 SETTLING = 120
 PROBATION = 4
@@ -42,16 +43,19 @@ def resident_mib(pid: int) -> float:
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows = []
-    for name, groups, command, flags in CASES:
+    for name, commands, flags in CASES:
+        if options.loads and not any(word in name for word in options.loads):
+            continue
         limit = 3 * SETTLING + options.seconds * options.repeats
         with batch(Mix(()), options.seconds, rates, limit) as running:
             # In a session of its own, so that where Linux shares by session we are not starved.
-            running.start(["setsid", str(BINARY), "run", *flags, *[command] * groups])
+            running.start(["setsid", str(BINARY), "run", *flags, *commands])
             while time.time() < running.began + SETTLING:
-                time.sleep(2)
+                time.sleep(1)
                 now = status(running)
-                if now.get("phase") == "enforcing" and len(now["groups"]) == groups:
+                if now.get("phase") == "enforcing" and len(now["contending"]) == len(commands):
                     break
+            settled = time.time() - running.began
             pids = [now["daemon_pid"], now["guardian_pid"]]
             # A new schedule is measured without a break at first.
             time.sleep(PROBATION)
@@ -62,9 +66,9 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
                 percents.append(100 * (sum(map(cpu_seconds, pids)) - before) / options.seconds)
             now = status(running)
             late = now["switch_late_p99_ms"]
-            row = [name, now["phase"], str(len(now["schedule"])), spread(percents, 2)]
+            row = [name, f"{settled:.0f}", str(len(now["schedule"])), spread(percents, 2)]
             row += [f"{sum(map(resident_mib, pids)):.1f}", f"{late:.1f}" if late else ""]
             print(row, file=sys.stderr)
             rows.append(row)
-    heading = ["groups", "phase", "slots", "% of one CPU", "resident MiB", "switch late, p99 ms"]
+    heading = ["groups", "settled by, s", "slots", "% of one CPU", "resident MiB", "late, p99 ms"]
     print_table("The daemon and its guardian", heading, rows)

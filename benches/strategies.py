@@ -114,6 +114,7 @@ STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "xargs": xargs,
     "linux-again": at_once,
     "no-perf": without_perf,
+    "fair": lambda batch: consolidator(batch, "--order=fair"),
     "fifo": lambda batch: consolidator(batch, "--order=fifo"),
     "no-spin": no_spin,
     "one-thread": one_thread,

@@ -63,23 +63,14 @@ fn as_of_now(text: &str, pid: u32) -> String {
     })
 }
 
-#[test]
-fn traces_of_version_4_replay_with_the_same_decisions() {
-    let sandbox = Sandbox::new();
-    for name in ["batch", "policies"] {
-        let trace = data("cf30238").join(format!("{name}.trace"));
-        let replay = sandbox.json(&format!("replay {}", trace.display()));
-        assert_eq!(replay["identical"], true);
-        assert_values_kept(&parse(&released(&format!("{name}.replay.json"))), &replay);
-    }
-}
-
 /// A later engine may decide otherwise, but it must read every event of an earlier trace.
 #[test]
 fn traces_of_earlier_versions_open_whole() {
     let sandbox = Sandbox::new();
-    for trace in ["version-1.trace", "version-2.trace"].map(data) {
-        let replay = parse(&stdout(&sandbox.cli(&format!("replay {} --json", trace.display()))));
+    for trace in ["version-1", "version-2", "cf30238/batch", "cf30238/policies"] {
+        let trace = data(&format!("{trace}.trace"));
+        let replay = sandbox.json(&format!("replay {}", trace.display()));
+        assert_fields_kept(&parse(&released("batch.replay.json")), &replay, "replay");
         assert_eq!(replay["events"], fs::read_to_string(trace).unwrap().lines().count() - 1);
     }
 }

@@ -11,7 +11,7 @@ fn cpus() -> usize {
 }
 
 /// Whether the machine has the CPUs, and if asked the perf, to show contention.
-fn can_run(perf: bool) -> bool {
+pub fn can_run(perf: bool) -> bool {
     let sampler = || {
         pmu::Sampler::open(
             "/proc".as_ref(),
@@ -27,7 +27,7 @@ fn can_run(perf: bool) -> bool {
     lack.inspect(|lack| skip(lack)).is_none()
 }
 
-fn barrier() -> String {
+pub fn barrier() -> String {
     format!("exec $C workload {} 1000000000", cpus())
 }
 
@@ -36,7 +36,7 @@ fn tolerant() -> String {
     format!("for _ in $(seq {}); do {BUSY} & done; wait", cpus())
 }
 
-fn enforced(sandbox: &Sandbox, schedule: Value) -> Value {
+pub fn enforced(sandbox: &Sandbox, schedule: Value) -> Value {
     sandbox.status_when(&schedule.to_string(), |s| {
         s["phase"] == "enforcing" && s["schedule"] == schedule
     })

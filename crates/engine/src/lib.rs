@@ -14,10 +14,10 @@ mod scheduler;
 mod timetable;
 
 pub use input::check::SettingError;
-pub use input::event::{Event, Signal};
+pub use input::event::{Event, Lesson, Signal};
 pub use input::protection::{Protection, Shuffle};
 pub use input::settings::{Meter, Objective, Order, SearchMode, Settings};
-pub use input::spec::{Class, GroupSpec, Secure};
+pub use input::spec::{Class, GroupSpec, Listing, Secure};
 pub use policy::detector::{Detection, Detector, Thresholds};
 pub use policy::exposure::Exposure;
 pub use scheduler::Engine;

@@ -8,13 +8,14 @@ use crate::decide::planner::Planner;
 use crate::decide::survey::Survey;
 use crate::decide::{fairness, layout};
 use crate::estimate::knowledge::Knowledge;
-use crate::estimate::learning::{self, SHORTEST_READING};
+use crate::estimate::learning::{self, is_readable};
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
-use crate::input::event::Event;
+use crate::input::event::{Event, Lesson};
 use crate::input::protection::Shuffle;
 use crate::input::settings::Settings;
 use crate::input::spec::GroupSpec;
+use crate::input::tuning::BREATH;
 use crate::policy::policies::Policies;
 use crate::policy::{shuffle, spread};
 use crate::timetable::dispatcher::Dispatcher;
@@ -35,9 +36,6 @@ pub struct Engine {
     pub(crate) now: Duration,
     /// The last cycle was too short for what sanitising costs.
     pub(crate) cramped: bool,
-    /// It decides as the releases did that wrote traces up to version 4: every arrival and departure
-    /// begins a new cycle, and no turn is repaid.
-    restarts: bool,
 }
 
 impl Engine {
@@ -51,13 +49,7 @@ impl Engine {
             enabled: true,
             now: Duration::ZERO,
             cramped: false,
-            restarts: false,
         }
-    }
-
-    /// An engine that decides as the one did that wrote a trace of this version.
-    pub fn for_trace(version: u32, settings: Settings, machine: Machine) -> Self {
-        Self { restarts: version <= 4, ..Self::new(settings, machine) }
     }
 
     /// The plan in force.
@@ -73,6 +65,9 @@ impl Engine {
     /// Takes in an event. The caller applies the plan, and sends a sample at its `until`.
     pub fn step(&mut self, now: Duration, event: Event) -> &Plan {
         self.now = now;
+        if !matches!(event, Event::Sample(_) | Event::Think) {
+            self.write_account();
+        }
         match event {
             Event::Think => self.planner.study.think(&self.known),
             Event::Sample(sample) => self.end_window(&sample),
@@ -84,6 +79,7 @@ impl Engine {
                     self.interrupt();
                 }
             }
+            Event::Recall(lessons) => lessons.into_iter().for_each(|it| self.known.lessons.add(it)),
             Event::Unapplied => {
                 self.dispatcher.give_up_pauses(now, &mut self.known.scene);
                 self.arbitrate();
@@ -91,11 +87,7 @@ impl Engine {
             Event::Arrive(id, _)
             | Event::Leave(id)
             | Event::Hold(id, _)
-            | Event::Unpausable(id, _)
-                if !self.restarts =>
-            {
-                self.follow_group(id, event)
-            }
+            | Event::Unpausable(id, _) => self.follow_group(id, event),
             change => {
                 self.change(change);
                 self.policies.follow(&self.known.scene);
@@ -105,6 +97,11 @@ impl Engine {
         }
         self.dispatcher.plan.thinking = self.planner.study.wants_thought();
         self.plan()
+    }
+
+    /// What is known about programs, oldest first. A later engine is told it with [`Event::Recall`].
+    pub fn lessons(&self) -> Vec<Lesson> {
+        self.known.lessons.0.clone()
     }
 
     /// Says what is missing, if a group could not be given what `spec` asks beside the others.
@@ -159,17 +156,24 @@ impl Engine {
     /// for its turn; otherwise a new cycle can begin at once.
     fn keeps_cycle(&self) -> bool {
         let takes_turns = !self.plan().paused.is_empty() && self.dispatcher.has_turns();
-        !self.restarts && takes_turns && !self.planner.study.rota.is_empty()
+        takes_turns && !self.planner.study.rota.is_empty()
     }
 
     fn end_window(&mut self, sample: &Sample) {
         self.learn(sample);
-        if !self.restarts {
-            self.dispatcher.repay(self.now);
-        }
+        let taken = learning::intrusion(&self.known, self.now, &self.dispatcher.window, sample);
+        // Less than the whole window, so that no stream of newcomers can keep a turn from ending.
+        self.dispatcher.repay(self.now, taken.min(sample.length * 2 / 3));
         self.policies.learn(self.now, &self.known, &self.dispatcher.window.running, sample);
-        self.allot();
-        match self.regroup() {
+        // Many groups that wait make many brief turns, in which next to nothing can have changed.
+        let window = &self.dispatcher.window;
+        let was_brief = window.purpose == Purpose::Enforce
+            && window.length <= BREATH
+            && !self.dispatcher.is_spent();
+        if !was_brief {
+            self.allot();
+        }
+        match !was_brief && self.regroup() {
             true if self.keeps_cycle() => {
                 self.dispatcher.amend_ahead(&self.known.scene, &self.planner.study.rota)
             }
@@ -177,11 +181,11 @@ impl Engine {
             false => {}
         }
         let (now, new) = (self.now, self.dispatcher.is_spent().then(|| self.next_timetable()));
-        let slots = self.planner.study.incumbent.len();
+        let slots = self.planner.running_slots;
         let measure = |window: &Window| layout::measure(now, &self.known, window, slots);
         self.dispatcher.advance(now, new, measure);
         // What is left of a trial would be too short to learn from.
-        if self.restarts || !self.dispatcher.window.purpose.explores() {
+        if !self.dispatcher.window.purpose.explores() {
             self.dispatcher.mind_graces(&self.known.scene);
         }
         let draws = self.shuffles() && self.dispatcher.window.world.is_none();
@@ -229,13 +233,16 @@ impl Engine {
                 known.reset(id);
                 let mut new =
                     Group::new(spec.clone(), known.scene.machine.cpus.clone(), grace_until);
-                new.arrived = (!self.restarts).then_some(now);
+                new.arrived = Some(now);
                 let group = known.scene.groups.entry(id).or_insert(new);
                 (group.spec, group.grace_until) = (spec, grace_until);
+                known.account.arrive(now, id, group);
             }
             Event::Leave(id) => {
-                known.forget(id);
-                known.scene.groups.remove(&id);
+                known.part_with(now, id);
+                if known.scene.groups.is_empty() {
+                    self.planner.study.purse.clear();
+                }
             }
             Event::Hold(id, held) => {
                 let hold =
@@ -271,14 +278,18 @@ impl Engine {
                 known.reset_all();
                 self.planner.study.reshape(now, known, Vec::new());
             }
-            Event::Sample(_) | Event::Think | Event::Unapplied | Event::Latency(..) => {}
+            Event::Sample(_)
+            | Event::Think
+            | Event::Unapplied
+            | Event::Latency(..)
+            | Event::Recall(_) => {}
         }
         fairness::weigh(&mut known.scene, &self.planner.study.rota);
     }
 
     fn learn(&mut self, sample: &Sample) {
-        let (now, known, study) = (self.now, &mut self.known, &self.planner.study);
-        let Dispatcher { plan, window, spoiled, unapplied, .. } = &self.dispatcher;
+        let (now, known) = (self.now, &mut self.known);
+        let Dispatcher { plan, window, spoiled, .. } = &self.dispatcher;
         if !spoiled {
             let fading = (-sample.length.as_secs_f64() / LATENESS_MEMORY).exp();
             // A tenant's turn begins only once the last one's traces have been cleared.
@@ -292,33 +303,36 @@ impl Engine {
         for (id, reading) in &sample.groups {
             known.scene.groups.entry(*id).and_modify(|group| group.identify(reading));
         }
-        let mut hopeless = false;
-        if sample.length >= SHORTEST_READING {
-            learning::observe(
-                known,
-                now,
-                &study.rota,
-                sample,
-                plan.paused == plan.isolated && !spoiled,
-            );
-            let as_planned = !spoiled
+        if is_readable(sample.length) {
+            learning::observe(known, now, window, sample, plan.paused == plan.isolated && !spoiled);
+        }
+        self.write_account();
+        let (known, Dispatcher { plan, window, spoiled, unapplied, .. }) =
+            (&mut self.known, &self.dispatcher);
+        let lost = |known: &Knowledge| self.planner.lost_in(known, window).filter(|_| !unapplied);
+        let expected = lost(known);
+        if plan.measure && is_readable(sample.length) {
+            match !spoiled
                 && sample.window == plan.window
-                && sample.pauses.values().all(|held| *held);
-            if plan.measure && as_planned {
-                learning::absorb(known, now, window, sample);
-                hopeless = window.purpose == Purpose::Try && study.is_hopeless(known);
+                && sample.pauses.values().all(|held| *held)
+            {
+                true => learning::absorb(known, now, window, sample),
+                false => known.discarded += 1,
             }
-            known.discarded += u64::from(plan.measure && !as_planned);
         }
-        let exploring = self.planner.explores_in(window) && !unapplied;
-        self.planner.study.budget.pass(
-            sample.length,
-            exploring,
-            known.scene.settings.explore_share,
-        );
-        if hopeless {
-            self.dispatcher.end_cycle();
-        }
+        // A window of evaluation leaves no estimate behind until the next has confirmed it.
+        let lost = if window.purpose == Purpose::Try { lost(known) } else { expected };
+        self.planner.study.purse.pass(sample.length, lost, known.scene.settings.explore_share);
+    }
+
+    /// Writes the time since the last event into the account.
+    fn write_account(&mut self) {
+        let Knowledge { account, scene, .. } = &mut self.known;
+        let study = &self.planner.study;
+        let is_decided =
+            !study.open || !scene.settings.schedule.is_empty() || study.rota.is_empty();
+        let is_settled = is_decided && self.dispatcher.window.purpose == Purpose::Enforce;
+        account.pass(self.now, scene, &self.dispatcher.plan, is_settled);
     }
 
     /// Returns whether the rota has changed.

@@ -49,6 +49,8 @@ struct Row {
     /// One over the number of its CPUs.
     narrowness: f64,
     ran_alone: bool,
+    /// The spin that is expected of it, apart from what the windows say.
+    spin: f64,
     own: [f64; 4],
     pair: Vec<f64>,
     /// By column: the part of each group's load that falls on one of this group's CPUs.
@@ -113,6 +115,16 @@ impl Model {
         }
     }
 
+    /// Expects a group to get `2^-spin` of its share's worth at twice the load that fits. Half of that loss
+    /// comes with the first threads too many. Windows correct this.
+    pub fn expect_spin(&mut self, id: GroupId, spin: f64) {
+        let Some(&column) = self.columns.get(&id) else { return };
+        let row = &mut self.rows[column];
+        let change = spin - std::mem::replace(&mut row.spin, spin);
+        row.own[1] -= change * std::f64::consts::LN_2 / 2.0;
+        row.own[2] -= change / 2.0;
+    }
+
     /// Drops a group, and keeps what its windows taught about the others.
     pub fn forget(&mut self, id: GroupId) {
         let Some(column) = self.columns.remove(&id) else { return };
@@ -125,7 +137,7 @@ impl Model {
         }
         self.rows.iter_mut().for_each(|row| row.pair[column] = 0.0);
         let row = &mut self.rows[column];
-        (row.allowed, row.ran_alone, row.own) = Default::default();
+        (row.allowed, row.ran_alone, row.spin, row.own) = Default::default();
         row.pair.fill(0.0);
     }
 

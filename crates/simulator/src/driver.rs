@@ -1,6 +1,6 @@
 //! Plays the daemon's part: runs each plan on the world, and hands the engine what it would read.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use engine::report::Phase;
@@ -26,6 +26,7 @@ pub struct Simulation {
     profiles: bool,
     now: Duration,
     present: BTreeSet<usize>,
+    programs: BTreeMap<usize, u64>,
     /// By job: seconds of solo work done.
     work: Vec<f64>,
     /// What has been read so far in the present window.
@@ -55,6 +56,7 @@ impl Simulation {
             profiles,
             now: Duration::ZERO,
             present: BTreeSet::new(),
+            programs: BTreeMap::new(),
             sample: Sample::default(),
             work: vec![0.0; world.jobs.len()],
             random: Pcg64Mcg::seed_from_u64(seed),
@@ -68,6 +70,11 @@ impl Simulation {
         adjust(&mut spec);
         self.present.insert(job);
         self.send(Event::Arrive(GroupId(job as u64), spec));
+    }
+
+    /// Says which program a job runs. The engine remembers nothing of a job that has none.
+    pub fn name_program(&mut self, job: usize, program: u64) {
+        self.programs.insert(job, program);
     }
 
     /// Ends a job.
@@ -165,7 +172,8 @@ impl Simulation {
             busy += pace.cpus;
             let reading = sample.groups.entry(GroupId(job as u64)).or_default();
             reading.cpu += time.mul_f64(pace.cpus);
-            if plan.paused.is_empty() || self.engine.phase() == Phase::Evaluating {
+            reading.program = self.programs.get(&job).copied();
+            if plan.paused.is_empty() || plan.measure {
                 *reading.wait.get_or_insert_default() += time.mul_f64(pace.waiting);
             }
             if self.world.jobs[job].counts {

@@ -98,15 +98,17 @@ fn a_change_of_phase_is_noticed_within_seconds_either_way() {
 }
 
 #[test]
-fn exploration_keeps_to_its_share_when_jobs_never_hold_still() {
-    let world = World::plain(2, &[BARRIER, NARROW, NARROW]);
-    let mut simulation = settled(world, settings(|settings| settings.explore_share = 0.02));
-    for phase in 0..1200 {
+fn trials_lose_no_more_than_their_share_when_jobs_never_hold_still() {
+    // Each leaves a third of the machine idle when it is evaluated.
+    let world = World::plain(6, &[(4.0, 0.0); 2]);
+    let mut simulation = settled(world, settings(|settings| settings.explore_share = 0.01));
+    let (began, mut work) = (simulation.now(), 0.0);
+    for phase in 0..600 {
         simulation.world.jobs[1].phase = phase as u8;
-        simulation.run(Duration::from_secs(3));
+        work += simulation.pass(Duration::from_secs(2)).iter().sum::<f64>();
     }
-    let share = simulation.engine.status().exploring_s / simulation.now().as_secs_f64();
-    assert!((0.01..0.025).contains(&share), "{share}");
+    let lost = 1.0 - work / (simulation.now() - began).as_secs_f64() / 1.5;
+    assert!((0.001..0.015).contains(&lost), "{lost}");
 }
 
 #[test]
@@ -357,11 +359,12 @@ fn a_job_that_goes_idle_gives_up_its_slot_and_gets_it_back() {
 
 #[test]
 fn groups_that_turn_out_not_to_fit_together_are_evaluated_again_apart() {
-    let mut simulation = Simulation::new(World::plain(2, &[NARROW; 4]), Settings::default(), 1);
+    let mut simulation = Simulation::new(World::plain(4, &[BARRIER; 4]), Settings::default(), 1);
     while simulation.engine.phase() != Phase::Evaluating {
+        assert!(simulation.now() < MINUTE);
         simulation.window();
     }
-    simulation.world = World::plain(2, &[BARRIER; 4]);
+    simulation.world = World::plain(4, &[(4.0, 1.0); 4]);
     simulation.settle(MINUTE);
     assert_eq!(simulation.schedule().len(), 4);
 }

@@ -61,8 +61,12 @@ fn longest_pause(simulation: &Simulation) -> f64 {
 
 #[test]
 fn two_barrier_jobs_learn_to_take_equal_turns_within_their_limits() {
-    for (seed, stream) in (0..).zip([SHORT, IDLE, SLOW_LOOP, BUSY]) {
+    for (seed, stream) in (0..).zip([SHORT, IDLE, SLOW_LOOP, BUSY, Stream { every: 930, ..BUSY }]) {
         for (second_user, limit) in [(0, 2000), (1, 2000), (1, 200)] {
+            // A turn is not repaid past a pause limit, so under a tight one some periods are unfair.
+            if limit < 2000 && stream.every == 930 {
+                continue;
+            }
             let mut settings = Settings::default();
             settings.max_pause = ms(limit);
             let mut simulation = machine(stream, settings, seed);
@@ -78,7 +82,7 @@ fn two_barrier_jobs_learn_to_take_equal_turns_within_their_limits() {
             assert!(speeds.iter().all(|speed| *speed >= 0.9 * equal), "{case}");
             // Side by side they would have a speed of 0.17, or with the busy visitors 0.12. Those run
             // beside every slot for most of their stay, so little can be gained.
-            assert!(equal > if stream == BUSY { 0.12 } else { 0.42 }, "{case}");
+            assert!(equal > if stream.stays == BUSY.stays { 0.12 } else { 0.42 }, "{case}");
             assert!(longest_pause(&simulation) <= ms(limit).as_secs_f64(), "{case}");
         }
     }
@@ -105,7 +109,9 @@ fn a_passing_group_changes_neither_the_window_nor_the_decision() {
     assert_eq!(*simulation.engine.plan(), plan);
     churn(&mut simulation, SHORT, 3..100);
     let after = simulation.engine.status();
-    assert_eq!((after.phase, after.trial_rounds), (Phase::Enforcing, before.trial_rounds));
+    assert_eq!((after.phase, after.schedule), (Phase::Enforcing, before.schedule));
+    // Plain Linux is measured once more, for the gain.
+    assert!(after.trial_rounds <= before.trial_rounds + 1);
 }
 
 #[test]

@@ -1,6 +1,9 @@
 //! The search against known optima, with 5% noise and interference that the model cannot express.
 
-use simulator::benchmark;
+use std::time::Duration;
+
+use engine::Settings;
+use simulator::{Job, Simulation, World, benchmark};
 
 fn part_of_optimum(groups: usize, cpus: u32, seed: u64) -> f64 {
     let outcome = benchmark(groups, cpus, seed);
@@ -17,6 +20,26 @@ fn up_to_ten_groups_come_within_5_percent_of_brute_force_and_99_in_100_within_3(
     let misses = parts.iter().filter(|part| **part < 0.97).count();
     println!("{misses} of {} miss 3%; the worst reaches {:.3}", parts.len(), parts[0]);
     assert!(misses * 100 <= parts.len() && parts[0] > 0.95, "{:?}", &parts[..10]);
+}
+
+/// The default meter sees spinning, and not caches, so these worlds have only the first.
+#[test]
+fn with_profiles_and_no_counts_up_to_ten_groups_come_as_close() {
+    let mut parts = Vec::new();
+    for (groups, seed) in (2..=10).flat_map(|groups| (0..12).map(move |seed| (groups, seed))) {
+        let mut world = World::random(groups, 8, seed);
+        for job in &mut world.jobs {
+            let spin = if job.width > 1.0 { job.spin } else { 0.0 };
+            *job = Job { width: job.width, spin, ..Job::default() };
+        }
+        let best = world.brute_force();
+        let mut simulation = Simulation::new(world, Settings::default(), seed);
+        simulation.settle(Duration::from_secs(600));
+        parts.push(simulation.worth().0 / best.0);
+    }
+    parts.sort_by(f64::total_cmp);
+    println!("the worst with profiles: {:.3?}", &parts[..10]);
+    assert!(parts[0] > 0.9 && parts[parts.len() / 20] > 0.96, "{:?}", &parts[..10]);
 }
 
 #[test]

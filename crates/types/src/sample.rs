@@ -32,6 +32,9 @@ pub struct Reading {
     pub cpu: Duration,
     /// Time spent runnable but without a CPU. `None` unless read at both ends of the window.
     pub wait: Option<Duration>,
+    /// Its threads that wanted a CPU when the window ended. `None` unless it got little of what it wanted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runnable: Option<u32>,
     /// Where it spent its CPU time. `None` if it was not sampled.
     pub profile: Option<Profile>,
     /// The slots that it retired, at the places of `profile`. `None` without counters.
@@ -48,6 +51,9 @@ pub struct Reading {
     pub gpu: Option<bool>,
     /// Whether it is a virtual machine. `None` if not looked up in this window.
     pub vm: Option<bool>,
+    /// A hash that names the program of its busiest process. `None` if not looked up in this window.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<u64>,
     /// Whether a virtual machine of its own is migrating. `None` if that cannot be seen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub migrating: Option<bool>,

@@ -110,13 +110,23 @@ pub fn read_toml<T: DeserializeOwned>(
     what: &str,
     check: impl FnOnce(&T) -> Result<(), BadKey>,
 ) -> anyhow::Result<T> {
-    let (text, file) = (read_text(path)?, path.display());
-    let value: T = toml::from_str(&text)
+    parse_toml(&read_text(path)?, path, what, check)
+}
+
+/// As [`read_toml`], given the file's text.
+pub fn parse_toml<T: DeserializeOwned>(
+    text: &str,
+    file: &Path,
+    what: &str,
+    check: impl FnOnce(&T) -> Result<(), BadKey>,
+) -> anyhow::Result<T> {
+    let file = file.display();
+    let value: T = toml::from_str(text)
         .map_err(|error| bad(format!("bad {what} {file}: {}", error.to_string().trim_end())))?;
     check(&value).map_err(|BadKey { path, cause }| {
         let key: Vec<_> =
             path.iter().filter(|step| step.parse::<usize>().is_err()).cloned().collect();
-        let (line, key) = (line_of(&text, &path), key.join("."));
+        let (line, key) = (line_of(text, &path), key.join("."));
         bad(format!("bad {what} {file}: line {line}, key {key}: {cause}"))
     })?;
     Ok(value)

@@ -1,12 +1,14 @@
 //! The reports, as text for people.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use console::style;
 use engine::Share;
-use engine::report::{Cell, Explanation, Matrix, Protected, Trial};
+use engine::report::{Cell, Gain, Matrix, Protected, Trial};
 
 use crate::base::output::{row, table, tame, tame_line};
+use crate::formats::explained::Explained;
 use crate::protocol::messages::{GroupReport, Queue, Report, RuleReport};
 
 /// Unregistered load below this is our own, and the rounding of the kernel's counters.
@@ -36,21 +38,30 @@ pub fn schedule(slots: &[Vec<String>]) -> String {
     }
 }
 
-pub fn gain(report: &Report) -> Option<String> {
-    let gain = report.status.gain.as_ref()?;
-    Some(match gain.ratio.zip(gain.error) {
-        Some((ratio, error)) => {
-            format!("{ratio:.2}x plain Linux's work per second (measured, +/- {error:.2})")
+/// A gain over `what`, in words. One whose interval holds 1 is not called a gain.
+pub fn gain_over(gain: &Gain, what: &str) -> String {
+    match (gain.ratio, gain.low.zip(gain.high)) {
+        (Some(_), Some((low, high))) if (low..=high).contains(&1.0) => {
+            format!(
+                "none is certain: between {low:.2}x and {high:.2}x as fast as {what} (estimated)"
+            )
         }
-        None => "unmeasured".into(),
-    })
+        (Some(ratio), Some((low, high))) => {
+            format!("{ratio:.2}x as fast as {what} (estimated, {low:.2}x to {high:.2}x)")
+        }
+        _ => format!("not known against {what}, which was left unmeasured"),
+    }
+}
+
+pub fn gain(report: &Report) -> Option<String> {
+    Some(gain_over(report.status.gain.as_ref()?, "plain Linux"))
 }
 
 /// One line, for live progress.
 pub fn headline(report: &Report) -> String {
     let status = &report.status;
-    let gain = status.gain.as_ref().and_then(|gain| gain.ratio);
-    let gain = gain.map_or(String::new(), |ratio| format!(" ({ratio:.1}x plain Linux)"));
+    let gain = status.gain.as_ref().filter(|gain| gain.low > Some(1.0)).and_then(|gain| gain.ratio);
+    let gain = gain.map_or(String::new(), |ratio| format!(" (about {ratio:.1}x plain Linux)"));
     format!("{}: {}{gain}", status.phase, schedule(&status.schedule))
 }
 
@@ -64,6 +75,11 @@ pub fn verdict(report: &Report) -> String {
     let mut rows =
         vec![row!["schedule", schedule(&status.schedule)], row!["reason", status.reason]];
     rows.extend(gain(report).map(|gain| row!["gain", gain]));
+    let serial = status
+        .gain_over_serial
+        .iter()
+        .filter(|_| status.gain.is_some() || !status.contending.is_empty());
+    rows.extend(serial.map(|gain| row!["loop", gain_over(gain, "one after another")]));
     if status.schedule.len() == 1 && !status.contending.is_empty() {
         rows.push(row!["contending", status.contending.join(", ")]);
     }
@@ -185,7 +201,7 @@ pub fn status(report: &Report) -> String {
     parts.join("\n\n")
 }
 
-pub fn explanation(explanation: &Explanation) -> String {
+pub fn explanation(Explained { explanation, ended, .. }: &Explained) -> String {
     let line = |trial: &Trial| {
         let worst = trial.slowdowns.iter().max_by(|a, b| a.1.total_cmp(b.1));
         let worst = worst.filter(|(_, slowdown)| **slowdown > 1.005);
@@ -204,7 +220,13 @@ pub fn explanation(explanation: &Explanation) -> String {
             schedule(&trial.schedule) + &remark,
         ]
     };
-    let mut parts = vec![explanation.reason.clone()];
+    let mut parts =
+        vec![tame(&format!("{} {}", explanation.decision, explanation.why)).trim().to_owned()];
+    if let Some(ago) = ended.map(|at| at.elapsed().unwrap_or_default()) {
+        let ago = humantime::format_duration(Duration::from_secs(ago.as_secs()));
+        parts.push(format!("That was so for the last jobs, which ended {ago} ago."));
+    }
+    parts.push(format!("\nreason: {}", explanation.reason));
     if !explanation.trials.is_empty() {
         let heading = row!["", "score", "CPU", "useful", "watts", "worst slowdown", "partition"];
         parts.push(table([heading].into_iter().chain(explanation.trials.iter().map(line))));

@@ -1,4 +1,4 @@
-//! `demo`: times the same built-in jobs under plain Linux and consolidated.
+//! `demo`: times the same built-in jobs under plain Linux, one after another, and consolidated.
 
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
@@ -26,16 +26,19 @@ struct Outcome {
     linux_s: f64,
     /// If false, the jobs were stopped at `linux_s`, and `speedup` is a lower bound.
     linux_finished: bool,
+    /// One job after another.
+    serial_s: f64,
     consolidated_s: f64,
     speedup: f64,
+    speedup_over_serial: f64,
     status: Option<Report>,
 }
 
-/// Seconds until all end, and whether they did within the limit.
-fn under_linux(arguments: &[String]) -> anyhow::Result<(f64, bool)> {
+/// Seconds until this many jobs, started at once, have all ended, and whether they did within the limit.
+fn under_linux(jobs: usize, arguments: &[String]) -> anyhow::Result<(f64, bool)> {
     let began = Instant::now();
     let start = |_| ourselves("workload").args(arguments).stdout(Stdio::null()).spawn();
-    let mut children: Vec<Child> = (0..JOBS).map(start).collect::<Result<_, _>>()?;
+    let mut children: Vec<Child> = (0..jobs).map(start).collect::<Result<_, _>>()?;
     let mut finished = true;
     for child in &children {
         let left = LONGEST_BASELINE.saturating_sub(began.elapsed());
@@ -60,7 +63,11 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         "{JOBS} jobs of {threads} threads that meet at barriers, about {JOB_ALONE:?} each alone."
     ));
     say("Running them under plain Linux...");
-    let (linux_s, linux_finished) = under_linux(&arguments)?;
+    let (linux_s, linux_finished) = under_linux(JOBS, &arguments)?;
+
+    say("Running them one after another...");
+    let serial_s: f64 =
+        (0..JOBS).map(|_| Ok(under_linux(1, &arguments)?.0)).sum::<anyhow::Result<_>>()?;
 
     say("Running them consolidated...");
     let command = format!(
@@ -68,8 +75,8 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         std::process::id(),
         arguments.join(" ")
     );
-    // Any option gives the demo a daemon of its own.
-    let daemon = DaemonOptions { gate: Some(host::Gate::Auto), ..DaemonOptions::default() };
+    // The demo has a daemon of its own, which learns from nothing.
+    let daemon = DaemonOptions { no_memory: true, ..DaemonOptions::default() };
     let summary = run::execute(&RunArgs {
         commands: vec![command.into(); JOBS],
         shell: Some("/bin/sh".into()),
@@ -79,20 +86,36 @@ pub fn main(format: Format) -> anyhow::Result<()> {
     })?;
     anyhow::ensure!(summary.exit_code() == 0, "the built-in jobs did not finish");
     let consolidated_s = summary.wall.as_secs_f64();
-    let (speedup, status) = (linux_s / consolidated_s, summary.report().cloned());
-    let outcome =
-        Outcome { jobs: JOBS, threads, linux_s, linux_finished, consolidated_s, speedup, status };
+    let (speedup, speedup_over_serial) = (linux_s / consolidated_s, serial_s / consolidated_s);
+    let status = summary.report().cloned();
+    let outcome = Outcome {
+        jobs: JOBS,
+        threads,
+        linux_s,
+        linux_finished,
+        serial_s,
+        consolidated_s,
+        speedup,
+        speedup_over_serial,
+        status,
+    };
     report(format, &outcome, |outcome| {
         let over = if linux_finished { "" } else { "over " };
-        let times = table([
+        let schedule = outcome
+            .status
+            .iter()
+            .map(|report| row!["schedule", render::schedule(&report.status.schedule)]);
+        let times = [
             row!["plain Linux", format!("{over}{linux_s:.1} s")],
+            row!["one after another", format!("{serial_s:.1} s")],
             row!["consolidated", format!("{consolidated_s:.1} s")],
-            row!["speed-up", format!("{over}{speedup:.2}x")],
-        ]);
-        [times]
-            .into_iter()
-            .chain(outcome.status.iter().map(render::verdict))
-            .collect::<Vec<_>>()
-            .join("\n\n")
+            row![
+                "speed-up",
+                format!(
+                    "{over}{speedup:.2}x over plain Linux, {speedup_over_serial:.2}x over one after another"
+                )
+            ],
+        ];
+        table(times.into_iter().chain(schedule))
     })
 }

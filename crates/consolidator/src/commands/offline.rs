@@ -48,7 +48,8 @@ struct Replay {
 
 pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
     let (mut reader, header) = trace::Reader::open(path)?;
-    let mut engine = Engine::for_trace(header.trace_version, header.settings, header.machine);
+    let is_earlier = header.trace_version < trace::VERSION;
+    let mut engine = Engine::new(header.settings, header.machine);
     let (mut events, mut decisions, mut difference) = (0, Vec::<Decision>::new(), None);
     while let Some(step) = reader.next_step()? {
         events += 1;
@@ -70,14 +71,16 @@ pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
         let line = |made: &Decision| {
             row![format!("{:8.2} s", made.at_s), made.phase, render::schedule(&made.schedule)]
         };
-        let verdict = if replay.identical {
-            "every plan equals the recorded one"
-        } else {
-            "the plans differ"
+        let verdict = match difference {
+            None => "every plan equals the recorded one".into(),
+            Some(line) if is_earlier => format!(
+                "an earlier release recorded it, and from line {line} this one decides otherwise"
+            ),
+            Some(_) => "the plans differ".into(),
         };
         format!("{}\n{events} events; {verdict}", table(replay.decisions.iter().map(line)))
     })?;
-    match difference {
+    match difference.filter(|_| !is_earlier) {
         Some(line) => anyhow::bail!(
             "the plan first differs at line {line}: the trace was edited, or is from another release"
         ),

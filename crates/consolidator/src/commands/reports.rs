@@ -9,9 +9,11 @@ use serde_json::json;
 
 use crate::base::input::BadInput;
 use crate::base::output::{Format, report};
+use crate::base::runtime;
 use crate::client::connection::Client;
 use crate::client::{details, render, rivals};
 use crate::fitting::stories::{self, Story};
+use crate::formats::explained::Explained;
 use crate::protocol::messages::{Report, Request, VERSION};
 
 /// The daemon's status, and the user's fitted processes, which need no daemon.
@@ -43,7 +45,14 @@ pub fn status(format: Format) -> anyhow::Result<()> {
 }
 
 pub fn explain(format: Format) -> anyhow::Result<()> {
-    report(format, &Client::existing()?.ask(Request::Explain)?, render::explanation)
+    let asked = Client::existing().and_then(|mut client| client.ask::<Explained>(Request::Explain));
+    // Once the jobs have ended, so may their daemon have.
+    let explained = match (asked, Explained::load(&runtime::dir())) {
+        (Ok(asked), Some(saved)) if !asked.is_live() && saved.ended > asked.ended => saved,
+        (Err(error), Some(saved)) if !error.is::<BadInput>() => saved,
+        (asked, _) => asked?,
+    };
+    report(format, &explained, render::explanation)
 }
 
 pub fn matrix(measure: bool, format: Format) -> anyhow::Result<()> {

@@ -81,7 +81,8 @@ impl Drop for Cast {
 /// The daemon that a strategy asks for, if it asks for one.
 fn config(strategy: &Strategy, trial: &Trial) -> Option<Config> {
     let mut config = Config::default();
-    config.scheduler = strategy.scheduler.clone();
+    // No trial may profit from an earlier one.
+    (config.scheduler, config.remember) = (strategy.scheduler.clone(), false);
     let settings = &mut config.scheduler;
     match strategy.method() {
         Method::Linux | Method::Serial => return None,

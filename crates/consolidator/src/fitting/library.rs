@@ -7,7 +7,7 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -39,14 +39,11 @@ fn places() -> Vec<PathBuf> {
     let home = paths::named_by("HOME").map(|home| home.join(".cache"));
     let caches =
         [paths::named_by("XDG_CACHE_HOME"), uid.is_root().then(|| "/var/cache".into()), home];
-    // `su` can leave another user's directories in the environment.
-    let is_ours = |dir: &PathBuf| {
-        dir.ancestors()
-            .find_map(|dir| fs::metadata(dir).ok())
-            .is_some_and(|dir| dir.uid() == uid.as_raw())
-    };
-    let caches =
-        caches.into_iter().flatten().filter(is_ours).map(|cache| cache.join("consolidator"));
+    let caches = caches
+        .into_iter()
+        .flatten()
+        .filter(|dir| paths::is_ours(dir))
+        .map(|cache| cache.join("consolidator"));
     let shared =
         ["/tmp", "/dev/shm"].map(|dir| format!("{dir}/consolidator-fit-{}", uid.as_raw()).into());
     caches.chain([runtime::dir()]).chain(shared).collect()

@@ -10,7 +10,7 @@ use host::Gate;
 use serde::{Deserialize, Serialize};
 
 use super::flags::DaemonOptions;
-use crate::base::input::{BadKey, bad, read_toml};
+use crate::base::input::{BadKey, bad, parse_toml, read_text};
 use crate::protocol::rule::Rule;
 
 const VERSION: u32 = 1;
@@ -30,6 +30,7 @@ pub struct Config {
     #[serde(with = "crate::base::any_path::optional")]
     pub record: Option<PathBuf>,
     admin_group: Option<String>,
+    pub remember: bool,
     pub metrics: Metrics,
     pub scheduler: Settings,
     pub protect: Protection,
@@ -65,6 +66,7 @@ impl Default for Config {
             sample_period: Duration::from_micros(500),
             record: None,
             admin_group: None,
+            remember: true,
             metrics: Metrics::default(),
             scheduler: Settings::default(),
             protect: Protection::default(),
@@ -76,7 +78,13 @@ impl Default for Config {
 
 impl Config {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        read_toml(path, "config", Self::check)
+        let text = read_text(path)?;
+        let mut config = parse_toml(&text, path, "config", Self::check)?;
+        // A file that asks for an order, and says nothing of `listed_first`, means just that order.
+        let keys: toml::Table = text.parse()?;
+        let has = |key| keys.get("scheduler").is_some_and(|table| table.get(key).is_some());
+        config.scheduler.listed_first &= has("listed_first") || !has("order");
+        Ok(config)
     }
 
     pub fn admin_gid(&self) -> Result<Option<u32>, BadKey> {
@@ -124,6 +132,7 @@ impl Config {
         let mut config =
             options.config.as_deref().map_or_else(|| Ok(Self::default()), Self::load)?;
         config.gate = options.gate.unwrap_or(config.gate);
+        config.remember &= !options.no_memory;
         config.record = options.record.clone().or(config.record);
         if let Some(listen) = options.metrics {
             config.metrics =
@@ -134,6 +143,7 @@ impl Config {
         settings.search = options.search.unwrap_or(settings.search);
         settings.objective = options.objective.unwrap_or(settings.objective);
         settings.order = options.order.unwrap_or(settings.order);
+        settings.listed_first &= options.order.is_none();
         settings.max_pause = options.max_pause.unwrap_or(settings.max_pause);
         settings.measure |= options.measure;
         settings.spread |= options.spread;
@@ -155,7 +165,7 @@ mod tests {
     fn the_shipped_config_names_every_setting_at_its_default() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs/consolidator.toml");
         assert_eq!(Config::load(&path).unwrap(), Config::default());
-        let shipped: toml::Table = crate::base::input::read_text(&path).unwrap().parse().unwrap();
+        let shipped: toml::Table = read_text(&path).unwrap().parse().unwrap();
         for (name, table) in toml::Table::try_from(Config::default()).unwrap() {
             let keys = |value: &toml::Value| value.as_table().map(toml::Table::len);
             assert_eq!(keys(&table), shipped.get(&name).and_then(keys), "{name}");

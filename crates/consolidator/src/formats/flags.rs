@@ -28,7 +28,7 @@ pub struct DaemonOptions {
     /// What to maximise
     #[arg(long, value_parser = word::<Objective>(&["balanced", "efficiency", "throughput"]))]
     pub objective: Option<Objective>,
-    /// Advance all groups together, or the oldest first
+    /// Advance all groups together, or run only the oldest that fit [default: turns go to the earliest listed]
     #[arg(long, value_parser = word::<Order>(&["fair", "fifo"]))]
     pub order: Option<Order>,
     /// Enforce this partition, such as 'job1,job2/job3'
@@ -43,6 +43,9 @@ pub struct DaemonOptions {
     /// Move jobs that are pinned to the same CPUs while others are free
     #[arg(long)]
     pub spread: bool,
+    /// Neither use nor keep what has been learnt about programs
+    #[arg(long)]
+    pub no_memory: bool,
     /// Pause nothing; only report contention
     #[arg(long)]
     pub dry_run: bool,

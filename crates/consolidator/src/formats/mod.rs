@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod counts;
+pub mod explained;
 pub mod flags;
 pub mod preferences;
 pub mod results;

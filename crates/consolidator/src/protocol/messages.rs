@@ -79,6 +79,8 @@ pub enum Request {
     Status,
     Timeline,
     Explain,
+    /// Answers with the gains of the jobs that this connection has named, ended or not.
+    Gains,
     Matrix,
 }
 

@@ -3,23 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use partitioner::{SlotTerms, score};
+use partitioner::score;
 use types::{Cpus, GroupId, Speed, Watts};
 
 use super::fairness;
 use super::partition::Partition;
 use crate::estimate::knowledge::{Estimate, Knowledge};
-use crate::input::settings::{Objective, Order, SearchMode};
-
-/// The most that one user's groups together may lose for another user's sake.
-const USER_LOSS: f64 = 0.1;
-/// "No slower than Linux" allows this much, for the noise of measuring equal things.
-const EQUAL: f64 = 0.02;
-/// A slot that leaves a group short grows by this factor, at most this many times.
-const LENGTHEN: f64 = 1.08;
-const LENGTHENINGS: usize = 60;
-/// What `--order fifo` holds against a crowded slot: it cannot put its oldest member first.
-const FIFO_CROWDING: f64 = 0.15;
+use crate::input::settings::{Objective, SearchMode};
+use crate::input::tuning::{LEAST_WINDOWS, NEARLY_ALL, PATIENCE, SURE, USER_LOSS};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Appraisal {
@@ -31,7 +22,7 @@ pub(crate) struct Appraisal {
     pub useful: Cpus,
     pub cpus: Option<Cpus>,
     pub power: Option<Watts>,
-    /// What the objective maximises, less what the partition ignores of weights and order.
+    /// What the objective maximises, less what the partition ignores of weights.
     pub merit: f64,
     /// The standard error of `merit`, as a part of it.
     pub noise: f64,
@@ -53,14 +44,6 @@ pub(crate) enum Flaw {
     Costs(GroupId),
 }
 
-/// The factor, 1 or more, that `--order` holds against a slot.
-pub(crate) fn disorder(known: &Knowledge, terms: &SlotTerms, members: usize) -> f64 {
-    if known.scene.settings.order == Order::Fair || members == 1 {
-        return 1.0;
-    }
-    1.0 + FIFO_CROWDING * (terms.demand.0 / known.scene.machine.capacity.0 - 1.0).clamp(0.0, 1.0)
-}
-
 /// The thesis's weight of a slot: its part of the machine over alpha.
 pub(crate) fn thesis_weight(known: &Knowledge, slot: &[GroupId]) -> f64 {
     let usage = |id| (known.scene.groups[id].cpus().0 / known.scene.machine.capacity.0).min(1.0);
@@ -68,7 +51,7 @@ pub(crate) fn thesis_weight(known: &Knowledge, slot: &[GroupId]) -> f64 {
 }
 
 impl Appraisal {
-    /// Judges `slots`, against `linux` if given. `None` until every group has been evaluated.
+    /// Judges `slots`, against `linux` if given. `None` until every group has been introduced.
     pub fn of(known: &Knowledge, slots: &Partition, linux: Option<&Self>) -> Option<Self> {
         let estimates: Vec<Estimate> =
             slots.iter().map(|slot| known.estimate(slot)).collect::<Option<_>>()?;
@@ -85,23 +68,21 @@ impl Appraisal {
         fairness::divide(&known.scene, slots, &mut lengths);
         let mut judged = Self::with_lengths(known, slots, &estimates, &lengths);
         let Some(linux) = linux.filter(|_| slots.len() > 1) else { return Some(judged) };
-        for attempt in 0..=LENGTHENINGS {
+        for step in 0..=fairness::STEPS {
             let (short, flaw) = judged.short_changed(known, linux);
-            if short.is_empty() || attempt == LENGTHENINGS {
+            if short.is_empty() || step == fairness::STEPS {
                 judged.flaw = flaw;
                 break;
             }
             for (slot, length) in slots.iter().zip(&mut lengths) {
-                if slot.iter().any(|id| short.contains(id)) {
-                    *length *= LENGTHEN;
-                }
+                // A little more than is lacking, since the cycle grows too.
+                let lack = slot.iter().filter_map(|id| short.get(id)).copied().reduce(f64::max);
+                *length *= lack.map_or(1.0, |lack| (lack * 1.02).min(2.0));
             }
             judged = Self::with_lengths(known, slots, &estimates, &lengths);
         }
-        // Weights and order are the user's wish, and may cost what a small gain would.
-        let wished = known.scene.settings.order == Order::Fifo
-            || linux.speeds.keys().any(|id| (known.scene.groups[id].stake - 1.0).abs() > 1e-6);
-        let allowance = if wished { known.scene.settings.min_gain.max(EQUAL) } else { EQUAL };
+        // Weights are the user's wish, and may cost what a small gain would.
+        let allowance = known.scene.settings.min_gain;
         if known.scene.settings.objective != Objective::Efficiency
             && judged.useful.0 < linux.useful.0 * (1.0 - allowance)
         {
@@ -124,7 +105,7 @@ impl Appraisal {
         for (slot, (share, Estimate { terms, speeds: own, .. })) in slots.iter().zip(timed()) {
             speeds.extend(slot.iter().zip(own).map(|(&id, speed)| (id, Speed(speed.0 * share))));
             claim += terms.claim.0;
-            ignored += terms.claim.0 * terms.unevenness * disorder(known, terms, slot.len());
+            ignored += terms.claim.0 * terms.unevenness;
         }
         let useful =
             Cpus(timed().map(|(share, e)| share * e.terms.useful.0).sum::<f64>().max(1e-3));
@@ -148,33 +129,70 @@ impl Appraisal {
         }
     }
 
-    /// The groups that get less than their due, and the first rule that this breaks.
-    fn short_changed(&self, known: &Knowledge, linux: &Self) -> (Vec<GroupId>, Option<Flaw>) {
-        let mut surplus: BTreeMap<u32, f64> = BTreeMap::new();
+    /// The groups that get less than their due, with the factor that each lacks, and the first rule
+    /// that this breaks.
+    fn short_changed(
+        &self,
+        known: &Knowledge,
+        linux: &Self,
+    ) -> (BTreeMap<GroupId, f64>, Option<Flaw>) {
+        let mut users: BTreeMap<u32, (f64, f64)> = BTreeMap::new();
         for (id, speed) in &self.speeds {
-            let due = (1.0 - USER_LOSS) * linux.speeds[id].0;
             let group = &known.scene.groups[id];
-            *surplus.entry(group.spec.user).or_default() += group.cpus().0 * (speed.0 - due);
+            let (due, got) = users.entry(group.spec.user).or_default();
+            *due += group.cpus().0 * (1.0 - USER_LOSS) * linux.speeds[id].0;
+            *got += group.cpus().0 * speed.0;
         }
-        let (mut short, mut flaw) = (Vec::new(), None);
+        let (mut short, mut flaw) = (BTreeMap::new(), None);
         for (id, speed) in &self.speeds {
-            let (spec, most) = (&known.scene.groups[id].spec, known.scene.settings.max_slowdown);
-            if speed.0 * most < linux.speeds[id].0 {
-                flaw.get_or_insert(Flaw::Slows(*id));
-            } else if surplus.len() > 1 && surplus[&spec.user] < 0.0 {
-                flaw.get_or_insert(Flaw::Costs(*id));
-            } else {
-                continue;
+            let own = linux.speeds[id].0 / (speed.0 * known.scene.settings.max_slowdown);
+            let (due, got) = users[&known.scene.groups[id].spec.user];
+            let (lack, broken) = match own > 1.0 || users.len() == 1 {
+                true => (own, Flaw::Slows(*id)),
+                false => (due / got, Flaw::Costs(*id)),
+            };
+            if lack > 1.0 {
+                flaw.get_or_insert(broken);
+                short.insert(*id, lack);
             }
-            short.push(*id);
         }
         (short, flaw)
     }
 
-    /// Whether it is better than `other` by `margin`, and by `deviations` times their noise.
-    pub fn beats(&self, other: &Self, margin: f64, deviations: f64) -> bool {
-        let noise = (self.merit * self.noise).hypot(other.merit * other.noise);
+    /// Whether it does nearly all that any partition could.
+    pub fn is_full(&self, ceiling: Option<f64>) -> bool {
+        ceiling.is_some_and(|most| self.merit >= NEARLY_ALL * most)
+    }
+
+    pub fn is_linux(&self) -> bool {
+        self.slots.len() == 1
+    }
+
+    /// The merit that a `rival` must pass. Pauses must be worth `min_gain`.
+    pub fn bar(&self, rival: &Self, min_gain: f64) -> f64 {
+        match (self.is_linux(), rival.is_linux()) {
+            (true, _) => self.merit * (1.0 + min_gain),
+            (_, true) => self.merit / (1.0 + min_gain),
+            _ => self.merit,
+        }
+    }
+
+    /// Whether this is to be enforced instead of `best`. Only a prediction gives way to a prediction.
+    ///
+    /// Many partitions are tried and some get lucky, so turns must lead by more than the noise. So does
+    /// plain Linux have lucky spells. Turns that reach the `ceiling` risk nothing, and need less proof.
+    pub fn replaces(&self, best: &Self, min_gain: f64, ceiling: Option<f64>) -> bool {
+        let windows = if self.is_linux() { PATIENCE } else { LEAST_WINDOWS };
+        let deviations = match (best.is_linux(), self.is_linux()) {
+            _ if best.windows == 0 => 0.0,
+            (true, _) if !self.is_full(ceiling) => SURE + 1.0,
+            (_, true) => 0.0,
+            _ => SURE / 2.0,
+        };
+        let noise = (self.merit * self.noise).hypot(best.merit * best.noise);
         self.flaw.is_none()
-            && self.merit - other.merit > (margin * other.merit).max(deviations * noise)
+            && (best.windows == 0 || self.windows >= windows)
+            && self.merit > best.bar(self, min_gain)
+            && (deviations == 0.0 || self.merit - best.merit > deviations * noise)
     }
 }

@@ -7,7 +7,8 @@ use types::GroupId;
 
 use crate::groups::scene::Scene;
 
-const STEPS: usize = 24;
+/// Slot lengths are fitted in this many steps.
+pub(crate) const STEPS: usize = 24;
 /// No slot grows or shrinks by more than this factor: some divisions of time cannot be had.
 const MOST_STRETCH: f64 = 32.0;
 

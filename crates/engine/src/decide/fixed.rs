@@ -2,8 +2,7 @@
 
 use types::GroupId;
 
-use super::partition::{Partition, tidy};
-use super::study::Next;
+use super::partition::{Next, Partition, tidy};
 use crate::estimate::knowledge::Knowledge;
 use crate::groups::scene::Scene;
 

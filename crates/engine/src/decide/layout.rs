@@ -3,38 +3,21 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use types::{CpuSet, GroupId};
+use types::{CpuSet, Cpus, GroupId};
 
-use super::appraisal::{Appraisal, thesis_weight};
-use super::fairness;
-use super::partition::{Partition, tidy};
-use super::study::Study;
+use super::appraisal::thesis_weight;
+use super::partition::{Next, Partition};
+use super::{fairness, order};
 use crate::estimate::knowledge::Knowledge;
-use crate::groups::group::{Group, WIDE};
+use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::groups::solo::Steadiness;
-use crate::input::settings::{Order, SearchMode};
+use crate::input::settings::SearchMode;
+use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, FEW, MEMORY, NOISE, ONSET, SHORTEST};
 use crate::timetable::dispatcher::Measure;
 use crate::timetable::table::{Purpose, Timetable, Window};
 
-/// How often groups are looked at while they do not contend. Many are looked at less often.
-const WATCH: Duration = Duration::from_millis(500);
-/// How long after its grace period a new group is watched closely.
-const YOUTH: Duration = Duration::from_secs(2);
-/// Shorter windows of the enforced partition are too noisy to learn from.
-const SHORTEST_MEASURED: Duration = Duration::from_millis(15);
-/// A new slot that groups share is measured without a break until it has this many windows.
-const PROBATION: u32 = 10;
-/// After that, one slot is measured in this time. Each sample interrupts a thread, and with it
-/// all that wait for that thread.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-const CHECK_LENGTH: f64 = 0.7;
-/// With more groups than this, those that fit are evaluated together, whatever their meter.
-const EVALUATED_ALONE: usize = 10;
-/// The turn of a slot that waits in `--order fifo`.
-const FIFO_TURN: Duration = Duration::from_millis(10);
-
-/// How much of a window is worth the interrupts of sampling. `slots` is the incumbent's number.
+/// How much of a window is worth the interrupts of sampling. `slots` is the number that take turns.
 pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: usize) -> Measure {
     let settings = &known.scene.settings;
     let whole_if = |wanted| if wanted { Measure::Whole } else { Measure::Nothing };
@@ -42,110 +25,110 @@ pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: 
         Purpose::Observe => Measure::Nothing,
         Purpose::Evaluate | Purpose::Try => Measure::Whole,
         Purpose::Enforce if !settings.schedule.is_empty() => whole_if(settings.measure),
-        _ if window.length < SHORTEST_MEASURED || !is_due(now, known, &window.running, slots) => {
+        // A window of a few breaths is mostly the switch.
+        _ if window.length < 3 * BREATH || !is_due(now, known, &window.running, slots) => {
             Measure::Nothing
         }
         Purpose::Enforce => {
-            let enough = trial_length(known, &window.running).mul_f64(CHECK_LENGTH);
+            let enough = trial_length(known, &window.running);
             if window.length >= enough * 2 { Measure::First(enough) } else { Measure::Whole }
         }
     }
 }
 
+/// A new slot that groups share is measured without a break. After that, each slot seldom is: a sample
+/// interrupts a thread, and with it all that wait for that thread.
 fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> bool {
+    let is_doubted = |id: &GroupId| {
+        let group = &known.scene.groups[id];
+        group.surprises > 0
+            || slot.len() == 1
+                && group.solo.steadiness == Steadiness::Unsteady
+                && group.solo.is_recovering()
+    };
     known.ledger.get(slot).is_none_or(|record| {
-        (slot.len() > 1 && record.windows < PROBATION)
+        (slot.len() > 1 && record.windows < MEMORY / 2)
             || record.disturbed
             || now >= record.measured_at + CHECK_EVERY * slots as u32
-            || slot.iter().any(|id| known.scene.groups[id].surprises > 0)
+            || slot.iter().any(is_doubted)
     })
 }
 
 /// A crowded slot gets a longer window, so that each member still has samples enough.
 fn trial_length(known: &Knowledge, slot: &[GroupId]) -> Duration {
     let load = known.scene.cpus(slot).0 / known.scene.machine.capacity.0;
-    known.scene.settings.tau.mul_f64((load / 3.0).clamp(1.0, 4.0))
+    known.scene.settings.tau.mul_f64((load / CROWD).clamp(1.0, CROWD))
+}
+
+/// How long all groups run before they are looked at again. A new one may be about to grow wide.
+fn between_looks(now: Duration, scene: &Scene) -> Duration {
+    let watched = |group: &Group| group.spec.urgent || group.is_young(now);
+    match scene.groups.values().any(watched) {
+        true => scene.glance(),
+        false => CHECK_EVERY.mul_f64((scene.groups.len() as f64 / (2.0 * CROWD)).clamp(0.5, 2.0)),
+    }
 }
 
 /// One window in which all run, for when no groups contend. `shuffled` is the shuffler's slot.
 pub(crate) fn observe(now: Duration, scene: &Scene, shuffled: Option<Duration>) -> Timetable {
-    let watched = |group: &Group| group.spec.urgent || now < group.grace_until + YOUTH;
-    let length = match (scene.groups.len(), shuffled) {
-        (0 | 1, _) => WATCH * 2,
-        (_, Some(slot)) => slot,
-        _ if scene.groups.values().any(watched) => scene.glance(),
-        (many, _) => WATCH * (many as u32 / 4).clamp(1, 4),
+    let length = match scene.groups.len() {
+        0 | 1 => CHECK_EVERY,
+        _ => shuffled.unwrap_or_else(|| between_looks(now, scene)),
     };
     Timetable::from([Window { length, ..Window::default() }])
 }
 
-/// Runs `pending` groups alone, or packed so that they fit. The others keep their slots.
-pub(crate) fn evaluate(
-    known: &Knowledge,
-    study: &Study,
-    pending: &[GroupId],
-    alone: bool,
-) -> Timetable {
-    let settings = &known.scene.settings;
-    // Time samples cannot see a neighbour's effect on caches, so they lose nothing by company.
+/// Slots in which each of the `pending` groups has all the CPU that it wants. With `alone`, or for a few
+/// whose meter sees caches, they have no company at all.
+fn roomy_slots(known: &Knowledge, rota: &[GroupId], pending: &[GroupId], alone: bool) -> Partition {
+    let scene = &known.scene;
     let alone = |id: &GroupId| {
-        let group = &known.scene.groups[id];
-        alone
-            || group.solo.unpackable
-            || (study.rota.len() <= EVALUATED_ALONE
-                && (known.sees_caches(id) || group.cpus() > WIDE))
+        alone || scene.groups[id].solo.unpackable || rota.len() <= FEW && known.feels_company(id)
     };
     let fits = |slot: &[GroupId], id: &GroupId| {
-        let all = || slot.iter().chain([id]).map(|id| &known.scene.groups[id]);
+        let all = || slot.iter().chain([id]).map(|id| &scene.groups[id]);
         // Even a group that mostly sleeps needs a CPU to wake on.
         let room = |cpus: &CpuSet| {
             let rivals = all().filter(|other| other.allowed.shared(cpus) > 0);
-            rivals.map(|rival| rival.cpus().0.max(1.0)).sum::<f64>() <= cpus.len() as f64 + 0.1
+            rivals.map(|rival| rival.cpus().0.max(1.0)).sum::<f64>() <= cpus.len() as f64 + ONSET
         };
         let sets = || all().map(|group| &group.allowed).collect::<BTreeSet<_>>();
         let total: f64 = all().map(|group| group.cpus().0).sum();
-        total <= known.scene.machine.capacity.0 + 0.1
+        total <= scene.machine.capacity.0 + ONSET
             && !alone(&slot[0])
             && sets().into_iter().all(room)
     };
-    let most =
-        (known.scene.pause_budget(&study.rota).div_duration_f64(settings.tau / 2) as usize).max(2);
     let mut slots: Partition = Vec::new();
     for id in pending {
-        let shared = if alone(id) { None } else { slots.iter().position(|slot| fits(slot, id)) };
-        match shared {
-            Some(at) => slots[at].push(*id),
-            None if slots.len() < most => slots.push(vec![*id]),
-            None => {}
+        match slots.iter_mut().find(|slot| !alone(id) && fits(slot, id)) {
+            Some(slot) => slot.push(*id),
+            None => slots.push(vec![*id]),
         }
     }
-    let placed: BTreeSet<GroupId> = slots.iter().flatten().copied().collect();
-    let mut rest = study.incumbent.clone();
-    rest.iter_mut().for_each(|slot| slot.retain(|id| !placed.contains(id)));
-    // A group that fills its CPUs loses nothing by waiting alone, and in a crowd may lose most.
-    if study.rota.len() <= EVALUATED_ALONE && rest.len() == 1 {
-        let fills = |id: &mut GroupId| known.scene.groups[id].fills_its_cpus(&known.scene.machine);
-        let wide: Partition = rest[0].extract_if(.., fills).map(|id| vec![id]).collect();
-        rest.extend(wide);
+    slots
+}
+
+/// A cycle that begins with these windows. All other groups keep theirs of the `enforced` cycle.
+pub(crate) fn before(known: &Knowledge, mut first: Timetable, enforced: Timetable) -> Timetable {
+    let placed: BTreeSet<GroupId> =
+        first.iter().flat_map(|window| &window.running).copied().collect();
+    for mut window in enforced {
+        window.running.retain(|id| !placed.contains(id));
+        window.length = window.length.min(known.scene.settings.tau);
+        first.extend((!window.running.is_empty()).then_some(window));
     }
-    // Groups that are known already fill the room that is left, so that it is not wasted.
-    let firm = |id: &&GroupId| {
-        known.scene.groups[id].solo.steadiness == Steadiness::Firm
-            && !known.sees_caches(id)
-            && !alone(id)
-    };
-    let mut spare = study.rota.iter().filter(firm).peekable();
-    for slot in &mut slots {
-        while let Some(id) = spare.next_if(|id| fits(slot, id)) {
-            slot.push(*id);
-        }
-        slot.sort();
-    }
-    let window = |purpose| {
-        move |running| Window { running, length: settings.tau, purpose, ..Window::default() }
-    };
-    let rest = tidy(rest).into_iter().map(window(Purpose::Try));
-    slots.into_iter().map(window(Purpose::Evaluate)).chain(rest).collect()
+    first
+}
+
+pub(crate) fn evaluate(
+    known: &Knowledge,
+    rota: &[GroupId],
+    pending: &[GroupId],
+    alone: bool,
+) -> Timetable {
+    let (length, purpose) = (known.scene.settings.tau, Purpose::Evaluate);
+    let window = |running| Window { running, length, purpose, ..Window::default() };
+    roomy_slots(known, rota, pending, alone).into_iter().map(window).collect()
 }
 
 pub(crate) fn trial(known: &Knowledge, slots: Partition) -> Timetable {
@@ -161,6 +144,31 @@ pub(crate) fn trial(known: &Knowledge, slots: Partition) -> Timetable {
     slots.into_iter().map(window).collect()
 }
 
+/// The part of a window of this slot that is lost against the `incumbent`, which has this `pace`.
+pub(crate) fn loss(
+    known: &Knowledge,
+    slot: &Vec<GroupId>,
+    incumbent: &Partition,
+    pace: Cpus,
+) -> f64 {
+    let useful =
+        known.estimate(slot).filter(|_| !incumbent.contains(slot)).map(|it| it.terms.useful.0);
+    useful.map_or(0.0, |useful| (1.0 - useful / pace.0 - NOISE).max(0.0))
+}
+
+/// The seconds that a cycle of this is expected to lose.
+pub(crate) fn price(known: &Knowledge, next: &Next, incumbent: &Partition, pace: Cpus) -> f64 {
+    let cycle = match next {
+        Next::Evaluate(pending) => evaluate(known, &incumbent.concat(), pending, false),
+        Next::Try(slots) => trial(known, slots.clone()),
+        Next::Enforce => Timetable::new(),
+    };
+    cycle
+        .iter()
+        .map(|window| window.length.as_secs_f64() * loss(known, &window.running, incumbent, pace))
+        .sum()
+}
+
 /// Lengthens other users' windows, so that they do not wait while one user's many groups are
 /// measured.
 pub(crate) fn among_users(known: &Knowledge, mut cycle: Timetable) -> Timetable {
@@ -174,42 +182,60 @@ pub(crate) fn among_users(known: &Knowledge, mut cycle: Timetable) -> Timetable 
     cycle
 }
 
-/// How long each slot of the incumbent lasts, before pause limits shorten the cycle.
-pub(crate) fn lengths(known: &Knowledge, study: &Study) -> Vec<Duration> {
-    let (settings, slots) = (&known.scene.settings, &study.incumbent);
-    let user = |id| known.scene.groups[id].spec.user;
-    // Order is one user's choice, so it never makes another user's groups wait.
-    if settings.order == Order::Fifo && study.rota.iter().all(|id| user(id) == user(&study.rota[0]))
-    {
-        let waiting = FIFO_TURN * slots.len() as u32;
-        let first = known.scene.pause_budget(&study.rota).saturating_sub(waiting).max(FIFO_TURN);
-        return (0..slots.len()).map(|at| if at == 0 { first } else { FIFO_TURN }).collect();
+/// Each slot's part of the time, given its `fair` part. That is none for a slot that waits.
+pub(crate) fn shares(known: &Knowledge, slots: &Partition, fair: Option<Vec<f64>>) -> Vec<f64> {
+    let even = || vec![1.0 / slots.len() as f64; slots.len()];
+    if !known.scene.settings.schedule.is_empty() {
+        return even();
     }
-    let cycle = match settings.search {
-        SearchMode::Exhaustive if settings.schedule.is_empty() => {
-            slots.iter().map(|slot| thesis_weight(known, slot)).sum()
-        }
-        _ => slots.len() as f64,
-    };
-    match study.standing(known).filter(|_| settings.schedule.is_empty()) {
-        Some((Appraisal { shares, .. }, _)) => {
-            shares.iter().map(|share| settings.gamma.mul_f64(cycle * share)).collect()
-        }
-        None => vec![settings.gamma; slots.len()],
-    }
+    let mut shares = fair.filter(|fair| fair.len() == slots.len()).unwrap_or_else(even);
+    order::apply(known, slots, &mut shares);
+    shares
 }
 
-pub(crate) fn enforce(now: Duration, known: &Knowledge, study: &Study) -> Timetable {
-    let lengths = match &study.incumbent[..] {
-        [all] if is_due(now, known, all, 1) => vec![trial_length(known, all)],
-        [_] => vec![CHECK_EVERY],
-        _ => lengths(known, study),
-    };
-    let window = |(slot, length): (&Vec<GroupId>, Duration)| Window {
+/// A cycle of these slots, before pause limits shorten it.
+pub(crate) fn enforce(
+    now: Duration,
+    known: &Knowledge,
+    slots: &Partition,
+    shares: &[f64],
+) -> Timetable {
+    let (scene, settings) = (&known.scene, &known.scene.settings);
+    let window = |slot: &Vec<GroupId>, length| Window {
         running: slot.clone(),
         length,
         purpose: Purpose::Enforce,
         ..Window::default()
     };
-    study.incumbent.iter().zip(lengths).map(window).collect()
+    if let [all] = &slots[..] {
+        let length = if is_due(now, known, all, 1) {
+            trial_length(known, all)
+        } else {
+            between_looks(now, scene)
+        };
+        return Timetable::from([window(all, length)]);
+    }
+    let (going, waiting): (Vec<_>, Vec<_>) =
+        slots.iter().zip(shares).partition(|(_, share)| **share > 0.0);
+    let weight = |slot: &Vec<GroupId>| match settings.search {
+        SearchMode::Exhaustive if settings.schedule.is_empty() => thesis_weight(known, slot),
+        _ => 1.0,
+    };
+    let mut turns = settings.gamma.mul_f64(going.iter().map(|(slot, _)| weight(slot)).sum());
+    // Those that wait run only as their pause limits demand, and for a small part of the time.
+    let budget = scene.pause_budget(&slots.concat());
+    let breath = BREATH.min(budget / 2 / waiting.len().max(1) as u32).max(SHORTEST);
+    let breaths = breath * waiting.len() as u32;
+    turns = turns.max(breaths.div_f64(NOISE).min(budget.saturating_sub(breaths)));
+    let is_due = |slot: &Vec<GroupId>| {
+        let deadline = |id| scene.pause_deadline(now, &scene.groups[id]);
+        scene.isolates() || slot.iter().any(|id| deadline(id) < now + turns + 2 * breaths)
+    };
+    let breathing =
+        waiting.iter().filter(|(slot, _)| is_due(slot)).map(|(slot, _)| window(slot, breath));
+    going
+        .iter()
+        .map(|(slot, share)| window(slot, turns.mul_f64(**share)))
+        .chain(breathing)
+        .collect()
 }

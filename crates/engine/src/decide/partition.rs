@@ -1,4 +1,4 @@
-//! The groups of the rota, divided into slots.
+//! The groups of the rota, divided into slots, and what is to be done with them.
 
 use types::GroupId;
 
@@ -10,4 +10,12 @@ pub(crate) fn tidy(mut slots: Partition) -> Partition {
     slots.iter_mut().for_each(|slot| slot.sort());
     slots.sort();
     slots
+}
+
+/// What a planner wants to run in the next cycle.
+#[derive(Clone, Debug)]
+pub(crate) enum Next {
+    Evaluate(Vec<GroupId>),
+    Try(Partition),
+    Enforce,
 }

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use types::{Cpus, GroupId};
 
-use super::study::{Next, Study};
+use super::partition::Next;
+use super::study::Study;
 use super::survey::Survey;
-use super::{fairness, fixed, layout, urgency};
+use super::{fairness, fixed, layout, order, urgency};
 use crate::estimate::knowledge::Knowledge;
 use crate::groups::contention::Demand;
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
-use crate::input::settings::SearchMode;
+use crate::input::settings::{Order, SearchMode};
+use crate::input::tuning::LEAST_WINDOWS;
 use crate::timetable::table::{Purpose, Timetable, Window};
 
 #[derive(Debug, Default)]
@@ -24,6 +26,8 @@ pub(crate) struct Planner {
     /// It holds the rota and the enforced partition, whichever planner is in charge.
     pub study: Study,
     pub survey: Survey,
+    /// The incumbent's slots that do not wait for others to end.
+    pub running_slots: usize,
 }
 
 impl Planner {
@@ -74,31 +78,67 @@ impl Planner {
         scene.groups.iter().filter(|(id, group)| joins(id, group)).map(|(id, _)| *id).collect()
     }
 
+    /// Whether the order alone makes the partition.
+    pub fn is_fifo(scene: &Scene) -> bool {
+        let settings = &scene.settings;
+        settings.order == Order::Fifo
+            && settings.search == SearchMode::Auto
+            && settings.schedule.is_empty()
+    }
+
     /// The rota's next cycle. The rota must not be empty.
     pub fn next_cycle(&mut self, now: Duration, known: &mut Knowledge) -> Timetable {
         let is_fixed = !known.scene.settings.schedule.is_empty();
         let alone = self.survey.is_on()
             || is_fixed
             || known.scene.settings.search == SearchMode::Exhaustive;
-        let next = match self.survey.next(known, &self.study.rota) {
-            Some(round) => round,
-            None if is_fixed => fixed::next(known, &self.study.rota),
-            None => self.study.next(now, known),
+        let study = &mut self.study;
+        let (next, fair) = match self.survey.next(known, &study.rota) {
+            Some(round) => (round, None),
+            None if is_fixed => (fixed::next(known, &study.rota), None),
+            None if Self::is_fifo(&known.scene) => {
+                known.introduce(&study.rota);
+                (study.incumbent, study.open) =
+                    (order::first_fit(&known.scene, &study.rota), false);
+                (Next::Enforce, study.standing(known).map(|(ours, _)| ours.shares))
+            }
+            None => {
+                let (next, fair) = study.next(now, known);
+                (next, Some(fair))
+            }
         };
-        let exploration = match next {
-            Next::Evaluate(groups) => layout::evaluate(known, &self.study, &groups, alone),
-            Next::Try(slots) => layout::trial(known, slots),
-            Next::Enforce => return layout::enforce(now, known, &self.study),
+        let shares = layout::shares(known, &study.incumbent, fair);
+        self.running_slots = shares.iter().filter(|share| **share > 0.0).count();
+        let enforced = || layout::enforce(now, known, &study.incumbent, &shares);
+        let trial = match next {
+            Next::Evaluate(groups) => layout::evaluate(known, &study.rota, &groups, alone),
+            Next::Try(mut slots) => {
+                // A slot that waits for others to end goes on waiting, unless it is in doubt itself.
+                let waits = |slot: &Vec<GroupId>| {
+                    let at = study.incumbent.iter().position(|other| other == slot);
+                    at.is_some_and(|at| shares[at] == 0.0)
+                        && known.ledger.windows(slot) >= LEAST_WINDOWS
+                };
+                if !alone && slots != study.incumbent {
+                    slots.retain(|slot| !waits(slot));
+                }
+                layout::trial(known, slots)
+            }
+            Next::Enforce => return enforced(),
         };
-        layout::among_users(known, exploration)
+        layout::among_users(known, layout::before(known, trial, enforced()))
     }
 
-    /// Whether a window is paid for out of the budget for exploration. The slots that a candidate
-    /// shares with the incumbent would have run anyway.
-    pub fn explores_in(&self, window: &Window) -> bool {
-        match window.purpose {
-            Purpose::Try => !self.study.incumbent.contains(&window.running),
+    /// The part of a window that was lost to a trial, or `None` if it was no trial. The slots that a
+    /// candidate shares with the incumbent would have run anyway.
+    pub fn lost_in(&self, known: &Knowledge, window: &Window) -> Option<f64> {
+        let Study { incumbent, pace, .. } = &self.study;
+        let explores = match window.purpose {
+            Purpose::Try => !incumbent.contains(&window.running),
             purpose => purpose == Purpose::Evaluate,
-        }
+        };
+        let is_whole = window.running.iter().all(|id| known.scene.groups.contains_key(id));
+        let loss = || layout::loss(known, &window.running, incumbent, Cpus(*pace));
+        explores.then(|| if is_whole && !window.running.is_empty() { loss() } else { 0.0 })
     }
 }

@@ -4,12 +4,11 @@
 use partitioner::{Search, SlotTerms, enumerate};
 use types::{GroupId, Speed};
 
-use super::appraisal::disorder;
 use super::partition::{Partition, tidy};
 use crate::estimate::knowledge::Knowledge;
-use crate::estimate::ledger::LEAST_WINDOWS;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Objective, SearchMode};
+use crate::input::tuning::LEAST_WINDOWS;
 
 #[derive(Debug)]
 pub(crate) enum Proposer {
@@ -71,9 +70,10 @@ impl Proposer {
                 };
                 let watts = estimate.power.filter(|_| by_energy).map_or(1.0, |watts| watts.0);
                 let hope = if hopeful { 1.0 + estimate.hope } else { 1.0 };
-                cost(known, &estimate.terms, slot.len()) * watts / hope
+                estimate.terms.turn * watts / hope
             });
-            proposals.push(tidy(found.iter().map(|slot| expand(units, slot)).collect()));
+            let found = found.iter().map(|slot| expand(units, slot));
+            proposals.push(if by_energy { tidy(found.collect()) } else { pooled(known, found) });
         }
         // All apart is the last resort, for when the cheapest partitions are unfair to someone.
         proposals.push(units.clone());
@@ -111,7 +111,7 @@ impl Proposer {
             let indices: Vec<usize> = slot.iter().flat_map(|&unit| &spans[unit]).copied().collect();
             let running = indices.iter().zip(predictor.speeds(&indices));
             let running = running.map(|(&at, speed)| partitioner::Member { speed, ..members[at] });
-            cost(known, &SlotTerms::of(running), slot.len())
+            SlotTerms::of(running).turn
         };
         search.improve(price, clash);
     }
@@ -123,6 +123,17 @@ fn expand(units: &Partition, slot: &[usize]) -> Vec<GroupId> {
     ids
 }
 
-fn cost(known: &Knowledge, terms: &SlotTerms, members: usize) -> f64 {
-    terms.turn * disorder(known, terms, members)
+/// Joins the slots of narrow groups, where that costs nothing that a meter could see. Linux shares CPUs
+/// among single threads as well as turns would, and with no pauses.
+fn pooled(known: &Knowledge, slots: impl Iterator<Item = Vec<GroupId>>) -> Partition {
+    let is_plain =
+        |id: &GroupId| !known.needs_reference(id) && known.scene.groups[id].is_unweighted();
+    let (plain, mut rest): (Partition, Partition) =
+        slots.partition(|slot| slot.iter().all(is_plain));
+    let mut all = plain.concat();
+    all.sort();
+    let turn = |slot: &Vec<GroupId>| known.estimate(slot).map_or(f64::INFINITY, |it| it.terms.turn);
+    let allowed = plain.iter().map(turn).sum::<f64>() * (1.0 + known.scene.settings.min_gain);
+    rest.extend(if plain.len() > 1 && turn(&all) <= allowed { vec![all] } else { plain });
+    tidy(rest)
 }

@@ -1,75 +1,55 @@
-//! The planner for `--search auto` and `exhaustive`, which differ in their proposer. It decides
-//! whether to evaluate the groups, try a partition, or enforce the best one known. A study opens
-//! when the groups or their behaviour change, and from time to time; it closes when nothing untried
-//! looks better than what is enforced.
+//! The planner for `--search auto` and `exhaustive`, which differ in their proposer.
+//!
+//! It enforces the partition that the estimates favour, from the first cycle on. While another may
+//! be better, that one is tried, as soon as the purse can pay. Once none may be, plain Linux is still
+//! run now and then, since the gain is measured against it. `docs/architecture.md` has the method.
 
 use std::time::Duration;
 
 use types::GroupId;
 
 use super::appraisal::Appraisal;
-use super::budget::Budget;
-use super::partition::{Partition, tidy};
+use super::partition::{Next, Partition, tidy};
 use super::proposer::Proposer;
+use super::purse::Purse;
+use super::{layout, order};
 use crate::estimate::knowledge::Knowledge;
-use crate::estimate::ledger::LEAST_WINDOWS;
+use crate::estimate::learning::is_measurable;
 use crate::groups::solo::Steadiness;
-use crate::input::settings::SearchMode;
+use crate::input::settings::{Objective, SearchMode};
+use crate::input::tuning::{
+    ADVANCE, FEW, GAIN_SHARE, LEAST_WINDOWS, MEMORY, NOISE, PATIENCE, ROUNDS_PER_GROUP,
+};
 
-/// A slot that has this many windows is not run again to settle a doubt.
-const MOST_WINDOWS: u32 = 16;
-/// Standard errors by which a partition must beat plain Linux. Many are tried, so some get lucky.
-const SURE: f64 = 3.0;
-/// To replace another rota takes less, as a mistake there costs little.
-const ROTA_MARGIN: f64 = 0.01;
-const FAIRLY_SURE: f64 = 1.0;
-/// A trial stops once its partition cannot reach this part of the incumbent's merit.
-const HOPELESS: f64 = 0.85;
-/// A study opens when the incumbent falls to this part of what it was chosen for.
-const DECAYED: f64 = 0.85;
-/// Turns that use this part of the machine cost little.
-const FULL: f64 = 0.9;
-const WIDE_LEAD: f64 = 0.15;
-const ROUNDS_PER_GROUP: usize = 3;
-const LEAST_ROUNDS: usize = 60;
-/// Rounds that are run whatever the budget says, while plain Linux has not been beaten.
-const FIRST_ROUNDS: usize = 8;
-/// Annealing gets this many more rounds to find something before the study closes.
-const FRUITLESS_ROUNDS: u32 = 8;
-const PROBES_PER_GUESS: usize = 8;
-const LONGEST_BACKOFF: u32 = 40;
+/// The most partitions that are kept for `explain`.
 const REMEMBERED: usize = 48;
-/// Jobs that advance together end together. So after a departure, turns that still keep the
-/// machine full go on for this long before any time is spent on trials.
-const LULL: Duration = Duration::from_secs(2);
-
-/// What a planner wants to run in the next cycle.
-pub(crate) enum Next {
-    Evaluate(Vec<GroupId>),
-    Try(Partition),
-    Enforce,
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Study {
     /// The groups that contend and may be paused, ascending.
     pub rota: Vec<GroupId>,
     pub incumbent: Partition,
-    /// The rotas proposed for these groups, oldest first.
+    /// The partitions that have been measured for these groups, oldest first.
     pub tried: Vec<Partition>,
+    /// The choice may yet change.
     pub open: bool,
     pub rounds: u64,
-    pub budget: Budget,
+    pub purse: Purse,
+    /// The incumbent's useful CPUs, against which a trial's loss is counted.
+    pub pace: f64,
     proposer: Option<Proposer>,
-    /// The candidate that ran last, while it may yet win.
+    /// The trial that waits for the purse.
+    wish: Option<Next>,
+    /// The partition that was tried last.
     candidate: Option<Partition>,
-    optional_rounds: usize,
+    /// The merits of the incumbent and of plain Linux at the last choice. `None` calls for a new one.
+    basis: Option<(f64, f64)>,
+    /// Since the study last opened: its trials, and the choices in a row that found nothing to try.
+    trials: usize,
     fruitless: u32,
-    /// The incumbent when the last study closed, and its merit then.
-    settled: Option<(Partition, f64)>,
-    backoff: u32,
-    review_at: Duration,
-    lull_until: Duration,
+    /// Since when these groups have been the rota, and when they were last reviewed.
+    began: Duration,
+    reviewed: Duration,
 }
 
 impl Study {
@@ -81,37 +61,29 @@ impl Study {
         vec![self.rota.clone()]
     }
 
-    /// Follows a change of groups. While the rest is worked out, those that stay keep their slots,
-    /// and a newcomer joins the first slot that has room for it.
-    pub fn reshape(&mut self, now: Duration, known: &mut Knowledge, rota: Vec<GroupId>) {
+    /// Follows a change of groups. Until the next choice, those that stay keep their slots, and a
+    /// newcomer joins the first slot that has room for it.
+    pub fn reshape(&mut self, now: Duration, known: &Knowledge, rota: Vec<GroupId>) {
         let mut slots = std::mem::take(&mut self.incumbent);
         let took_turns = slots.len() > 1;
         slots.iter_mut().for_each(|slot| slot.retain(|id| rota.binary_search(id).is_ok()));
-        let mut first_timers = 0;
-        for id in rota.iter().filter(|id| self.rota.binary_search(id).is_err()) {
+        for id in rota.iter().filter(|id| took_turns && !self.has(**id)) {
             let room = known.scene.machine.capacity.0 - known.scene.groups[id].cpus().0;
             match slots.iter_mut().find(|slot| known.scene.cpus(slot).0 <= room) {
                 Some(slot) => slot.push(*id),
                 None => slots.push(vec![*id]),
             }
-            known.scene.groups.entry(*id).and_modify(|group| {
-                first_timers += usize::from(!std::mem::replace(&mut group.has_contended, true));
-            });
         }
-        self.budget
-            .resize(known.scene.groups.values().filter(|g| g.has_contended).count(), first_timers);
-        let only_left = rota.iter().all(|id| self.rota.binary_search(id).is_ok());
-        self.lull_until = if only_left && took_turns { now + LULL } else { now };
         self.rota = rota;
         self.incumbent = tidy(if took_turns { slots } else { self.linux() });
         self.tried.clear();
-        self.settled = None;
+        (self.began, self.reviewed) = (now, now);
         self.reopen();
     }
 
     fn reopen(&mut self) {
-        (self.open, self.optional_rounds, self.fruitless) = (true, 0, 0);
-        (self.proposer, self.candidate) = (None, None);
+        (self.open, self.trials, self.fruitless) = (true, 0, 0);
+        (self.proposer, self.candidate, self.basis) = (None, None, None);
     }
 
     pub fn wants_thought(&self) -> bool {
@@ -130,193 +102,226 @@ impl Study {
         Some((Appraisal::of(known, &self.incumbent, Some(&linux))?, linux))
     }
 
-    /// Whether the trial under way has already shown that its partition cannot win.
-    pub fn is_hopeless(&self, known: &Knowledge) -> bool {
-        let verdict = || {
-            let candidate = Appraisal::of(known, self.candidate.as_ref()?, None)?;
-            let incumbent = Appraisal::of(known, &self.incumbent, None)?;
-            let best_case = candidate.merit * (1.0 + candidate.hope);
-            Some(best_case < HOPELESS * incumbent.merit * (1.0 - incumbent.noise))
-        };
-        known.scene.settings.search == SearchMode::Auto && verdict().unwrap_or(false)
-    }
-
-    pub fn next(&mut self, now: Duration, known: &mut Knowledge) -> Next {
-        if !self.open && !self.is_due(now, known) {
-            return Next::Enforce;
-        }
-        if now < self.lull_until && self.incumbent.len() > 1 && self.is_full(known) {
-            return Next::Enforce;
-        }
-        if std::mem::take(&mut known.changed) || !self.open {
+    /// What is to run in the next cycle, and the fair shares of the incumbent's slots.
+    pub fn next(&mut self, now: Duration, known: &mut Knowledge) -> (Next, Vec<f64>) {
+        self.review(now, known);
+        if std::mem::take(&mut known.changed) {
             self.reopen();
         }
-        let exhaustive = known.scene.settings.search == SearchMode::Exhaustive;
-        let affordable = exhaustive || !self.budget.is_overdrawn();
-        let Some(next) = affordable.then(|| self.advance(known)).flatten() else {
-            if !affordable {
-                self.play_safe(known);
-            }
-            self.close(now, known);
-            return Next::Enforce;
-        };
-        self.rounds += u64::from(matches!(next, Next::Try(_)));
-        next
-    }
-
-    fn is_due(&mut self, now: Duration, known: &mut Knowledge) -> bool {
-        let merit = Appraisal::of(known, &self.incumbent, None).map(|now| now.merit);
-        let decayed = match (merit, &self.settled) {
-            (Some(merit), Some((_, promised))) => merit < DECAYED * promised,
-            _ => true,
-        };
-        if known.changed || decayed {
-            if !self.budget.allows_repair() {
-                self.play_safe(known);
-            }
-            return self.budget.allows_repair();
-        }
-        let due = now >= self.review_at && self.budget.allows_curiosity();
-        if due {
-            known.ledger.age();
-            known.recheck(&self.rota);
-        }
-        due
-    }
-
-    fn is_full(&self, known: &Knowledge) -> bool {
-        let capacity = known.scene.machine.capacity.0;
-        let used: f64 =
-            self.incumbent.iter().map(|slot| known.scene.cpus(slot).0.min(capacity)).sum();
-        used >= FULL * capacity * self.incumbent.len() as f64
-    }
-
-    /// For a rota that cannot be checked now. Turns that keep the machine full cost little even
-    /// if they are needless; any others give way to plain Linux.
-    fn play_safe(&mut self, known: &mut Knowledge) {
-        if !self.is_full(known) {
-            self.incumbent = self.linux();
-        }
-        known.changed = true;
-    }
-
-    fn close(&mut self, now: Duration, known: &Knowledge) {
-        let same = self.settled.as_ref().is_some_and(|(slots, _)| *slots == self.incumbent);
-        self.backoff = if same { (self.backoff * 2).min(LONGEST_BACKOFF) } else { 1 };
-        // A job that was merely waiting for its input looks tied, so that is soon checked again.
-        let tied =
-            self.rota.iter().any(|id| known.scene.groups[id].solo.steadiness == Steadiness::Tied);
-        self.review_at =
-            now + known.scene.settings.review * self.backoff / if tied { 4 } else { 1 };
-        self.settled = Appraisal::of(known, &self.incumbent, None).map(|a| (a.slots, a.merit));
-        (self.open, self.proposer, self.candidate) = (false, None, None);
-    }
-
-    /// The next thing worth running, or `None` when there is nothing left to learn.
-    fn advance(&mut self, known: &mut Knowledge) -> Option<Next> {
-        let pending = known.unevaluated(&self.rota);
-        if !pending.is_empty() {
-            return Some(Next::Evaluate(pending));
-        }
-        let last = self.candidate.take();
-        for slots in [self.linux(), self.incumbent.clone()] {
-            if slots.iter().any(|slot| known.ledger.windows(slot) < LEAST_WINDOWS) {
-                return Some(Next::Try(slots));
-            }
-        }
         known.introduce(&self.rota);
-        let mut proposer = self.proposer.take().unwrap_or_else(|| Proposer::new(known, &self.rota));
-        let next = self.compare(known, &mut proposer, last);
-        self.proposer = Some(proposer);
-        next
+        let Some((mut best, linux)) = self.standing(known) else {
+            return (Next::Enforce, Vec::new());
+        };
+        let moved = |then: f64, now: f64| (now / then - 1.0).abs() > NOISE;
+        if self
+            .basis
+            .is_none_or(|(ours, theirs)| moved(ours, best.merit) || moved(theirs, linux.merit))
+            || self.wish.is_none() && !self.pending(now, known).is_empty()
+        {
+            self.wish = self.choose(now, known, &mut best, &linux);
+            self.incumbent.clone_from(&best.slots);
+            (self.open, self.basis) = (self.wish.is_some(), Some((best.merit, linux.merit)));
+        }
+        self.pace = best.useful.0;
+        // Turns that fill the machine can wait to be checked, and a short job cannot.
+        if !best.is_linux()
+            && best.is_full(known.ceiling(&self.rota))
+            && order::is_hurried(known, &self.rota)
+        {
+            return (Next::Enforce, best.shares);
+        }
+        (self.afford(now, known, &best, &linux).unwrap_or(Next::Enforce), best.shares)
     }
 
-    fn compare(
+    /// Makes old measurements count for little, at intervals that double while the groups stay.
+    fn review(&mut self, now: Duration, known: &mut Knowledge) {
+        // A job that was merely waiting for its input looks tied, so that is soon checked again.
+        let is_tied = |id: &GroupId| known.scene.groups[id].solo.steadiness == Steadiness::Tied;
+        let least =
+            known.scene.settings.review / if self.rota.iter().any(is_tied) { PATIENCE } else { 1 };
+        if self.open || now < self.reviewed + least.max(self.reviewed - self.began) {
+            return;
+        }
+        self.reviewed = now;
+        // A group that has a slot to itself is checked there.
+        let shared = self.incumbent.iter().filter(|slot| slot.len() > 1 || is_tied(&slot[0]));
+        let doubted: Vec<GroupId> = shared.flatten().copied().collect();
+        known.recheck(&doubted);
+        known.ledger.age();
+        self.reopen();
+    }
+
+    /// Whether a group is still taken to behave as its program did before.
+    fn is_trusted(now: Duration, known: &Knowledge, id: &GroupId) -> bool {
+        known.scene.groups[id].is_young(now) && known.remembered(id).is_some()
+    }
+
+    /// The groups to evaluate.
+    fn pending(&self, now: Duration, known: &Knowledge) -> Vec<GroupId> {
+        if known.scene.settings.search == SearchMode::Exhaustive {
+            return known.unevaluated(&self.rota);
+        }
+        // A reference serves to measure a group in company. In so large a crowd that is not done.
+        let is_measurable = is_measurable(known, &self.rota);
+        let is_pending = |id: &&GroupId| {
+            known.lacks_reference(id)
+                && (is_measurable || known.feels_company(id))
+                && !Self::is_trusted(now, known, id)
+        };
+        self.rota.iter().filter(is_pending).copied().collect()
+    }
+
+    /// Makes `best` the partition to enforce, and returns the trial that might change that.
+    fn choose(
+        &mut self,
+        now: Duration,
+        known: &Knowledge,
+        best: &mut Appraisal,
+        linux: &Appraisal,
+    ) -> Option<Next> {
+        let (settings, pending) = (&known.scene.settings, self.pending(now, known));
+        let exhaustive = settings.search == SearchMode::Exhaustive;
+        let unmeasured =
+            |it: &Appraisal| (it.windows < LEAST_WINDOWS).then(|| Next::Try(it.slots.clone()));
+        let evaluation = (!pending.is_empty()).then_some(Next::Evaluate(pending));
+        // The thesis predicts nothing, so it measures before it chooses.
+        if let Some(first) =
+            evaluation.clone().or(unmeasured(linux)).or(unmeasured(best)).filter(|_| exhaustive)
+        {
+            return Some(first);
+        }
+        let judge = |slots: &Partition| Appraisal::of(known, slots, Some(linux));
+        let proposer = self.proposer.get_or_insert_with(|| Proposer::new(known, &self.rota));
+        let proposals = self.candidate.take().into_iter().chain(proposer.propose(known));
+        let rivals: Vec<Appraisal> =
+            proposals.filter_map(|slots| judge(&slots)).chain([linux.clone()]).collect();
+        let earlier = self.tried.iter().rev().take(PATIENCE as usize).filter_map(judge);
+        if best.flaw.is_some() {
+            *best = linux.clone();
+        }
+        for rival in rivals.iter().cloned().chain(earlier).collect::<Vec<_>>() {
+            self.remember(&rival);
+            if rival.replaces(best, settings.min_gain, known.ceiling(&self.rota)) {
+                *best = rival;
+            }
+        }
+        if exhaustive {
+            return self.proposer.as_mut()?.next_in_queue().map(Next::Try);
+        }
+        if evaluation.is_some() || self.rota.iter().any(|id| known.lacks_reference(id)) {
+            return evaluation;
+        }
+        // Turns rest on a guess until their groups have been seen to share.
+        let is_guess = |id: &GroupId| {
+            known.spin(id) > 0.0
+                && !known.is_blind_to(id)
+                && known.account.spin(id).is_none()
+                && !Self::is_trusted(now, known, id)
+        };
+        if linux.windows == 0 && self.rota.iter().any(is_guess) && is_measurable(known, &self.rota)
+        {
+            return Some(Next::Try(self.linux()));
+        }
+        // Slots that are expected to fill the machine are measured as their turns come.
+        let is_full = best.is_full(known.ceiling(&self.rota));
+        unmeasured(best).filter(|_| !is_full).or_else(|| self.hopeful(known, best, &rivals))
+    }
+
+    /// A trial of a partition that may be better than `best`.
+    fn hopeful(
         &mut self,
         known: &Knowledge,
-        proposer: &mut Proposer,
-        last: Option<Partition>,
+        best: &Appraisal,
+        rivals: &[Appraisal],
     ) -> Option<Next> {
-        let (mut best, linux) = self.standing(known)?;
+        if self.trials >= ROUNDS_PER_GROUP * self.rota.len().max(2 * FEW) {
+            return None;
+        }
         let (min_gain, ceiling) = (known.scene.settings.min_gain, known.ceiling(&self.rota));
-        // Half the margin that it took to leave plain Linux, so that noise cannot flap between them.
-        if !best.beats(&linux, min_gain / 2.0, 0.0) {
-            best = linux.clone();
-        }
-        let margin = |best: &Appraisal| if best.slots.len() == 1 { min_gain } else { ROTA_MARGIN };
-        let judge = |slots: &Partition| Appraisal::of(known, slots, Some(&linux));
-        let last = last.as_ref().and_then(judge);
-        let proposals: Vec<Appraisal> = proposer.propose(known).iter().filter_map(judge).collect();
-        let earlier: Vec<Appraisal> = self.tried.iter().rev().take(4).filter_map(judge).collect();
-        for rival in last.iter().chain(&proposals).chain(&earlier) {
-            self.remember(rival);
-            // Plain Linux is at its noisiest when it is worst, and each window of it is dear. Turns
-            // that use the whole machine risk nothing, so a wide lead is proof enough.
-            let riskless = ceiling.is_some_and(|most| rival.merit * (1.0 + min_gain) >= most)
-                && rival.beats(&best, WIDE_LEAD.max(min_gain), 0.0);
-            let proven = rival.beats(&linux, min_gain, SURE)
-                && rival.beats(&best, margin(&best), FAIRLY_SURE);
-            if rival.windows >= LEAST_WINDOWS && (riskless || proven) {
-                best = rival.clone();
-            }
-        }
-        self.incumbent = best.slots.clone();
-        if let Some(slots) = proposer.next_in_queue() {
-            return Some(Next::Try(slots));
-        }
-
-        // Until a rota has won, the first candidate is not a luxury: it is the reason we run.
-        let first = self.optional_rounds < FIRST_ROUNDS && best.slots.len() == 1;
-        let limit = (ROUNDS_PER_GROUP * self.rota.len()).max(LEAST_ROUNDS);
-        if !first && (self.optional_rounds >= limit || !self.budget.allows_curiosity()) {
-            return None;
-        }
-        let bar = best.merit * (1.0 + margin(&best));
-        let fills_machine = |slot: &Vec<GroupId>| {
-            slot.len() == 1 && known.scene.cpus(slot).0 >= FULL * known.scene.machine.capacity.0
-        };
-        if ceiling.is_some_and(|most| bar >= most || best.slots.iter().all(fills_machine)) {
-            return None;
-        }
-        let open = |rival: &&Appraisal| {
+        let has_room = ceiling.is_none_or(|most| best.merit * (1.0 + min_gain) < most);
+        let is_open = |rival: &&Appraisal| {
             rival.slots != best.slots
-                && rival.slots.len() > 1
+                && (has_room || rival.is_linux())
                 && (rival.flaw.is_none() || rival.windows == 0)
-                && rival.windows.min(best.windows) < MOST_WINDOWS
+                && rival.windows.min(best.windows) < MEMORY
         };
-        let leading = last.iter().filter(open).find(|rival| rival.merit > bar);
-        // What looks better already comes before what merely might be: time may run out.
-        let hopeful = [0.0, 1.0].into_iter().find_map(|faith| {
-            proposals.iter().filter(open).find(|r| r.merit * (1.0 + faith * r.hope) > bar)
-        });
+        let reaches = |rival: &Appraisal, faith: f64| {
+            rival.merit * (1.0 + faith * rival.hope) > best.bar(rival, min_gain)
+        };
+        let first = |faith| rivals.iter().filter(is_open).find(|rival| reaches(rival, faith));
         // With many groups, trying only the best guess would never show most pairs to the model.
-        let probe = proposer.probe().filter(|slots| {
-            leading.is_none()
-                && known.forecast.has_more_to_learn()
-                && !self.optional_rounds.is_multiple_of(PROBES_PER_GUESS)
-                && slots.iter().any(|slot| known.ledger.windows(slot) == 0)
-        });
-        if let Some(slots) = probe {
-            (self.optional_rounds, self.fruitless) = (self.optional_rounds + 1, 0);
+        let proposer = self.proposer.as_mut()?;
+        let probes = has_room
+            && self.rota.iter().any(|id| known.sees_caches(id))
+            && known.forecast.has_more_to_learn()
+            && !self.trials.is_multiple_of(FEW)
+            && first(0.0).is_none_or(|rival| rival.windows == 0);
+        let is_new = |slots: &Partition| slots.iter().any(|slot| known.ledger.windows(slot) == 0);
+        if let Some(slots) = probes.then(|| proposer.probe()).flatten().filter(is_new) {
+            self.fruitless = 0;
             return Some(Next::Try(slots));
         }
-        let Some(rival) = leading.or(hopeful) else {
-            self.optional_rounds += 1;
+        // What looks better already comes before what merely might be.
+        let Some(rival) = first(0.0).or_else(|| first(1.0)) else {
             self.fruitless += 1;
-            let more = proposer.wants_thought() && self.fruitless < FRUITLESS_ROUNDS;
-            return more.then_some(Next::Enforce);
+            let searching = has_room && proposer.wants_thought() && self.fruitless < 2 * PATIENCE;
+            return searching.then_some(Next::Enforce);
         };
-        (self.optional_rounds, self.fruitless) = (self.optional_rounds + 1, 0);
-        self.candidate = Some(rival.slots.clone());
-        // Measure whichever side of the comparison is less certain.
-        let doubt_is_ours = best.windows < MOST_WINDOWS
-            && rival.windows >= LEAST_WINDOWS
-            && (best.noise > rival.noise || rival.windows >= MOST_WINDOWS);
-        Some(Next::Try(if doubt_is_ours { best.slots } else { rival.slots.clone() }))
+        (self.candidate, self.fruitless) = (Some(rival.slots.clone()), 0);
+        // Whichever side of the comparison is less certain is measured.
+        let doubt_is_ours = best.windows < MEMORY
+            && rival.windows >= PATIENCE
+            && (best.noise > rival.noise || rival.windows >= MEMORY);
+        Some(Next::Try(if doubt_is_ours { &best.slots } else { &rival.slots }.clone()))
+    }
+
+    /// The trial that is wanted, if the purse can pay for it. A trial that may change the choice may
+    /// borrow against the likely gain. One that only measures that gain may not.
+    fn afford(
+        &mut self,
+        now: Duration,
+        known: &Knowledge,
+        best: &Appraisal,
+        linux: &Appraisal,
+    ) -> Option<Next> {
+        let settings = &known.scene.settings;
+        // The others are likely to need as long as the group that has had most.
+        let served = self.rota.iter().filter_map(|id| Some(known.account.lives.get(id)?.served));
+        let horizon = served.fold(0.0, f64::max) * (self.rota.len() - 1) as f64;
+        let likely_gain = (1.0 - linux.useful.0 / best.useful.0).max(0.0);
+        let is_seen = |id: &GroupId| {
+            known.needs_reference(id) && !known.is_blind_to(id) && !Self::is_trusted(now, known, id)
+        };
+        let is_thorough = settings.search == SearchMode::Exhaustive
+            || settings.objective == Objective::Efficiency;
+        let (next, limit) = match &self.wish {
+            // These two were asked for at any cost in time, and half of such a search is worth nothing.
+            Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => {
+                (wish.clone(), f64::INFINITY)
+            }
+            Some(wish) => (wish.clone(), ADVANCE + GAIN_SHARE * likely_gain * horizon),
+            None if !best.is_linux()
+                && (linux.windows < LEAST_WINDOWS
+                    || linux.noise > NOISE && linux.windows < PATIENCE * MEMORY)
+                && self.rota.iter().any(is_seen)
+                && !self.rota.iter().any(|id| known.lacks_reference(id))
+                && is_measurable(known, &self.rota) =>
+            {
+                (Next::Try(self.linux()), settings.explore_share * horizon)
+            }
+            None => return None,
+        };
+        let price = layout::price(known, &next, &best.slots, best.useful);
+        self.purse.affords(price, limit).then(|| {
+            self.rounds += u64::from(matches!(next, Next::Try(_)));
+            self.trials += usize::from(self.wish.take().is_some());
+            self.basis = None;
+            next
+        })
     }
 
     fn remember(&mut self, rival: &Appraisal) {
-        if rival.slots.len() > 1 && rival.windows > 0 && !self.tried.contains(&rival.slots) {
+        if !rival.is_linux() && rival.windows > 0 && !self.tried.contains(&rival.slots) {
             if self.tried.len() == REMEMBERED {
                 self.tried.remove(0);
             }

@@ -2,13 +2,12 @@
 
 use types::GroupId;
 
-use super::partition::Partition;
-use super::study::Next;
+use super::partition::{Next, Partition};
 use crate::estimate::knowledge::Knowledge;
+use crate::input::tuning::PATIENCE;
 
-/// Windows of each pair, and the cycles that the survey may take for each of them.
+/// Windows of each pair.
 const WINDOWS: u32 = 4;
-const PATIENCE: usize = 3;
 
 #[derive(Debug, Default)]
 pub(crate) struct Survey {
@@ -17,7 +16,7 @@ pub(crate) struct Survey {
 
 impl Survey {
     pub fn of(groups: usize) -> Self {
-        Self { cycles_left: PATIENCE * WINDOWS as usize * groups }
+        Self { cycles_left: (PATIENCE * WINDOWS) as usize * groups }
     }
 
     pub fn is_on(&self) -> bool {

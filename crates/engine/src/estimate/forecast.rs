@@ -3,13 +3,8 @@
 use partitioner::Model;
 use types::Machine;
 
-use super::ledger::{Average, MEMORY};
-
-/// One window of one group is never taken to be more exact than this.
-pub(crate) const LEAST_NOISE: f64 = 0.04;
-/// How wrong the model is taken to be, before and however long after it has been checked.
-const FIRST_MODEL_ERROR: f64 = 0.08;
-const MOST_MODEL_ERROR: f64 = 0.15;
+use super::average::Average;
+use crate::input::tuning::{MEMORY, MODEL_ERROR, NOISE, SURE};
 
 #[derive(Debug)]
 pub(crate) struct Forecast {
@@ -28,7 +23,7 @@ impl Forecast {
         let mut model = Model::new(machine.cpus.len());
         model.set_capacity(machine.cpus.len(), machine.capacity);
         let (power, misses, noise) = Default::default();
-        Self { model, power, error: FIRST_MODEL_ERROR.powi(2), misses, noise }
+        Self { model, power, error: MODEL_ERROR.powi(2), misses, noise }
     }
 
     /// The standard error of a prediction, as a part of it.
@@ -40,17 +35,18 @@ impl Forecast {
     /// before. `square` is the mean square of the errors in its members' speeds, and `ratio` is its
     /// useful work over the expected.
     pub fn score(&mut self, windows: u32, square: f64, ratio: f64) {
+        let memory = f64::from(MEMORY);
         if windows == 0 {
-            let error = ratio.ln().abs().min(MOST_MODEL_ERROR);
-            self.error += (error * error - self.error) / 8.0;
-            self.misses.add(square, 2.0 * MEMORY);
+            let error = ratio.ln().abs().min(SURE * MODEL_ERROR);
+            self.error += (error * error - self.error) / memory;
+            self.misses.add(square, memory);
         } else {
-            self.noise.add(square * f64::from(windows) / f64::from(windows + 1), 2.0 * MEMORY);
+            self.noise.add(square * f64::from(windows) / f64::from(windows + 1), memory);
         }
     }
 
     /// Whether groups' speeds in new company still surprise the model by more than noise would.
     pub fn has_more_to_learn(&self) -> bool {
-        self.misses.mean > self.noise.mean.max(LEAST_NOISE * LEAST_NOISE)
+        self.misses.mean > self.noise.mean.max(NOISE * NOISE)
     }
 }

@@ -1,20 +1,20 @@
 //! All that is known about the groups, and the answer to "how would this slot run?".
 
+use std::time::Duration;
+
 use partitioner::{Member, SlotTerms};
 use types::{Cpus, GroupId, Speed, Watts};
 
-use super::forecast::{Forecast, LEAST_NOISE};
-use super::ledger::{Average, Ledger};
+use super::account::Account;
+use super::average::Average;
+use super::forecast::Forecast;
+use super::ledger::Ledger;
+use super::lessons::Lessons;
 use super::outside::Outside;
 use crate::groups::scene::Scene;
 use crate::groups::solo::{Solo, Steadiness};
 use crate::input::settings::{Meter, Objective};
-
-/// Standard errors by which a slot is hoped to beat its estimate.
-const HOPE_UNTRIED: f64 = 3.0;
-const HOPE_TRIED: f64 = 2.0;
-/// The part of the machine that is left after switches and the daemon.
-const REACHABLE: f64 = 0.985;
+use crate::input::tuning::{NOISE, PRIOR_SPIN, SURE};
 
 /// How a slot runs, as measured or else as predicted.
 pub(crate) struct Estimate {
@@ -37,6 +37,8 @@ pub(crate) struct Knowledge {
     pub ledger: Ledger,
     pub forecast: Forecast,
     pub outside: Outside,
+    pub account: Account,
+    pub lessons: Lessons,
     /// Something known has stopped being true. The study clears this.
     pub changed: bool,
     /// Measured windows that were not fit to learn from.
@@ -45,8 +47,9 @@ pub(crate) struct Knowledge {
 
 impl Knowledge {
     pub fn new(scene: Scene) -> Self {
-        let (forecast, (ledger, outside)) = (Forecast::new(&scene.machine), Default::default());
-        Self { scene, ledger, forecast, outside, changed: false, discarded: 0 }
+        let (forecast, (ledger, outside, account, lessons)) =
+            (Forecast::new(&scene.machine), Default::default());
+        Self { scene, ledger, forecast, outside, account, lessons, changed: false, discarded: 0 }
     }
 
     /// Forgets how a group ran in company.
@@ -80,8 +83,63 @@ impl Knowledge {
         self.scene.groups.values_mut().for_each(|group| group.solo = Solo::default());
     }
 
+    /// Takes in that a group has ended, and keeps what it taught about its program.
+    pub fn part_with(&mut self, now: Duration, id: GroupId) {
+        self.forget(id);
+        if let Some(lesson) =
+            self.scene.groups.remove(&id).and_then(|group| self.account.lesson(&id, &group))
+        {
+            self.lessons.add(lesson);
+        }
+        self.account.leave(now, id);
+    }
+
     pub fn unevaluated(&self, groups: &[GroupId]) -> Vec<GroupId> {
         groups.iter().filter(|id| !self.scene.groups[id].is_evaluated()).copied().collect()
+    }
+
+    /// Whether even company that leaves it CPUs enough shows in its score.
+    pub fn feels_company(&self, id: &GroupId) -> bool {
+        self.sees_caches(id)
+            || self.has_energy() && self.scene.settings.objective == Objective::Efficiency
+    }
+
+    /// Whether its speed can be told only against its own behaviour alone. One thread cannot wait
+    /// for itself, so unless its meter sees caches, its CPU time says all that can be known.
+    pub fn needs_reference(&self, id: &GroupId) -> bool {
+        let group = &self.scene.groups[id];
+        group.is_wide() || group.solo.cpus().is_some() || self.feels_company(id)
+    }
+
+    pub fn lacks_reference(&self, id: &GroupId) -> bool {
+        self.needs_reference(id) && !self.scene.groups[id].is_evaluated()
+    }
+
+    /// Whether no meter can tell its work from its waiting.
+    pub fn is_blind_to(&self, id: &GroupId) -> bool {
+        let (group, Scene { settings, machine, .. }) = (&self.scene.groups[id], &self.scene);
+        match group.solo.cpus() {
+            Some(_) => group.meter(settings) == Meter::Proc,
+            None => !machine.profiles && settings.meter != Meter::Cpu && !group.counts(),
+        }
+    }
+
+    /// The spin that earlier groups of its program showed at its width.
+    pub fn remembered(&self, id: &GroupId) -> Option<f64> {
+        let group = &self.scene.groups[id];
+        self.lessons.spin(group.spec.user, group.program?, group.cpus().0)
+    }
+
+    /// How badly a group is expected to share CPUs. Where no trial could correct a wrong guess, only
+    /// one that fills its CPUs is taken to spin, since its turns waste nothing.
+    pub fn spin(&self, id: &GroupId) -> f64 {
+        let group = &self.scene.groups[id];
+        match self.is_blind_to(id) {
+            _ if !group.is_wide() || group.solo.steadiness == Steadiness::Tied => 0.0,
+            true if group.fills_its_cpus(&self.scene.machine) => PRIOR_SPIN,
+            true => 0.0,
+            false => self.account.spin(id).or_else(|| self.remembered(id)).unwrap_or(PRIOR_SPIN),
+        }
     }
 
     pub fn recheck(&mut self, groups: &[GroupId]) {
@@ -93,20 +151,17 @@ impl Knowledge {
         }
     }
 
-    /// Brings the model's idea of these groups' sizes and CPUs up to date.
+    /// Brings the model's idea of these groups' sizes, CPUs and spins up to date.
     pub fn introduce(&mut self, groups: &[GroupId]) {
         for id in groups {
-            self.forecast.model.set_group(
-                *id,
-                self.scene.groups[id].cpus(),
-                &self.scene.groups[id].allowed,
-            );
+            let (group, spin) = (&self.scene.groups[id], self.spin(id));
+            self.forecast.model.set_group(*id, group.cpus(), &group.allowed);
+            self.forecast.model.expect_spin(*id, spin);
         }
     }
 
     pub fn speed(&self, id: &GroupId, output: f64) -> Speed {
-        let group = &self.scene.groups[id];
-        Speed(output / group.solo.output(group.meter(&self.scene.settings)))
+        Speed(output / self.scene.groups[id].output_alone(&self.scene.settings))
     }
 
     pub fn member(&self, id: &GroupId, speed: Speed) -> Member {
@@ -148,7 +203,7 @@ impl Knowledge {
         (by_time
             && self.scene.settings.meter != Meter::Retiring
             && !rota.iter().any(|id| self.scene.groups[id].counts()))
-        .then_some(REACHABLE * self.scene.machine.capacity.0)
+        .then_some(self.scene.machine.capacity.0)
     }
 
     /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing
@@ -162,25 +217,26 @@ impl Knowledge {
         self.forecast.power.weight > 0.0
     }
 
-    /// `None` until every member has been evaluated.
+    /// `None` until every member has been introduced.
     pub fn estimate(&self, slot: &[GroupId]) -> Option<Estimate> {
         let typical = self.has_energy().then_some(Watts(self.forecast.power.mean));
         let Some(record) = self.ledger.get(slot) else {
             let speeds =
                 self.forecast.model.predictor(slot)?.speeds(&(0..slot.len()).collect::<Vec<_>>());
             let (terms, noise) = (self.terms(slot, &speeds), self.forecast.error());
-            let (windows, cpus, assumed) = (0, None, false);
-            let (hope, power) = (self.hope(slot, &terms, noise * HOPE_UNTRIED), typical);
+            let (windows, cpus, assumed) =
+                (0, None, slot.iter().any(|id| self.is_blind_to(id) && self.spin(id) > 0.0));
+            let (hope, power) = (self.hope(slot, &terms, noise * (SURE + 1.0)), typical);
             return Some(Estimate { speeds, terms, noise, windows, cpus, power, assumed, hope });
         };
         let speeds: Vec<Speed> =
             slot.iter().zip(&record.outputs).map(|(id, out)| self.speed(id, out.mean)).collect();
         let terms = self.terms(slot, &speeds);
-        let least = LEAST_NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
+        let least = NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
         let noise = record.useful.error(least) / terms.useful.0.max(1e-3);
         Some(Estimate {
             noise,
-            hope: self.hope(slot, &terms, noise * HOPE_TRIED),
+            hope: self.hope(slot, &terms, noise * SURE),
             speeds,
             terms,
             // The first window of its evaluation only set the reference, but it did run alone.

@@ -2,49 +2,68 @@
 
 use std::time::Duration;
 
-use types::{Cpus, GroupId, Sample, Speed};
+use types::{Cpus, GroupId, Reading, Sample, Speed};
 
 use super::knowledge::Knowledge;
-use super::ledger::MEMORY;
 use crate::groups::solo::{Solo, Steadiness};
 use crate::input::settings::Meter;
+use crate::input::tuning::{
+    ALIKE, ALIKE_CPUS, CROWD, LEAST_WINDOWS, MEMORY, NOISE, PATIENCE, SHORTEST, SURE, alike,
+};
 use crate::timetable::table::{Purpose, Window};
 
-/// A reading over less time than this says nothing.
-pub(crate) const SHORTEST_READING: Duration = Duration::from_micros(2500);
-/// The model gets a slot's first few windows. More would crowd out the rarely seen slots.
-const MODEL_WINDOWS: u32 = 4;
-/// The least of its CPU time that an unsteady job is assumed to use well in a crowd.
-const UNSTEADY_WORK: f64 = 0.88;
-/// The part of its time that a group may wait for a CPU, and still count as running alone.
-const FITTING_WAIT: f64 = 0.25;
-/// A window is a surprise if a speed is off by this part, and by this many useful CPUs.
-const SURPRISE: f64 = 0.35;
-const SURPRISE_CPUS: f64 = 0.15;
-/// Seconds, for each thread on a CPU, after which Linux has shared that CPU about evenly.
-const FAIR_AFTER: f64 = 0.012;
+/// Whether a reading over this time says anything.
+pub(crate) fn is_readable(time: Duration) -> bool {
+    time >= SHORTEST / 2
+}
+
+/// Whether Linux goes round all the slot's threads in one window. If not, what each gets is chance.
+pub(crate) fn is_measurable(known: &Knowledge, slot: &[GroupId]) -> bool {
+    known.scene.cpus(slot).0 <= CROWD * CROWD * known.scene.machine.capacity.0
+}
 
 /// Takes in what any window says about each group that ran, and about outside load. `plain` says
 /// that no group was paused.
 pub(crate) fn observe(
     known: &mut Knowledge,
     now: Duration,
-    rota: &[GroupId],
+    window: &Window,
     sample: &Sample,
     plain: bool,
 ) {
-    let busy_groups = sample.groups.values().filter(|reading| !reading.cpu.is_zero()).count();
+    let is_busy = |reading: &&Reading| !reading.cpu.is_zero() || reading.runnable > Some(0);
+    let busy_groups = sample.groups.values().filter(is_busy).count();
     let crowding = busy_groups as f64 / known.scene.machine.capacity.0;
     for (id, reading) in &sample.groups {
         let Some(group) = known.scene.groups.get_mut(id) else { continue };
-        let in_rota = rota.binary_search(id).is_ok();
+        let is_tested = window.purpose == Purpose::Evaluate || group.solo.cpus().is_some();
+        let has_peers = group.solo.steadiness == Steadiness::Tied && window.running.len() > 1;
+        let apart = is_tested && !has_peers && window.running.binary_search(id).is_ok();
         // A newcomer's reading covers only the part of the window that it was here for.
         let here = group.arrived.take().map_or(sample.length, |at| sample.length.min(now - at));
-        if here >= SHORTEST_READING {
-            group.observe(reading, here.as_secs_f64(), plain, in_rota, crowding);
+        if is_readable(here) {
+            group.observe(reading, here.as_secs_f64(), plain, apart, crowding);
         }
     }
     known.outside.observe(sample);
+}
+
+/// The CPU time that newcomers took in a window that was not theirs. They run beside every slot for a
+/// moment, and are no part of the machine.
+pub(crate) fn intrusion(
+    known: &Knowledge,
+    now: Duration,
+    window: &Window,
+    sample: &Sample,
+) -> Duration {
+    let is_new = |id| {
+        known.scene.groups.get(id).is_some_and(|group| now < group.grace_until + sample.length)
+    };
+    let newcomers = sample
+        .groups
+        .iter()
+        .filter(|(id, _)| is_new(*id) && window.running.binary_search(id).is_err());
+    newcomers.map(|(_, reading)| reading.cpu).sum()
 }
 
 /// Learns from a window that ran as planned and was measured in full.
@@ -65,38 +84,53 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
         sample.groups.iter().filter(|(id, _)| is_apart(*id)).map(|(_, reading)| reading.cpu);
     let busy = sample.busy.map(|busy| busy.saturating_sub(apart.sum()));
     let outside = busy.map(|busy| (busy.as_secs_f64() - used).max(0.0) / seconds);
-    if outside.is_some_and(|outside| disturbed(known, slot, outside, seconds)) {
+    let evaluating = window.purpose == Purpose::Evaluate;
+    if intrusion(known, now, window, sample).as_secs_f64() > ALIKE_CPUS * seconds
+        || outside.is_some_and(|outside| disturbed(known, slot, outside, seconds))
+        || evaluating && slot.len() > 1 && !did_fit(known, slot, sample)
+    {
         known.discarded += 1;
         return;
     }
-    if window.purpose == Purpose::Evaluate && slot.len() > 1 && !did_fit(known, slot, sample) {
-        known.discarded += 1;
-        return;
-    }
-    let alone = window.purpose == Purpose::Evaluate || slot.len() == 1;
-    // In a crowd of slots the pause limit makes turns too short to judge a job's phase by.
-    let longest = known.scene.settings.tau.min(known.scene.pause_budget(slot));
-    if alone && (window.purpose == Purpose::Evaluate || sample.length >= longest / 4) {
-        known.outside.background.add(outside.unwrap_or(0.0), MEMORY);
+    let alone = evaluating || slot.len() == 1;
+    if evaluating || alone && known.needs_reference(&slot[0]) {
+        known.outside.background.add(outside.unwrap_or(0.0), MEMORY.into());
         let cpus = known.scene.machine.cpus.len();
         let left = (cpus as f64 - known.outside.background.mean).max(0.5);
         known.forecast.model.set_capacity(cpus, Cpus(left.min(known.scene.machine.capacity.0)));
-        let doubts = slot.iter().filter(|&&id| !learn_alone(known, id, window.purpose, sample));
-        if doubts.count() > 0 {
+        if slot.iter().filter(|&&id| !learn_alone(known, id, evaluating, sample)).count() > 0 {
             return;
         }
     }
-    let Some((outputs, assumed)) = outputs(known, slot, sample, alone) else { return };
-    let checking = !alone && window.purpose == Purpose::Enforce;
-    if checking && all_had_turns(known, slot, seconds) && has_changed_phase(known, slot, &outputs) {
+    let output = |id| output(known, id, &sample.groups[id], seconds, alone);
+    let Some(outputs) = slot.iter().map(output).collect::<Option<Vec<f64>>>() else { return };
+    if !alone && window.purpose == Purpose::Enforce && has_changed(known, slot, &outputs) {
         return;
     }
     let speeds: Vec<Speed> =
         slot.iter().zip(&outputs).map(|(id, &output)| known.speed(id, output)).collect();
+    let load = known.scene.cpus(slot).0 / known.scene.machine.capacity.0;
+    for (&id, &speed) in slot.iter().zip(&speeds) {
+        let measured =
+            measured(known, &id, speed, &sample.groups[&id], sample.length).filter(|_| !alone);
+        measured.inspect(|speed| known.account.measure(now, id, *speed));
+        let group = &known.scene.groups[&id];
+        // Next to none of its reference's code ran. It may have spun throughout, or be in another phase.
+        if !alone
+            && group.meter(&known.scene.settings) == Meter::Profile
+            && window.purpose == Purpose::Try
+            && speed.0 * load < SURE * NOISE
+        {
+            known.recheck(&[id]);
+        } else if group.surprises == 0 {
+            known.account.confirm(id);
+        }
+    }
     let useful = known.terms(slot, &speeds).useful.0;
     teach_model(known, slot, &speeds, useful);
 
-    let memory = if known.scene.settings.measure { f64::INFINITY } else { MEMORY };
+    let assumed = !alone && slot.iter().any(|id| known.is_blind_to(id) && known.spin(id) > 0.0);
+    let memory = if known.scene.settings.measure { f64::INFINITY } else { MEMORY.into() };
     let record = known.ledger.entry(slot);
     record.outputs.iter_mut().zip(outputs).for_each(|(mean, now)| mean.add(now, memory));
     record.cpus.add(used / seconds, memory);
@@ -104,7 +138,7 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
     record.outside.add(outside.unwrap_or(0.0), memory);
     if let Some(energy) = sample.energy.filter(|energy| energy.0 > 0.0) {
         record.watts.add(energy.0 / seconds, memory);
-        known.forecast.power.add(energy.0 / seconds, MEMORY);
+        known.forecast.power.add(energy.0 / seconds, MEMORY.into());
     }
     (record.assumed, record.measured_at) = (assumed, now);
     record.windows += 1;
@@ -129,7 +163,7 @@ fn did_fit(known: &mut Knowledge, slot: &[GroupId], sample: &Sample) -> bool {
         let reading = &sample.groups[id];
         if reading
             .wait
-            .is_some_and(|wait| wait > reading.cpu.max(sample.length).mul_f64(FITTING_WAIT))
+            .is_some_and(|wait| wait > reading.cpu.max(sample.length).mul_f64(ALIKE_CPUS))
         {
             known.scene.groups.entry(*id).and_modify(|group| group.solo.unpackable = true);
             fitted = false;
@@ -138,29 +172,48 @@ fn did_fit(known: &mut Knowledge, slot: &[GroupId], sample: &Sample) -> bool {
     fitted
 }
 
-/// Returns whether the window is fit to record.
-fn learn_alone(known: &mut Knowledge, id: GroupId, purpose: Purpose, sample: &Sample) -> bool {
-    let (reading, seconds) = (&sample.groups[&id], sample.length.as_secs_f64());
+/// The detector of changes. It counts a group's windows in a row that are `odd`, which is unlike its
+/// past in the same company, and returns whether there have now been `enough`.
+fn is_change(known: &mut Knowledge, id: GroupId, odd: bool, enough: u32) -> bool {
     let Some(group) = known.scene.groups.get_mut(&id) else { return false };
-    if group.solo.steadiness == Steadiness::Tied {
-        return true;
-    }
-    let agrees = group.solo.agrees(reading, seconds);
-    let settled = group.solo.steadiness == Steadiness::Firm && purpose != Purpose::Evaluate;
-    group.surprises = if agrees || !settled { 0 } else { group.surprises + 1 };
-    if group.surprises == 1 {
+    group.surprises = if odd { group.surprises + 1 } else { 0 };
+    if group.surprises < enough {
         return false;
     }
     group.surprises = 0;
-    let new_phase = group.solo.was_firm && !agrees;
+    known.account.begin_phase(id);
+    known.recheck(&[id]);
+    known.forget(id);
+    true
+}
+
+/// Returns whether the window is fit to record.
+fn learn_alone(known: &mut Knowledge, id: GroupId, evaluating: bool, sample: &Sample) -> bool {
+    let (reading, seconds) = (&sample.groups[&id], sample.length.as_secs_f64());
+    let solo = &known.scene.groups[&id].solo;
+    let (agrees, was_firm) = (solo.agrees(reading, seconds), solo.was_firm);
+    if solo.steadiness == Steadiness::Tied {
+        return true;
+    }
+    let changed =
+        is_change(known, id, was_firm && !agrees, if evaluating { 1 } else { LEAST_WINDOWS });
+    if was_firm && !agrees && !changed {
+        return false;
+    }
+    let feels_company = known.feels_company(&id);
+    let Some(group) = known.scene.groups.get_mut(&id) else { return false };
     let mut holds = group.solo.learn(reading, seconds, agrees);
     let cpus = group.cpus();
     let stalled = cpus.0 < known.scene.settings.min_cpus;
-    if new_phase && !stalled {
-        // Its figures under plain Linux belong to the phase that has just ended.
+    if changed {
+        // Its figures under plain Linux belong to the phase that has just ended. If it has stalled, it now
+        // runs in every slot, which also serves it should it be waiting for another group.
         (group.demand, group.usage) = (Some(cpus), Cpus(0.0));
-    } else if group.is_evaluated() && (stalled || cpus.0 < group.usage.0 / 2.0) {
-        // If it has merely gone idle, the next window of plain Linux will show that.
+        if stalled || !group.is_wide() && !feels_company {
+            group.solo = Solo::default();
+        }
+    } else if group.is_evaluated() && (stalled || cpus.0 * ALIKE * ALIKE < group.usage.0) {
+        // If it has merely gone idle, its next windows in company will show that.
         group.solo = Solo::tied(group.demand.unwrap_or(group.usage));
         holds = false;
     }
@@ -170,82 +223,69 @@ fn learn_alone(known: &mut Knowledge, id: GroupId, purpose: Purpose, sample: &Sa
     holds
 }
 
-/// Each member's work per second, and whether any of those figures is assumed.
-fn outputs(
+/// A group's work per second. `None` if it has yet to be evaluated.
+fn output(
     known: &Knowledge,
-    slot: &[GroupId],
-    sample: &Sample,
+    id: &GroupId,
+    reading: &Reading,
+    seconds: f64,
     alone: bool,
-) -> Option<(Vec<f64>, bool)> {
-    let mut assumed = false;
-    let output = |id| {
-        let group = known.scene.groups.get(id).filter(|group| group.is_evaluated())?;
-        let meter = match group.meter(&known.scene.settings) {
-            // Alone, it waits no more than its reference does.
-            Meter::Profile if alone => Meter::Cpu,
-            meter => meter,
-        };
-        let suspect = meter == Meter::Proc && !alone && group.fills_its_cpus(&known.scene.machine);
-        assumed |= suspect;
-        let output = group.solo.output_of(
-            meter,
-            known.scene.settings.meter == Meter::Auto,
-            &sample.groups[id],
-            sample.length.as_secs_f64(),
-        )?;
-        // Without perf, a job that loses part of its CPU time is assumed to waste the same part
-        // of the rest. One that perf finds merely unsteady is more likely a compile than a
-        // barrier job, and takes turns only where that costs next to nothing.
-        let least =
-            if known.scene.machine.profiles && !group.is_opaque() { UNSTEADY_WORK } else { 0.0 };
-        Some(output * if suspect { (output / group.cpus().0).clamp(least, 1.0) } else { 1.0 })
+) -> Option<f64> {
+    let (group, settings) = (&known.scene.groups[id], &known.scene.settings);
+    let meter = match group.meter(settings) {
+        _ if known.lacks_reference(id) => return None,
+        // Alone, it waits no more than its reference does.
+        Meter::Profile if alone => Meter::Cpu,
+        meter => meter,
     };
-    let outputs = slot.iter().map(output).collect::<Option<_>>()?;
-    Some((outputs, assumed))
+    let output = group.solo.output_of(meter, settings.meter == Meter::Auto, reading, seconds)?;
+    let assumed_spin = if meter == Meter::Proc && !alone { known.spin(id) } else { 0.0 };
+    Some(output * (output / group.cpus().0).min(1.0).powf(assumed_spin))
 }
 
-/// Whether Linux went round all the slot's threads several times. If not, what each group got
-/// in the window is chance.
-fn all_had_turns(known: &Knowledge, slot: &[GroupId], seconds: f64) -> bool {
-    let threads: f64 =
-        slot.iter().map(|id| known.scene.groups[id].demand.unwrap_or_default().0).sum();
-    threads / known.scene.machine.capacity.0 * FAIR_AFTER <= seconds
-}
-
-/// Whether this is the third window in a row that is unlike the slot's past. Fewer are
-/// recorded like any other: barrier jobs under plain Linux swing between good and bad spells.
-fn has_changed_phase(known: &mut Knowledge, slot: &[GroupId], outputs: &[f64]) -> bool {
-    let Some(record) = known.ledger.get(slot) else { return false };
-    let mut changed = Vec::new();
-    for ((id, usual), output) in slot.iter().zip(&record.outputs).zip(outputs) {
-        let Some(group) = known.scene.groups.get_mut(id) else { continue };
-        let one_cpu = group.solo.output(group.meter(&known.scene.settings)) / group.cpus().0;
-        let least = SURPRISE_CPUS * one_cpu * (2.0 / slot.len() as f64).min(1.0);
-        // The run of surprises has itself widened the spread, so only its first must beat that.
-        let spread = if group.surprises == 0 { 3.0 * usual.variance.sqrt() } else { 0.0 };
-        let limit = (SURPRISE * usual.mean).max(spread).max(least);
-        let odd = usual.weight >= 3.0 && (output - usual.mean).abs() > limit;
-        group.surprises = if odd { group.surprises + 1 } else { 0 };
-        if group.surprises >= 3 {
-            group.surprises = 0;
-            changed.push(*id);
-        }
+/// A group's speed, if it was measured and not assumed. Without a reference, it is the part of its time
+/// that it did not wait for a CPU.
+fn measured(
+    known: &Knowledge,
+    id: &GroupId,
+    speed: Speed,
+    reading: &Reading,
+    length: Duration,
+) -> Option<Speed> {
+    if known.needs_reference(id) {
+        return (!known.is_blind_to(id)).then_some(speed);
     }
-    known.recheck(&changed);
-    changed.iter().for_each(|&id| known.forget(id));
-    !changed.is_empty()
+    let wait = reading.wait?;
+    Some(Speed(1.0 - wait.div_duration_f64(length.max(reading.cpu + wait))))
 }
 
+/// Whether some member has changed. It takes more odd windows than alone, and those are recorded like
+/// any other: barrier jobs under plain Linux swing between good and bad spells.
+fn has_changed(known: &mut Knowledge, slot: &[GroupId], outputs: &[f64]) -> bool {
+    let record = known.ledger.get(slot).filter(|_| is_measurable(known, slot));
+    let Some(record) = record.filter(|record| record.windows >= LEAST_WINDOWS) else {
+        return false;
+    };
+    // In CPUs, as if the slot had no more members than the machine has room for.
+    let load = (known.scene.cpus(slot).0 / known.scene.machine.capacity.0).max(1.0);
+    let cpus = |id, output| known.speed(id, output).0 * known.scene.groups[id].cpus().0 * load;
+    let members = slot.iter().zip(&record.outputs).zip(outputs);
+    let odd: Vec<bool> =
+        members.map(|((id, usual), now)| !alike(cpus(id, usual.mean), cpus(id, *now))).collect();
+    slot.iter().zip(odd).filter(|(id, odd)| is_change(known, **id, *odd, PATIENCE)).count() > 0
+}
+
+/// The model gets a slot's first few windows. More would crowd out the rarely seen slots.
 fn teach_model(known: &mut Knowledge, slot: &[GroupId], speeds: &[Speed], useful: f64) {
     let windows = known.ledger.windows(slot);
-    if windows >= MODEL_WINDOWS {
+    if windows >= PATIENCE {
         return;
     }
     known.introduce(slot);
     // A crowded slot is erratic, and no guide to the errors in the others.
     if slot.len() > 1
         && let Some(expected) = known.estimate(slot)
-        && expected.terms.demand.0 < 1.5 * known.scene.machine.capacity.0
+        && expected.terms.demand.0 < ALIKE * known.scene.machine.capacity.0
     {
         let errors = speeds.iter().zip(&expected.speeds).map(|(a, b)| (a.0 - b.0).powi(2));
         let square = errors.sum::<f64>() / slot.len() as f64;

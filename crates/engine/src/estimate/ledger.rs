@@ -6,37 +6,10 @@ use std::time::Duration;
 
 use types::GroupId;
 
-/// Windows that a slot's averages remember.
-pub(crate) const MEMORY: f64 = 16.0;
-/// A decision rests on at least this many windows of each slot.
-pub(crate) const LEAST_WINDOWS: u32 = 2;
+use super::average::Average;
+use crate::input::tuning::LEAST_WINDOWS;
+
 const MOST_RECORDS: usize = 2048;
-
-/// A mean and a variance that forget slowly.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Average {
-    pub mean: f64,
-    pub variance: f64,
-    /// The number of values that it stands for.
-    pub weight: f64,
-}
-
-impl Average {
-    /// Adds a value, remembering about `memory` of them.
-    pub fn add(&mut self, value: f64, memory: f64) {
-        self.weight = (self.weight + 1.0).min(memory);
-        let change = value - self.mean;
-        self.mean += change / self.weight;
-        self.variance += (change * (value - self.mean) - self.variance) / self.weight;
-    }
-
-    /// The standard error of the mean. A few values can agree by luck, so the spread is taken to
-    /// be at least `least`.
-    pub fn error(&self, least: f64) -> f64 {
-        let unbiased = self.variance * self.weight / (self.weight - 1.0).max(1.0);
-        (unbiased.max(least * least) / self.weight).sqrt()
-    }
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Record {
@@ -87,10 +60,10 @@ impl Ledger {
     /// Makes every record worth little, so that a decision needs a new window to rest on it.
     pub fn age(&mut self) {
         for record in self.0.values_mut() {
-            record.windows = record.windows.min(1);
+            record.windows = record.windows.min(LEAST_WINDOWS - 1);
             let totals = [&mut record.cpus, &mut record.useful, &mut record.watts];
             for average in record.outputs.iter_mut().chain(totals) {
-                average.weight = average.weight.min(3.0);
+                average.weight = average.weight.min(LEAST_WINDOWS.into());
             }
         }
     }

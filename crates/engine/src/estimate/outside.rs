@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use types::{Cpus, Machine, Sample};
 
-use super::ledger::{Average, MEMORY};
+use super::average::Average;
+use crate::input::tuning::{ALIKE_CPUS, MEMORY, NOISE, SURE};
 
-/// Outside load has changed if it moved by this many CPUs, and by this part of the machine.
-const DISTURBANCE_CPUS: f64 = 0.35;
-const DISTURBANCE_SHARE: f64 = 0.05;
 /// The kernel reports each CPU's idle time in steps of this many seconds.
 const IDLE_TICK: f64 = 0.01;
 
@@ -36,9 +34,9 @@ impl Outside {
     /// rounding and the usual swings explain.
     pub fn is_odd(&mut self, machine: &Machine, change: f64, seconds: f64) -> bool {
         let rounding = 2.0 * IDLE_TICK * (machine.cpus.len() as f64).sqrt() / seconds;
-        let limit = DISTURBANCE_CPUS.max(DISTURBANCE_SHARE * machine.capacity.0).max(rounding);
-        let odd = change.abs() > limit.max(2.0 * self.swing.sqrt());
-        self.swing += (change * change - self.swing) / MEMORY;
+        let limit = ALIKE_CPUS.max(NOISE * machine.capacity.0).max(rounding);
+        let odd = change.abs() > limit.max(SURE * self.swing.sqrt());
+        self.swing += (change * change - self.swing) / f64::from(MEMORY);
         odd
     }
 }

@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use types::{CpuSet, Cpus, Machine};
 
-/// CPUs are contended once demand passes them by `ONSET` CPUs, and until it falls below `END`.
-/// These are amounts and not ratios: one thread too many stalls a barrier job of any width.
-pub(crate) const ONSET: f64 = 0.15;
-const END: f64 = 0.05;
+use crate::input::tuning::ONSET;
 
 /// The demand on each distinct set of allowed CPUs.
 pub(crate) struct Demand<'a> {
@@ -39,9 +36,15 @@ impl<'a> Demand<'a> {
         if under_quota { own.max(self.total() - self.machine.capacity.0) } else { own }
     }
 
+    /// How many times over these CPUs are wanted. It is 1 while there is room.
+    pub fn load(&self, cpus: &CpuSet) -> f64 {
+        1.0 + self.excess(cpus).max(0.0) / self.machine.capacity.0.min(cpus.len().max(1) as f64)
+    }
+
     /// Every CPU that is contended. `already` says that some were, a moment ago.
     pub fn contended(&self, already: bool) -> CpuSet {
-        let threshold = if already { END } else { ONSET };
+        // Contention ends at a lower level than it begins, so that noise cannot switch it on and off.
+        let threshold = if already { ONSET / 3.0 } else { ONSET };
         let sets = self.by_set.keys().copied();
         sets.filter(|set| self.excess(set) > threshold).flat_map(CpuSet::iter).collect()
     }

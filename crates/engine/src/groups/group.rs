@@ -7,25 +7,14 @@ use types::{CpuSet, Cpus, GroupId, Machine, Move, Reading};
 use super::solo::{Solo, Steadiness};
 use crate::input::settings::{Meter, Settings};
 use crate::input::spec::{Class, GroupSpec};
+use crate::input::tuning::{BREATH, CROWD, MEMORY, NEARLY_ALL, PATIENCE, SMOOTHING, WIDE, YOUTH};
 
-/// The time constant, in seconds, of the averages of usage and demand.
-const SMOOTHING: f64 = 0.3;
-/// More groups than this for each CPU are a crowd.
-const CROWD: f64 = 4.0;
-/// Less CPU than this is none.
-const IDLE: f64 = 0.01;
-/// A group fills its CPUs if it uses this part of them, and more than one.
-const FILLS: f64 = 0.8;
-pub(crate) const WIDE: Cpus = Cpus(1.25);
-/// After this many pauses in a row that did not hold, a group is left alone for a while.
-const FAILED_PAUSES: u32 = 3;
+/// A group whose pauses do not hold is left alone for this long.
 const RESPITE: Duration = Duration::from_secs(60);
 /// The least that a planned pause stays under its limit.
 const LEAST_MARGIN: Duration = Duration::from_millis(20);
 /// A guest that loses its CPUs for seconds reports lock-ups.
 const VM_PAUSE: Duration = Duration::from_millis(200);
-/// A job that rewrites its progress file leaves it empty for a moment, now and then.
-const MISSED_COUNTS: u32 = 8;
 
 /// The groups that may run at the same time: those of one tenant who must run alone, named after
 /// the oldest of them. `None` is the commons, which holds all other groups.
@@ -56,8 +45,8 @@ pub(crate) struct Group {
     pub world: World,
     /// It is a suspect, and is kept from the others for that.
     pub penalised: bool,
-    /// It has been in the rota, and so has brought its share of time for exploration.
-    pub has_contended: bool,
+    /// What its busiest process runs.
+    pub program: Option<u64>,
     pub paused_since: Option<Duration>,
     pub paused_total: Duration,
     pub longest_pause: Duration,
@@ -86,7 +75,7 @@ impl Group {
             apart: false,
             world: None,
             penalised: false,
-            has_contended: false,
+            program: None,
             paused_since: None,
             paused_total: Duration::ZERO,
             longest_pause: Duration::ZERO,
@@ -103,29 +92,30 @@ impl Group {
         self.gpu = reading.gpu.unwrap_or(self.gpu);
         self.vm = reading.vm.unwrap_or(self.vm);
         self.migrating = reading.migrating;
+        self.program = reading.program.or(self.program);
         if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
             self.allowed.clone_from(allowed);
         }
     }
 
-    /// Takes in any window in which it ran. `plain` says that no group was paused, and `crowding`
-    /// is the number of groups that ran for each CPU.
+    /// Takes in any window in which it ran. `plain` says that no group was paused, `apart` that it
+    /// may have been kept from a group that it waits for, and `crowding` is the number of groups
+    /// that ran for each CPU.
     pub fn observe(
         &mut self,
         reading: &Reading,
         seconds: f64,
         plain: bool,
-        in_rota: bool,
+        apart: bool,
         crowding: f64,
     ) {
-        // The kernel reports a wait only when it ends, which in a crowd can take many windows.
-        let smoothing = SMOOTHING * (crowding / CROWD).max(1.0);
         self.counting = match reading.progress {
-            Some(_) => MISSED_COUNTS,
+            // A job that rewrites its progress file leaves it empty for a moment, now and then.
+            Some(_) => MEMORY / 2,
             None => self.counting.saturating_sub(1),
         };
         let blend = match self.demand {
-            Some(_) => 1.0 - (-seconds / smoothing).exp(),
+            Some(_) => 1.0 - (-seconds / SMOOTHING).exp(),
             None => 1.0,
         };
         let towards = |old: Cpus, time: Duration| {
@@ -134,25 +124,48 @@ impl Group {
         if plain {
             self.usage = towards(self.usage, reading.cpu);
         }
-        if plain
-            && crowding <= CROWD
-            && self.solo.steadiness == Steadiness::Tied
-            && reading.cpu.as_secs_f64() < IDLE * seconds
-        {
-            self.demand = Some(Cpus(0.0));
-        }
         // In a crowd, CPU time alone understates demand.
         let more = self.demand.is_none_or(|demand| reading.cpu.as_secs_f64() > demand.0 * seconds);
-        let telling = if plain { reading.wait.is_some() } else { !in_rota && crowding <= CROWD };
-        if telling || (!in_rota && more) {
-            let wanted = reading.cpu + reading.wait.unwrap_or_default();
-            self.demand = Some(towards(self.demand.unwrap_or_default(), wanted));
+        // The kernel reports a wait only when it ends, which in a crowd can take many windows.
+        let counted = reading.runnable.filter(|_| crowding > CROWD);
+        let telling = (reading.wait.is_some() || counted.is_some()) && (plain || !apart);
+        if telling || (more && !apart && crowding <= CROWD) {
+            let timed = || reading.cpu + reading.wait.unwrap_or_default();
+            let wanted =
+                counted.map_or_else(timed, |threads| Duration::from_secs_f64(seconds) * threads);
+            let blended = towards(self.demand.unwrap_or_default(), wanted);
+            // A count comes seldom, so a rise is believed at once.
+            self.demand = Some(Cpus(blended.0.max(counted.map_or(0.0, f64::from))));
         }
     }
 
-    /// What it uses alone, or until that is known, what it asks for.
+    /// What it uses alone, or until that is known, what it asks for of the CPUs that it may use.
     pub fn cpus(&self) -> Cpus {
-        Cpus(self.solo.cpus().or(self.demand).unwrap_or_default().0.max(1e-3))
+        let asked = self.demand.unwrap_or_default().0.min(self.allowed.len() as f64);
+        // The kernel brings CPU time up to date only at each tick, so a few short windows say little.
+        let alone = self
+            .solo
+            .cpus()
+            .filter(|_| self.solo.seconds() >= f64::from(MEMORY / 2) * BREATH.as_secs_f64());
+        Cpus(alone.map_or(asked, |alone| alone.0).max(1e-3))
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.cpus().0 > WIDE
+    }
+
+    /// Whether it has the same weight as its user's other groups.
+    pub fn is_unweighted(&self) -> bool {
+        (self.stake - 1.0).abs() < 1e-6
+    }
+
+    pub fn is_young(&self, now: Duration) -> bool {
+        now < self.grace_until + YOUTH
+    }
+
+    /// Work per second when alone, in its meter's unit.
+    pub fn output_alone(&self, settings: &Settings) -> f64 {
+        self.solo.output(self.meter(settings)).unwrap_or(self.cpus().0)
     }
 
     pub fn meter(&self, settings: &Settings) -> Meter {
@@ -184,7 +197,7 @@ impl Group {
 
     pub fn fills_its_cpus(&self, machine: &Machine) -> bool {
         let room = machine.capacity.0.min(self.allowed.len() as f64);
-        self.cpus() > WIDE && self.cpus().0 >= FILLS * room
+        self.is_wide() && self.cpus().0 >= NEARLY_ALL * room
     }
 
     /// The longest that it may ever be paused at a stretch.
@@ -216,7 +229,7 @@ impl Group {
 
     pub fn note_pause(&mut self, now: Duration, held: bool) {
         self.failed_pauses = if held { 0 } else { self.failed_pauses + 1 };
-        if self.failed_pauses >= FAILED_PAUSES {
+        if self.failed_pauses >= PATIENCE - 1 {
             self.give_up(now, "it does not stay paused; something else may be resuming it".into());
         }
     }

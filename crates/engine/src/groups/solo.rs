@@ -4,21 +4,7 @@
 use types::{Cpus, Profile, Reading};
 
 use crate::input::settings::Meter;
-
-/// CPU usage agrees if it is within this factor, or within this many CPUs (sleepy jobs are noisy).
-const AGREEING_FACTOR: f64 = 1.5;
-const AGREEING_CPUS: f64 = 0.3;
-/// Above this part of new code, the job is in another phase.
-const AGREEING_NOVELTY: f64 = 0.4;
-/// After this many references in a row that no second window confirmed, stop waiting for one.
-const PATIENCE: u32 = 5;
-/// Windows in a row that must agree before an unsteady group is trusted again.
-const RECOVERY: u32 = 4;
-const ODD_COUNTS: u32 = 3;
-/// Old windows fade to keep the reference about this many seconds long.
-const MEMORY: f64 = 3.0;
-const LEAST_SAMPLES: f64 = 20.0;
-const NEARLY_ALL: f64 = 0.9;
+use crate::input::tuning::{ALIKE, LEAST_SAMPLES, MEMORY, NEARLY_ALL, NOVELTY, PATIENCE, alike};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Steadiness {
@@ -62,6 +48,11 @@ impl Solo {
         Self { steadiness: Steadiness::Tied, seconds: 1.0, cpu: demand.0, ..Self::default() }
     }
 
+    /// How long its reference is.
+    pub fn seconds(&self) -> f64 {
+        self.seconds
+    }
+
     pub fn cpus(&self) -> Option<Cpus> {
         (self.seconds > 0.0).then(|| Cpus(self.cpu / self.seconds))
     }
@@ -78,8 +69,7 @@ impl Solo {
         let Some(Cpus(usual)) = self.cpus() else { return false };
         let cpus = reading.cpu.as_secs_f64() / seconds;
         let novelty = reading.profile.as_ref().map_or(0.0, |now| now.novelty(&self.profile));
-        (near(cpus, usual) || (cpus - usual).abs() < AGREEING_CPUS)
-            && (novelty < AGREEING_NOVELTY || self.counts())
+        alike(cpus, usual) && (novelty < NOVELTY || self.counts())
     }
 
     fn count_agrees(&self, reading: &Reading, seconds: f64) -> bool {
@@ -103,7 +93,7 @@ impl Solo {
         let was_unsteady = self.steadiness == Steadiness::Unsteady;
         (self.hits, self.misses) = if agrees { (self.hits + 1, 0) } else { (0, self.misses + 1) };
         self.steadiness = match self.misses {
-            _ if was_unsteady && self.hits < RECOVERY => Steadiness::Unsteady,
+            _ if was_unsteady && self.hits < PATIENCE => Steadiness::Unsteady,
             0 => Steadiness::Firm,
             1..=PATIENCE => Steadiness::Pending,
             _ => Steadiness::Unsteady,
@@ -113,7 +103,7 @@ impl Solo {
         if !agrees {
             (self.profile, self.retired) = Default::default();
         }
-        let fade = if agrees || unsteady { (MEMORY / self.seconds).min(1.0) } else { 0.0 };
+        let fade = if agrees || unsteady { 1.0 - 1.0 / f64::from(MEMORY) } else { 0.0 };
         self.seconds = self.seconds * fade + seconds;
         self.cpu = self.cpu * fade + reading.cpu.as_secs_f64();
         let counted = reading.retiring.map_or(0.0, |_| reading.cpu.as_secs_f64());
@@ -129,9 +119,14 @@ impl Solo {
         if was_unsteady { unsteady } else { agrees }
     }
 
+    /// Whether its last window alone agreed with the one before.
+    pub fn is_recovering(&self) -> bool {
+        self.hits > 0
+    }
+
     /// Whether its count of work moves in steps too large to time a window by.
     pub fn is_coarse(&self) -> bool {
-        self.odd_counts >= ODD_COUNTS
+        self.odd_counts >= PATIENCE - 1
     }
 
     /// Whether nearly all its samples fell in the kernel.
@@ -148,6 +143,7 @@ impl Solo {
     pub fn meter(&self, chosen: Meter) -> Meter {
         match self.steadiness {
             Steadiness::Tied => Meter::Cpu,
+            _ if self.cpus().is_none() => Meter::Cpu,
             Steadiness::Firm | Steadiness::Pending if self.counts() => Meter::Progress,
             _ if chosen == Meter::Retiring && self.retiring > 0.0 => Meter::Retiring,
             _ if matches!(chosen, Meter::Cpu | Meter::Retiring) => Meter::Cpu,
@@ -158,14 +154,14 @@ impl Solo {
         }
     }
 
-    /// Work per second when alone, in the meter's own unit.
-    pub fn output(&self, meter: Meter) -> f64 {
+    /// Work per second when alone, in the meter's own unit. `None` if it has not run alone.
+    pub fn output(&self, meter: Meter) -> Option<f64> {
         let amount = match meter {
             Meter::Progress => self.progress.unwrap_or(0.0),
             Meter::Retiring => self.cpu * self.retiring().unwrap_or(0.0),
             _ => self.cpu,
         };
-        (amount / self.seconds).max(1e-9)
+        self.cpus().map(|_| (amount / self.seconds).max(1e-9))
     }
 
     /// The part of its slots that it retires alone. `None` if that has not been counted.
@@ -200,5 +196,5 @@ impl Solo {
 }
 
 fn near(a: f64, b: f64) -> bool {
-    a.max(b) <= AGREEING_FACTOR * a.min(b)
+    a.max(b) <= ALIKE * a.min(b)
 }

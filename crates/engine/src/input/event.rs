@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use types::{GroupId, Machine, Sample, Topology};
+use types::{Cpus, GroupId, Machine, Sample, Topology};
 
 use super::protection::Protection;
 use super::settings::Settings;
@@ -19,6 +19,20 @@ pub struct Signal {
     pub latency: Option<Duration>,
     /// Requests a second. `None` if the source does not say.
     pub load: Option<f64>,
+}
+
+/// What was learnt about one user's program at one width.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Lesson {
+    /// The uid that ran it.
+    pub user: u32,
+    /// As in [`Reading::program`](types::Reading::program).
+    pub program: u64,
+    /// The CPUs that it used alone.
+    pub cpus: Cpus,
+    /// How badly it shares CPUs: 0 if it only gets less of them, about 1 if it spins at barriers.
+    pub spin: f64,
 }
 
 /// Something that the engine must know.
@@ -56,4 +70,6 @@ pub enum Event {
     Latency(GroupId, Option<Signal>),
     /// A group is to be treated as a suspect (`true`), or no longer.
     Suspect(GroupId, bool),
+    /// An earlier daemon learnt these, oldest first.
+    Recall(Vec<Lesson>),
 }

@@ -5,3 +5,4 @@ pub(crate) mod event;
 pub(crate) mod protection;
 pub(crate) mod settings;
 pub(crate) mod spec;
+pub(crate) mod tuning;

@@ -54,9 +54,9 @@ pub enum Objective {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Order {
-    /// All groups advance together, in proportion to their weights.
+    /// All groups advance together, in proportion to their weights. `listed_first` qualifies this.
     Fair,
-    /// The oldest group's slot gets all the time that the pause limits allow.
+    /// Each user's oldest groups run, as many as fit, and the others wait.
     Fifo,
 }
 
@@ -70,6 +70,7 @@ pub struct Settings {
     pub search: SearchMode,
     pub objective: Objective,
     pub order: Order,
+    pub listed_first: bool,
     pub alpha: f64,
     #[serde(with = "humantime_serde")]
     pub gamma: Duration,
@@ -99,15 +100,16 @@ impl Default for Settings {
             search: SearchMode::Auto,
             objective: Objective::Balanced,
             order: Order::Fair,
+            listed_first: true,
             alpha: 0.75,
             gamma: Duration::from_millis(300),
             tau: Duration::from_millis(150),
             max_pause: Duration::from_secs(2),
-            grace: Duration::from_millis(500),
+            grace: Duration::from_millis(200),
             review: Duration::from_secs(15),
             min_gain: 0.03,
             max_slowdown: 3.0,
-            explore_share: 0.05,
+            explore_share: 0.03,
             min_cpus: 0.05,
             pause_gpu: false,
             spread: false,

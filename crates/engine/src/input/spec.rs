@@ -38,6 +38,15 @@ pub enum Secure {
     Full,
 }
 
+/// Where a job stands in a list of jobs that one command runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listing {
+    /// Tells that command from others.
+    pub list: u64,
+    /// Lower for a job that is listed earlier.
+    pub place: u32,
+}
+
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -61,6 +70,9 @@ pub struct GroupSpec {
     /// Its user's other groups wait for it, unless there is room for them beside it.
     #[serde(skip_serializing_if = "is_default")]
     pub urgent: bool,
+    /// Its place among the jobs of one `run`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub listing: Option<Listing>,
     /// It has processes on other machines too, so it is never paused.
     #[serde(skip_serializing_if = "is_default")]
     pub spans_nodes: bool,
@@ -105,6 +117,7 @@ impl Default for GroupSpec {
             max_pause: None,
             never_pause: false,
             urgent: false,
+            listing: None,
             spans_nodes: false,
             class: Class::Batch,
             cpus: None,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use types::{Core, CpuSet, GroupId, Sample};
 
 use crate::estimate::knowledge::Knowledge;
-use crate::estimate::ledger::LEAST_WINDOWS;
 use crate::input::protection::Protection;
+use crate::input::tuning::LEAST_WINDOWS;
 
 /// A storm is over after this long at under a quarter of the rate, which the pen alone could halve.
 const CALM: Duration = Duration::from_secs(10);

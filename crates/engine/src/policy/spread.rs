@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use types::{CpuSet, Cpus, GroupId, Machine, Move};
 
-use crate::groups::contention::{Demand, ONSET};
+use crate::groups::contention::Demand;
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
+use crate::input::tuning::ONSET;
 
 /// The youngest group that is pinned among others while enough CPUs are free for it.
 pub(crate) fn misplaced(

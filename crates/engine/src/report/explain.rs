@@ -48,7 +48,13 @@ pub struct Trial {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Explanation {
-    /// In a sentence.
+    /// What was decided, as a plain sentence.
+    #[serde(default)]
+    pub decision: String,
+    /// Why, as another.
+    #[serde(default)]
+    pub why: String,
+    /// The reason that `status` gives.
     pub reason: String,
     /// Whether the schedule is a single slot.
     pub plain_linux_kept: bool,
@@ -83,6 +89,8 @@ impl View<'_> {
             Some((group.spec.name.clone(), self.exemption(group)?.to_owned()))
         });
         Explanation {
+            decision: self.decision(),
+            why: self.why(),
             reason: self.reason(),
             plain_linux_kept: study.incumbent.len() <= 1,
             objective: known.scene.settings.objective,

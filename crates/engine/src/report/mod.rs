@@ -2,15 +2,18 @@
 //! `matrix`: fields may be added, and never renamed or removed.
 
 mod explain;
+mod gain;
 mod matrix;
+mod plainly;
 mod protection;
 mod status;
 mod view;
 
 pub use explain::{Explanation, Trial};
+pub use gain::{Gain, Gains};
 pub use matrix::{Cell, Matrix, SURVEY_LIMIT};
 pub use protection::{Protected, SloStatus};
-pub use status::{Gain, GroupStatus, Phase, Status};
+pub use status::{GroupStatus, Phase, Status};
 pub use view::View;
 
 use crate::scheduler::Engine;

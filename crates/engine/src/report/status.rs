@@ -3,9 +3,11 @@
 use serde::{Deserialize, Serialize};
 use types::{CpuSet, Cpus, GroupId, Speed};
 
+use super::gain::Gain;
 use super::protection::Protected;
 use super::view::View;
 use crate::decide::layout;
+use crate::decide::planner::Planner;
 use crate::groups::group::Group;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::Meter;
@@ -36,18 +38,6 @@ impl std::fmt::Display for Phase {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.pad(&format!("{self:?}").to_lowercase())
     }
-}
-
-/// The enforced partition's work per second over plain Linux's.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Gain {
-    /// `None` if the meter could not measure it.
-    pub ratio: Option<f64>,
-    /// The standard error of `ratio`.
-    pub error: Option<f64>,
-    /// Seconds since plain Linux was last measured.
-    pub age_s: f64,
 }
 
 /// One group.
@@ -105,8 +95,11 @@ pub struct Status<G = GroupStatus> {
     pub schedule: Vec<Vec<String>>,
     /// Each slot's part of the time.
     pub shares: Vec<f64>,
-    /// `None` while plain Linux is kept.
+    /// Over plain Linux, since the present groups came. `None` while plain Linux has been kept.
     pub gain: Option<Gain>,
+    /// Over running the same groups one after another. `None` for a single group.
+    #[serde(default)]
+    pub gain_over_serial: Option<Gain>,
     /// The groups that compete for CPUs and could take turns.
     pub contending: Vec<String>,
     /// The CPUs that we may use.
@@ -132,6 +125,7 @@ impl<G> Status<G> {
             schedule: self.schedule,
             shares: self.shares,
             gain: self.gain,
+            gain_over_serial: self.gain_over_serial,
             contending: self.contending,
             machine_cpus: self.machine_cpus,
             unregistered_cpus: self.unregistered_cpus,
@@ -183,7 +177,14 @@ impl View<'_> {
         }
         let mut lengths: Vec<f64> = match slots.len() {
             0 | 1 => vec![1.0; slots.len()],
-            _ => layout::lengths(known, study).iter().map(|length| length.as_secs_f64()).collect(),
+            _ => {
+                let fair = study.standing(known).map(|(ours, _)| ours.shares);
+                let cycle = known.scene.settings.gamma.as_secs_f64() * slots.len() as f64;
+                layout::shares(known, &study.incumbent, fair)
+                    .iter()
+                    .map(|share| share * cycle)
+                    .collect()
+            }
         };
         self.add_worlds(&mut slots, &mut lengths);
         if !giving_way.is_empty() {
@@ -198,6 +199,7 @@ impl View<'_> {
             (estimate.windows > 0 && !estimate.assumed).then(|| Speed(own.0 * shares[at]))
         };
         let groups = self.groups().map(|(id, group)| self.describe(*id, group, speed(id)));
+        let gains = self.gains(None);
         Status {
             phase: self.engine.phase(),
             reason: self.reason(),
@@ -209,7 +211,8 @@ impl View<'_> {
             groups: groups.collect(),
             schedule: self.names(&slots),
             shares,
-            gain: self.gain(),
+            gain: gains.over_linux,
+            gain_over_serial: gains.over_serial,
             contending: self
                 .engine
                 .planner
@@ -219,7 +222,7 @@ impl View<'_> {
                 .collect(),
             machine_cpus: self.engine.policies.machine.capacity,
             unregistered_cpus: known.outside.load,
-            exploring_s: study.budget.spent.as_secs_f64(),
+            exploring_s: study.purse.spent.as_secs_f64(),
             trial_rounds: study.rounds,
             notes: self.notes(),
         }
@@ -255,15 +258,12 @@ impl View<'_> {
         }
     }
 
-    fn gain(&self) -> Option<Gain> {
-        let (ours, linux) = self.engine.planner.study.standing(&self.engine.known)?;
-        let since = self.engine.known.ledger.get(&self.engine.planner.study.rota)?.measured_at;
-        let ratio = (!ours.assumed && !linux.assumed).then_some(ours.useful.0 / linux.useful.0);
-        (ours.slots.len() > 1 && ours.windows > 0).then(|| Gain {
-            ratio,
-            error: ratio.map(|ratio| ratio * ours.noise.hypot(linux.noise)),
-            age_s: self.engine.now.saturating_sub(since).as_secs_f64(),
-        })
+    /// Whether the turns rest on an assumption, for want of a meter.
+    pub(super) fn is_assumed(&self) -> bool {
+        let known = &self.engine.known;
+        let mut spinning =
+            self.engine.planner.study.rota.iter().filter(|id| known.spin(id) > 0.0).peekable();
+        spinning.peek().is_some() && spinning.all(|id| known.is_blind_to(id))
     }
 
     pub(super) fn reason(&self) -> String {
@@ -283,15 +283,23 @@ impl View<'_> {
                 "urgent work goes first, and what would slow it waits"
             }
             _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
+            _ if Planner::is_fifo(&self.engine.known.scene) => {
+                "the oldest groups run, as many as fit, and the others wait"
+            }
             Phase::Evaluating => "the groups contend, so each is being measured alone",
             Phase::Trying => "the groups contend, so partitions are being tried",
             Phase::Enforcing if self.engine.planner.study.incumbent.len() == 1 => {
                 "plain Linux is kept: no partition beat it by more than the noise and min_gain"
             }
-            Phase::Enforcing if self.gain().is_some_and(|gain| gain.ratio.is_none()) => {
+            Phase::Enforcing if self.is_assumed() => {
                 "groups that fill their CPUs take turns, which costs little; the gain is unmeasured"
             }
-            Phase::Enforcing => "this partition scored best, and beat plain Linux",
+            Phase::Enforcing => {
+                match self.engine.known.ledger.windows(&self.engine.planner.study.rota) {
+                    0 => "this partition is expected to do most, from what is known of its groups",
+                    _ => "this partition scored best, and beat plain Linux",
+                }
+            }
         };
         text.to_owned()
     }

@@ -7,11 +7,9 @@ use std::time::Duration;
 use types::{GroupId, Plan};
 
 use super::arbiter;
-use super::table::{Purpose, SHORTEST, Timetable, Window};
+use super::table::{Purpose, Timetable, Window};
 use crate::groups::scene::Scene;
-
-/// How long a group that gives way runs between two pauses.
-const BREATH: Duration = Duration::from_millis(10);
+use crate::input::tuning::{BREATH, SHORTEST};
 
 /// How much of a window is measured in full.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +67,8 @@ impl Dispatcher {
         } else if self.window.purpose == Purpose::Observe && self.plan.paused.is_empty() {
             self.plan.until = self.plan.until.min(now + scene.glance());
         } else if !self.window.purpose.explores() {
+            // It may have been cut for a group that has left again.
+            self.plan.until = self.ends;
             self.mind_graces(scene);
         }
     }
@@ -87,9 +87,11 @@ impl Dispatcher {
         }
     }
 
-    /// Call as a window ends. If it was a turn and has been cut short, the rest of it comes next.
-    pub fn repay(&mut self, now: Duration) {
-        let owed = self.ends.saturating_sub(now);
+    /// Call as a window ends. If it was a turn and has been cut short, the rest of it comes next, and so
+    /// does the time that newcomers have `taken` from it.
+    pub fn repay(&mut self, now: Duration, taken: Duration) {
+        let is_turn = self.window.purpose == Purpose::Enforce && self.window.beside.is_empty();
+        let owed = self.ends.saturating_sub(now) + if is_turn { taken } else { Duration::ZERO };
         if owed >= SHORTEST && !self.plan.paused.is_empty() {
             self.ahead.push_front(Window { length: owed, ..self.window.clone() });
             // Lateness has been taken off already.

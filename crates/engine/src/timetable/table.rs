@@ -7,9 +7,8 @@ use types::GroupId;
 
 use crate::groups::group::World;
 use crate::groups::scene::Scene;
+use crate::input::tuning::SHORTEST;
 
-/// No window is planned shorter than this: the switch would cost more than the turn gives.
-pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
 /// A pause that has less than this left is over: the switch itself would take as long.
 pub(crate) const SLIVER: Duration = Duration::from_millis(1);
 

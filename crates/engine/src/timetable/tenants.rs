@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use types::GroupId;
 
-use super::table::{SHORTEST, SLIVER, Timetable, Window};
+use super::table::{SLIVER, Timetable, Window};
 use crate::groups::group::{Group, World};
 use crate::groups::scene::Scene;
 use crate::input::spec::{GroupSpec, Secure};
+use crate::input::tuning::SHORTEST;
 
 const MOST_SANITISING: f64 = 0.02;
 /// Slots are lengthened until sanitising takes this part of the time.

@@ -17,6 +17,10 @@ const THREADS_EVERY: Duration = Duration::from_secs(4);
 const FILES_EVERY: Duration = Duration::from_secs(20);
 /// A thread is busy if it has this part of the busiest one's CPU time.
 const BUSY: u32 = 10;
+/// A group that waits this many times as long as it runs has its runnable threads counted, unless it
+/// has more threads than this.
+const STARVED: u32 = 3;
+const MOST_COUNTED: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Gauge {
@@ -25,7 +29,7 @@ pub(crate) struct Gauge {
     /// Each thread's time run and time waited.
     times: HashMap<i32, (Duration, Duration)>,
     looked_at: Instant,
-    /// CPU time since the last look, if that was one window ago or all since were plain Linux.
+    /// CPU time since the last look, if that was one window ago or it has had the same company since.
     unlooked_cpu: Option<Duration>,
     born: Instant,
     files_due: Instant,
@@ -33,6 +37,8 @@ pub(crate) struct Gauge {
     scan: Option<Receiver<Kinds>>,
     /// Its virtual machines, as of the last search.
     vms: Vec<i32>,
+    /// The process of its busiest thread.
+    busiest: Option<i32>,
 }
 
 impl Default for Gauge {
@@ -47,13 +53,15 @@ impl Default for Gauge {
             files_due: now,
             scan: None,
             vms,
+            busiest: None,
         }
     }
 }
 
 impl Gauge {
     /// Starts a search of open files. The first reading after it has ended gives the result.
-    pub fn scan(&mut self, scanner: &Scanner, pids: Vec<i32>) {
+    pub fn scan(&mut self, scanner: &Scanner, mut pids: Vec<i32>) {
+        pids.sort_by_key(|pid| Some(*pid) != self.busiest);
         self.scan = Some(scanner.scan(pids));
         self.files_due = Instant::now() + self.born.elapsed().min(FILES_EVERY);
     }
@@ -66,8 +74,8 @@ impl Gauge {
         self.wants_scan() || self.looked_at.elapsed() >= THREADS_EVERY
     }
 
-    /// A window's reading, given the group's `cpu` time in it. `plain` says that no group was
-    /// paused meanwhile, and with `threads_of`, every thread of those processes is looked at.
+    /// A window's reading, given the group's `cpu` time in it. `plain` says that it had the same
+    /// company as in its last window, and with `threads_of`, every thread of those processes is looked at.
     pub fn read(
         &mut self,
         procs: &Procs,
@@ -79,6 +87,7 @@ impl Gauge {
         reading.cpu = cpu;
         if let Some(kinds) = self.scan.as_ref().and_then(|scan| scan.try_recv().ok()) {
             (reading.gpu, reading.vm) = (Some(kinds.gpu), Some(!kinds.vms.is_empty()));
+            reading.program = kinds.program;
             (self.vms, self.scan) = (kinds.vms, None);
         }
         reading.migrating =
@@ -88,7 +97,8 @@ impl Gauge {
             .filter(|before| plain || (threads_of.is_some() && before.is_zero()))
             .map(|before| before + cpu);
         let Some(pids) = threads_of else { return reading };
-        let (wait, allowed) = self.look_at_threads(procs, pids);
+        let (wait, allowed, runnable) = self.look_at_threads(procs, pids);
+        reading.runnable = runnable;
         // The look may span several windows; this one gets its part of the wait.
         reading.wait = self.unlooked_cpu.map(|all| match all {
             Duration::ZERO => wait,
@@ -100,8 +110,8 @@ impl Gauge {
     }
 
     /// Time waited since the last look, and where the busy threads may run. An idle `mpirun` may
-    /// run anywhere, while its ranks are bound.
-    fn look_at_threads(&mut self, procs: &Procs, pids: &[i32]) -> (Duration, CpuSet) {
+    /// run anywhere, while its ranks are bound. In a crowd, also how many threads want a CPU now.
+    fn look_at_threads(&mut self, procs: &Procs, pids: &[i32]) -> (Duration, CpuSet, Option<u32>) {
         let before = std::mem::take(&mut self.times);
         let (mut waited, mut ran) = (Duration::ZERO, Vec::new());
         for &pid in pids {
@@ -109,16 +119,21 @@ impl Gauge {
                 let Some((run, wait)) = procs.run_and_wait(pid, tid) else { continue };
                 let (run_before, wait_before) = before.get(&tid).copied().unwrap_or_default();
                 waited += wait.saturating_sub(wait_before);
-                ran.push((run.saturating_sub(run_before), tid));
+                ran.push((run.saturating_sub(run_before), tid, pid));
                 self.times.insert(tid, (run, wait));
             }
         }
         ran.sort_by(|a, b| b.cmp(a));
-        self.threads = ran.iter().map(|(_, tid)| *tid).collect();
-        let least = ran.first().map_or(Duration::ZERO, |(most, _)| *most / BUSY);
-        let busy = ran.iter().take_while(|(run, _)| *run > least);
+        self.threads = ran.iter().map(|(_, tid, _)| *tid).collect();
+        self.busiest = ran.first().map(|(.., pid)| *pid);
+        let least = ran.first().map_or(Duration::ZERO, |(most, ..)| *most / BUSY);
+        let busy = ran.iter().take_while(|(run, ..)| *run > least);
         let mut allowed = CpuSet::default();
-        busy.filter_map(|(_, tid)| affinity::of(*tid)).for_each(|set| allowed.extend(set.iter()));
-        (waited, allowed)
+        busy.filter_map(|(_, tid, _)| affinity::of(*tid))
+            .for_each(|set| allowed.extend(set.iter()));
+        let is_starved = waited >= STARVED * ran.iter().map(|(run, ..)| *run).sum::<Duration>();
+        let runnable =
+            || ran.iter().filter(|(_, tid, pid)| procs.is_runnable(*pid, *tid)).count() as u32;
+        (waited, allowed, (is_starved && ran.len() <= MOST_COUNTED).then(runnable))
     }
 }

@@ -182,7 +182,7 @@ impl Group {
         leftovers.add(self.freezers);
     }
 
-    /// What it has done since the last call. `plain` says that no group was paused meanwhile, and
+    /// What it has done since the last call. `plain` says that its company is the same as then, and
     /// `closely` asks for a look at every thread.
     pub fn read(
         &mut self,

@@ -1,16 +1,19 @@
-//! Searches processes' open files for GPUs and virtual machines. A server can have a million, so
-//! that is done on a thread of its own.
+//! Searches processes' open files for GPUs and virtual machines, and names their program. A server can
+//! have a million files, and reading a command line can block, so that is done on a thread of its own.
 
 use std::io;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::procs::Procs;
+use super::program;
 
 #[derive(Debug, Default)]
 pub(crate) struct Kinds {
     pub gpu: bool,
     /// The processes that are virtual machines.
     pub vms: Vec<i32>,
+    /// That of the first process.
+    pub program: Option<u64>,
 }
 
 /// Its thread ends when it is dropped.
@@ -22,7 +25,8 @@ impl Scanner {
         let (sender, questions) = channel::<(Vec<i32>, Sender<Kinds>)>();
         let serve = move || {
             for (pids, answer) in questions {
-                let mut kinds = Kinds::default();
+                let program = pids.first().and_then(|pid| program::of(&procs, *pid));
+                let mut kinds = Kinds { program, ..Kinds::default() };
                 for pid in pids {
                     let (gpu, vm) = procs.is_gpu_job_and_vm(pid);
                     kinds.gpu |= gpu;

@@ -5,6 +5,7 @@ pub(crate) mod files;
 pub(crate) mod machine;
 pub(crate) mod process;
 pub(crate) mod procs;
+pub(crate) mod program;
 pub(crate) mod scripts;
 pub(crate) mod topology;
 pub(crate) mod vms;

@@ -196,6 +196,14 @@ impl Procs {
         Some((times.next()??, times.next()??))
     }
 
+    /// Whether a thread is on a CPU or waiting for one.
+    pub fn is_runnable(&self, pid: i32, tid: i32) -> bool {
+        let line = self.file(pid, &format!("task/{tid}/stat"));
+        line.is_some_and(|line| {
+            line.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('R'))
+        })
+    }
+
     /// Whether one of its first descriptors is the master side of a pseudo-terminal.
     pub fn holds_terminal(&self, pid: i32) -> bool {
         let fds = fs::read_dir(self.0.join(format!("{pid}/fd"))).into_iter().flatten().flatten();

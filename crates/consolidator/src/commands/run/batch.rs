@@ -389,7 +389,7 @@ impl<'a> Batch<'a> {
             while signals.take().is_some() {}
             self.reap();
         }
-        self.summary.conclude(self.jobs);
+        self.summary.conclude(self.jobs, self.liaison.gains(), self.starter.has_held_back);
         self.liaison.close();
         Ok(self.summary)
     }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use engine::SearchMode;
+use engine::report::Gains;
 use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 
 use super::jobs::Job;
@@ -148,6 +149,11 @@ impl Liaison {
             }
         }
         None
+    }
+
+    /// What the daemon makes of this run's jobs, if it knows the request.
+    pub fn gains(&mut self) -> Option<Gains> {
+        self.client.as_mut()?.ask(Request::Gains).ok()
     }
 
     /// A daemon that has died since the last poll may have left other jobs paused.

@@ -44,6 +44,8 @@ pub struct Starter<'a> {
     /// The most jobs that a limit on processes seems to allow at once.
     most: usize,
     pub pace: Pace,
+    /// Some job has had to wait for room.
+    pub has_held_back: bool,
     memory: Option<Guard>,
     look_at: Instant,
     retry_at: Instant,
@@ -64,6 +66,7 @@ impl<'a> Starter<'a> {
             shell,
             pace: Pace::new(capacity, !variables.is_empty(), now),
             variables,
+            has_held_back: false,
             queue: (0..jobs.len()).filter(|index| jobs[*index].outcome.is_none()).collect(),
             ready: VecDeque::new(),
             mustering: now,
@@ -234,6 +237,7 @@ impl<'a> Starter<'a> {
         let next = self.queue.front().copied().ok_or(None);
         let admitted =
             next.and_then(|index| self.admit(&jobs[index], running, liaison).map(|()| index));
+        self.has_held_back |= next.is_ok() && admitted.is_err();
         if let Ok(index) = admitted {
             self.queue.pop_front();
             self.prepare(index, jobs, running, liaison);

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use engine::report::{Gain, Gains};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -79,8 +80,22 @@ impl Summary {
         }
     }
 
-    pub(super) fn conclude(&mut self, jobs: Vec<Job>) {
+    /// `held_back` says that some job had to wait for room. Plain Linux would have started it at once.
+    pub(super) fn conclude(&mut self, jobs: Vec<Job>, gains: Option<Gains>, held_back: bool) {
         (self.wall, self.jobs) = (self.began.elapsed(), jobs);
+        let Some((_, Report { status, .. })) = &mut self.report else { return };
+        let attempts: u32 = self.jobs.iter().map(|job| job.attempts).sum();
+        let whole = gains.filter(|gains| gains.groups == attempts as usize);
+        let unknown = || Some(Gain::default());
+        (status.gain, status.gain_over_serial) = match whole {
+            // The daemon does not see the time that we take to start the first job, and to end.
+            Some(Gains { over_linux, over_serial, span_s, .. }) => {
+                let scaled =
+                    |gain: Option<Gain>| Some(gain?.scaled(span_s / self.wall.as_secs_f64()));
+                (if held_back { unknown() } else { scaled(over_linux) }, scaled(over_serial))
+            }
+            None => (status.gain.take().and_then(|_| unknown()), None),
+        };
     }
 
     pub fn report(&self) -> Option<&Report> {

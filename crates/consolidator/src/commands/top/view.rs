@@ -41,12 +41,7 @@ pub fn draw(frame: &mut Frame, seen: &anyhow::Result<(Report, Timeline)>, state:
 
 fn summary(report: &Report) -> Paragraph<'static> {
     let status = &report.status;
-    let gain = match (render::gain(report), &status.gain) {
-        (Some(text), Some(gain)) if gain.ratio.is_some() => {
-            format!("{text}, {:.0} s ago", gain.age_s)
-        }
-        (text, _) => text.unwrap_or_else(|| "-".into()),
-    };
+    let gain = render::gain(report).unwrap_or_else(|| "-".into());
     let power = match (report.watts, &report.energy_source) {
         (Some(watts), Some(source)) => format!("{:.1} W (RAPL, from {source})", watts.0),
         (None, Some(_)) => "for operators only".into(),

@@ -112,7 +112,7 @@ fn schedule(page: &Page, report: &Report) -> prometheus::Result<()> {
     let gain = status.gain.as_ref().filter(|gain| gain.ratio.is_some());
     page.one(
         "gain_ratio",
-        "Measured work per second, over plain Linux's.",
+        "Estimated speed over plain Linux's, since the present groups came.",
         gain.and_then(|g| g.ratio),
     )?;
     page.one("gain_age_seconds", "Time since plain Linux was measured.", gain.map(|g| g.age_s))?;

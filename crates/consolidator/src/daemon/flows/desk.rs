@@ -4,7 +4,7 @@
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
-use engine::{Event, GroupId, Protection};
+use engine::{Event, GroupId, Listing, Protection};
 use host::Finder;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
@@ -17,6 +17,7 @@ use crate::client::connection::Client;
 use crate::daemon::aside;
 use crate::daemon::doors::exporter::Exporter;
 use crate::daemon::doors::socket::{Answer, Connection, Message};
+use crate::daemon::parts::notebook::Notebook;
 use crate::daemon::parts::registry::Registered;
 use crate::daemon::parts::store::Store;
 use crate::formats::flags::DaemonOptions;
@@ -30,7 +31,7 @@ const CROWD: usize = 32;
 /// What a client waits for.
 pub enum Errand {
     Reserve(Connection, usize),
-    Register(Box<Registration>),
+    Register(Box<Registration>, Option<Listing>),
     AddRule(Box<Rule>),
     Unregister(String),
     /// The daemon has been switched on or off.
@@ -51,6 +52,7 @@ pub enum Job {
 pub struct Desk {
     shared: Rc<Shared>,
     store: Store,
+    notebook: Notebook,
     finder: SharedFinder,
     /// The flags, which a reload applies again.
     options: DaemonOptions,
@@ -70,7 +72,8 @@ impl Desk {
         inbox: mpsc::Sender<Message>,
     ) -> Self {
         let finder = Arc::new(Mutex::new(Finder::new(proc_root())));
-        Self { shared, store, finder, options, inbox }
+        let notebook = Notebook::find(shared.read().life.on_demand);
+        Self { shared, store, notebook, finder, options, inbox }
     }
 
     /// Takes up the last daemon's groups, and the config's rules. A `managed` daemon does without
@@ -84,6 +87,10 @@ impl Desk {
         let protection = self.shared.read().setup.config.protect.clone();
         if protection != Protection::default() {
             self.shared.edit(|daemon| daemon.tell(Event::Protection(protection.into())));
+        }
+        if self.shared.read().setup.config.remember {
+            let lessons = self.notebook.read().await;
+            self.shared.edit(|daemon| daemon.tell(Event::Recall(lessons)));
         }
         restart::take_up(&self.shared, &mut self.store).await?;
         self.shared.edit(rules::configure)?;
@@ -107,13 +114,25 @@ impl Desk {
                     self.follow_config().await;
                 }
                 Job::Chores(_permit) => self.do_chores().await,
-                Job::Tidy => groups::tidy(&self.shared).await,
+                Job::Tidy => {
+                    groups::tidy(&self.shared).await;
+                    self.save_lessons().await;
+                }
             }
             tokio::task::yield_now().await;
         }
         self.shared.edit(restart::refresh_roots);
         let groups = restart::save_groups(&self.shared, &mut self.store).await;
-        restart::save_rules(&self.shared, &mut self.store).await.and(groups)
+        let rules = restart::save_rules(&self.shared, &mut self.store).await;
+        self.save_lessons().await;
+        rules.and(groups)
+    }
+
+    async fn save_lessons(&mut self) {
+        let lessons = self.shared.read().decider.engine().lessons();
+        if self.shared.read().setup.config.remember {
+            self.notebook.write(lessons).await;
+        }
     }
 
     async fn run(&mut self, errand: Errand, user: Option<u32>) -> anyhow::Result<Value> {
@@ -127,10 +146,10 @@ impl Desk {
                 let rules = daemon.rulebook.of(None).map(|standing| &standing.rule.name);
                 daemon.sessions.reserve(connection, count, &groups.chain(rules).collect())
             })?),
-            Errand::Register(registration) => {
+            Errand::Register(registration, listing) => {
                 let in_a_crowd =
                     registration.keepers && shared.read().registry.groups.len() > CROWD;
-                let warnings = groups::register(shared, *registration, user).await?;
+                let warnings = groups::register(shared, *registration, listing, user).await?;
                 let saved =
                     if in_a_crowd { Ok(()) } else { restart::save_groups(shared, store).await };
                 with(warnings, saved)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use engine::{GroupId, GroupSpec};
+use engine::{GroupId, GroupSpec, Listing};
 use host::{Root, Target};
 
 use super::state::{Daemon, Shared};
@@ -125,6 +125,7 @@ pub fn confirm_share(
 pub async fn register(
     shared: &Shared,
     registration: Registration,
+    listing: Option<Listing>,
     user: Option<u32>,
 ) -> anyhow::Result<Vec<String>> {
     checks::permit(&registration.options(), user)?;
@@ -136,7 +137,8 @@ pub async fn register(
         }
         None => (None, user),
     };
-    let spec = registration.onto(before.clone().unwrap_or_default())?;
+    let mut spec = registration.onto(before.clone().unwrap_or_default())?;
+    spec.listing = spec.listing.or(listing);
     let Registration { mut pids, keepers, in_place, progress_file, qmp, command, .. } =
         registration;
     // Neither gate would pause such a process, even for a secure group.

@@ -11,6 +11,7 @@ use super::report;
 use super::state::Daemon;
 use crate::base::input::bad;
 use crate::daemon::doors::socket::{Connection, Message};
+use crate::daemon::parts::sessions::Sessions;
 use crate::protocol::messages::{Reply, Request};
 
 enum Handling {
@@ -55,13 +56,23 @@ fn handle(
     use Handling::{Done, Later};
     Ok(match request {
         Request::Status => Done(to_value(report::status(daemon, user))?),
-        Request::Explain => Done(to_value(daemon.decider.engine().view(user).explain())?),
+        Request::Explain => Done(to_value(daemon.hindsight.explain(
+            daemon.decider.engine(),
+            &daemon.registry,
+            user,
+        ))?),
+        Request::Gains => Done(to_value(
+            daemon.decider.engine().view(user).gains(Some(Sessions::list(connection))),
+        )?),
         Request::Matrix => Done(to_value(daemon.decider.engine().view(user).matrix())?),
         Request::Timeline => Done(to_value(report::timeline(daemon, user))?),
         // Every client begins with this, to see that the daemon answers.
         Request::Reserve { count: 0 } => Done(Value::Array(Vec::new())),
         Request::Reserve { count } => Later(Errand::Reserve(connection, count)),
-        Request::Register(registration) => Later(Errand::Register(registration.into())),
+        Request::Register(registration) => {
+            let listing = daemon.sessions.listing(connection, &registration.name);
+            Later(Errand::Register(registration.into(), listing))
+        }
         Request::Rule(rule) => Later(Errand::AddRule(rule.into())),
         Request::Unregister { name } => Later(Errand::Unregister(name)),
         Request::Hold { names, held } => {

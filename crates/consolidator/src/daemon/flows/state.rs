@@ -14,6 +14,7 @@ use crate::base::paths::{proc_root, sys_root};
 use crate::daemon::doors::exporter::Exporter;
 use crate::daemon::parts::decider::Decider;
 use crate::daemon::parts::enforcer::Enforcer;
+use crate::daemon::parts::hindsight::Hindsight;
 use crate::daemon::parts::isolation::Isolation;
 use crate::daemon::parts::registry::Registry;
 use crate::daemon::parts::rulebook::Rulebook;
@@ -70,6 +71,7 @@ pub struct Daemon {
     pub rulebook: Rulebook,
     pub sessions: Sessions,
     pub isolation: Isolation,
+    pub hindsight: Hindsight,
     pub exporter: Option<Exporter>,
     /// Why the groups could not be saved, if they could not.
     pub unsaved: Option<String>,
@@ -105,6 +107,7 @@ impl Daemon {
             rulebook: Rulebook::default(),
             sessions: Sessions::default(),
             isolation: Isolation::open(dir),
+            hindsight: Hindsight::new(dir),
             exporter: None,
             unsaved: None,
             stale: true,
@@ -188,6 +191,14 @@ impl Daemon {
     pub fn remove(&mut self, id: GroupId) {
         // A short job may have come and gone between two chores.
         self.watch_isolation();
+        if let Some(owner) = self.registry.groups.get(&id).map(|group| group.spec.user) {
+            self.hindsight.note_departure(
+                self.decider.engine(),
+                &self.registry,
+                owner,
+                !self.life.evicted,
+            );
+        }
         if let Some(group) = self.registry.groups.remove(&id) {
             tracing::info!("{} has left", group.spec.name);
             self.host.release(id);

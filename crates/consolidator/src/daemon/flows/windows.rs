@@ -1,6 +1,8 @@
 //! The path that data takes: the host and the readers give a sample, the engine gives a plan, the
 //! enforcer applies it, and what goes wrong there is the engine's next event.
 
+use std::hash::{BuildHasher, BuildHasherDefault};
+
 use engine::report::Phase;
 use engine::{Event, GroupId, Sample, Shuffle};
 
@@ -8,6 +10,9 @@ use super::state::Daemon;
 use crate::daemon::readers::latency::Heard;
 use crate::daemon::readers::monitor::Monitor;
 use crate::daemon::readers::progress::Progress;
+
+/// Looking at each thread of no more than this many groups, with no more than this many each, costs next to nothing.
+const FEW_THREADS: usize = 32;
 
 /// Ends the present window, and begins the next.
 pub fn switch(daemon: &mut Daemon) {
@@ -65,10 +70,16 @@ fn sample(daemon: &mut Daemon) -> Sample {
         Phase::Evaluating => true,
         _ => plain || readers.instruments.follows_threads(),
     };
+    let are_few = registry.groups.len().saturating_sub(enforcer.waiting().len()) <= FEW_THREADS;
+    let company = BuildHasherDefault::<fnv::FnvHasher>::default().hash_one(enforcer.waiting());
     for (&id, group) in
         registry.groups.iter_mut().filter(|(id, _)| !enforcer.waiting().contains(id))
     {
-        let Some(mut reading) = host.read(id, plain, closely) else { continue };
+        // Its wait is shared out over the windows since it was last read, which must be alike.
+        let as_before = std::mem::replace(&mut group.company, company) == company;
+        let is_telling = are_few && (plan.measure || plain);
+        let closely = closely || is_telling && host.threads(id).len() <= FEW_THREADS;
+        let Some(mut reading) = host.read(id, as_before, closely) else { continue };
         reading.progress = group.progress.as_mut().and_then(Progress::take);
         let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
         reading.migrating = reading.migrating.max(asked);

@@ -2,7 +2,9 @@
 
 pub mod decider;
 pub mod enforcer;
+pub mod hindsight;
 pub mod isolation;
+pub mod notebook;
 pub mod pauses;
 pub mod registry;
 pub mod rulebook;

@@ -33,6 +33,8 @@ pub struct Registered {
     pub roots: Option<Vec<Root>>,
     /// The latest warning about a rule's match, kept for `status`.
     pub warning: Option<String>,
+    /// A hash of the groups that were paused when it last ran.
+    pub company: u64,
 
     pub suspect: bool,
     /// It is a suspect, and the engine has been told to treat it as one.

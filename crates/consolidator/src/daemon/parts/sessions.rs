@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use engine::GroupId;
+use engine::{GroupId, Listing};
 
 use crate::base::input::bad;
 use crate::daemon::doors::socket::Connection;
@@ -63,6 +63,18 @@ impl Sessions {
 
     pub fn forget(&mut self, id: GroupId) {
         self.0.values_mut().for_each(|session| _ = session.held.remove(&id));
+    }
+
+    /// What tells a connection's jobs from all others, also those that an earlier daemon saved.
+    pub fn list(connection: Connection) -> u64 {
+        u64::from(std::process::id()) << 32 ^ connection.0
+    }
+
+    /// A job's place in the list of the connection that reserved its name.
+    pub fn listing(&self, connection: Connection, name: &str) -> Option<Listing> {
+        let place =
+            self.0.get(&connection)?.reserved.get(name)?.strip_prefix("job")?.parse().ok()?;
+        Some(Listing { list: Self::list(connection), place })
     }
 
     /// Whether another user's `run` is about to use this name.

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::base::input::bad;
-use crate::base::paths::proc_root;
+use crate::base::paths::{self, proc_root};
 use crate::base::runtime::{self, GROUPS};
 use crate::daemon::aside;
 use crate::daemon::readers::monitor::Qmp;
@@ -135,8 +135,7 @@ impl Store {
             return Ok(Self { groups, boot_id: host::boot_id(proc_root()), ..Self::default() });
         }
         // A daemon started on demand would have the variable of whatever service ran its client.
-        let state = std::env::var_os("STATE_DIRECTORY").filter(|_| !on_demand);
-        let state = state.and_then(|all| std::env::split_paths(&all).next()).filter(|s| s != dir);
+        let state = paths::state_directory().filter(|state| !on_demand && state != dir);
         Ok(Self {
             groups: Some(Kept::open(dir.join(GROUPS))?),
             inherited: state.is_some().then(|| Kept::open(dir.join(RULES))).transpose()?,

@@ -1,0 +1,74 @@
+//! The file of what has been learnt about programs. Losing it only costs learning that again, so no
+//! fault here is an error.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use engine::Lesson;
+use serde::{Deserialize, Serialize};
+
+use crate::base::paths;
+use crate::daemon::aside;
+
+const VERSION: u32 = 1;
+const FILE: &str = "programs.json";
+/// A longer file is not read. The newest lessons that are written fit well within it.
+const LONGEST: u64 = 1 << 20;
+const MOST: usize = 4096;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Contents {
+    version: u32,
+    #[serde(default)]
+    programs: serde_json::Value,
+}
+
+pub struct Notebook {
+    path: Option<PathBuf>,
+    /// The engine's lessons when they were last read or written.
+    known: Vec<Lesson>,
+}
+
+/// `None` if the file is a later release's, which is left alone.
+fn read(path: &Path) -> Option<Vec<Lesson>> {
+    let is_fit = fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() <= LONGEST);
+    let text = is_fit.then(|| fs::read(path).ok()).flatten().unwrap_or_default();
+    let Contents { version, programs } = serde_json::from_slice(&text).unwrap_or_default();
+    (version <= VERSION).then(|| serde_json::from_value(programs).unwrap_or_default())
+}
+
+/// Keeps what other daemons have written since the lessons were `known`.
+fn write(path: &Path, known: &[Lesson], ours: &[Lesson]) -> io::Result<()> {
+    let Some((mut all, dir)) = read(path).zip(path.parent()) else { return Ok(()) };
+    all.retain(|lesson| !known.contains(lesson));
+    all.extend(ours);
+    let programs = serde_json::to_value(&all[all.len().saturating_sub(MOST)..])?;
+    fs::create_dir_all(dir)?;
+    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+    draft.write_all(&serde_json::to_vec(&Contents { version: VERSION, programs })?)?;
+    Ok(draft.persist(path).map(drop)?)
+}
+
+impl Notebook {
+    /// The service keeps it with its other state, and any other daemon in its user's cache.
+    pub fn find(on_demand: bool) -> Self {
+        let dir = paths::state_directory().filter(|_| !on_demand).or_else(paths::own_cache);
+        Self { path: dir.map(|dir| dir.join(FILE)), known: Vec::new() }
+    }
+
+    pub async fn read(&mut self) -> Vec<Lesson> {
+        let path = self.path.clone();
+        self.known = aside::run(move || read(&path?)).await.unwrap_or_default();
+        self.known.clone()
+    }
+
+    pub async fn write(&mut self, lessons: Vec<Lesson>) {
+        let is_news = lessons.last().is_some_and(|newest| self.known.last() != Some(newest));
+        let Some(path) = self.path.clone().filter(|_| is_news) else { return };
+        let known = std::mem::replace(&mut self.known, lessons.clone());
+        if let Err(error) = aside::run(move || write(&path, &known, &lessons)).await {
+            tracing::info!("what was learnt about programs is not kept: {error}");
+        }
+    }
+}

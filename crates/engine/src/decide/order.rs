@@ -1,0 +1,119 @@
+//! Which of one user's slots go first. Order only moves time among slots that are wholly one user's,
+//! so it never makes another user wait.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use types::GroupId;
+
+use super::partition::{Partition, tidy};
+use crate::estimate::account::Command;
+use crate::estimate::knowledge::Knowledge;
+use crate::groups::contention::Demand;
+use crate::groups::scene::Scene;
+use crate::groups::solo::Steadiness;
+use crate::input::settings::{Order, SearchMode};
+use crate::input::tuning::{CHECK_EVERY, NEWCOMER_SHARE, YOUTH};
+
+/// The partition for `--order fifo`: each group, oldest first, joins its user's first slot that has
+/// room. One that stalls alone waits for another group, so it joins the first slot whatever is there.
+pub(crate) fn first_fit(scene: &Scene, rota: &[GroupId]) -> Partition {
+    let is_tied = |id: &GroupId| scene.groups[id].solo.steadiness == Steadiness::Tied;
+    let mut slots = Partition::new();
+    for id in rota {
+        let fits = |slot: &&mut Vec<GroupId>| {
+            let busy =
+                slot.iter().chain([id]).filter(|id| !is_tied(id)).map(|id| &scene.groups[id]);
+            let demand =
+                Demand::new(&scene.machine, busy.map(|group| (&group.allowed, group.cpus())));
+            scene.groups[&slot[0]].spec.user == scene.groups[id].spec.user
+                && (is_tied(id) || demand.contended(false).is_empty())
+        };
+        match slots.iter_mut().find(fits) {
+            Some(slot) => slot.push(*id),
+            None => slots.push(vec![*id]),
+        }
+    }
+    tidy(slots)
+}
+
+/// What all of a slot's members have in common, if they do.
+fn common<T: PartialEq>(slot: &[GroupId], of: impl Fn(&GroupId) -> T) -> Option<T> {
+    let first = of(slot.first()?);
+    slot.iter().all(|id| of(id) == first).then_some(first)
+}
+
+/// Changes the slots' fair `shares` of time. A slot that is left with none waits for another to end.
+pub(crate) fn apply(known: &Knowledge, slots: &Partition, shares: &mut [f64]) {
+    let (groups, settings) = (&known.scene.groups, &known.scene.settings);
+    let mut users: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
+    for (at, slot) in slots.iter().enumerate() {
+        common(slot, |id| groups[id].spec.user)
+            .inspect(|user| users.entry(*user).or_default().push(at));
+    }
+    for theirs in users.into_values() {
+        let members: Vec<GroupId> = theirs.iter().flat_map(|at| &slots[*at]).copied().collect();
+        if settings.order == Order::Fifo {
+            queue(&theirs, shares);
+        } else if is_ordered(&known.scene, &members) {
+            let mut commands: BTreeMap<Command, Vec<usize>> = BTreeMap::new();
+            for &at in &theirs {
+                let command = common(&slots[at], |id| Command::of(*id, &groups[id]));
+                command.inspect(|command| commands.entry(*command).or_default().push(at));
+            }
+            for listed in commands.values_mut() {
+                let place = |id: &GroupId| groups[id].spec.listing.map(|listing| listing.place);
+                listed.sort_by_key(|at| slots[*at].iter().map(place).min());
+                queue(listed, shares);
+            }
+            favour(&newcomers(known, &members), slots, &theirs, shares);
+        }
+    }
+}
+
+/// Gives all these slots' time to the first.
+fn queue(slots: &[usize], shares: &mut [f64]) {
+    shares[slots[0]] = slots.iter().map(|at| std::mem::take(&mut shares[*at])).sum();
+}
+
+/// Those of one user's `groups` whose command came later than another, and has hardly run. It may be a
+/// short one, and then the others lose little by letting it go first.
+fn newcomers(known: &Knowledge, groups: &[GroupId]) -> BTreeSet<GroupId> {
+    let mut commands: BTreeMap<Command, (Duration, f64)> = BTreeMap::new();
+    for life in known.account.lives.values() {
+        let (came, ran) = commands.entry(life.command).or_insert((life.arrived, 0.0));
+        (*came, *ran) = (life.arrived.min(*came), *ran + life.seconds());
+    }
+    let of = |id: &GroupId| {
+        commands.get(&Command::of(*id, &known.scene.groups[id])).copied().unwrap_or_default()
+    };
+    let first = groups.iter().map(|id| of(id).0).min().unwrap_or_default();
+    let is_new = |id: &&GroupId| of(id).0 > first + CHECK_EVERY && of(id).1 < YOUTH.as_secs_f64();
+    groups.iter().filter(is_new).copied().collect()
+}
+
+/// Whether a newcomer goes before other groups of its user.
+pub(crate) fn is_hurried(known: &Knowledge, rota: &[GroupId]) -> bool {
+    let mut users: BTreeMap<u32, Vec<GroupId>> = BTreeMap::new();
+    rota.iter().for_each(|id| users.entry(known.scene.groups[id].spec.user).or_default().push(*id));
+    users
+        .values()
+        .any(|theirs| is_ordered(&known.scene, theirs) && !newcomers(known, theirs).is_empty())
+}
+
+/// Weights say how their user wants time divided, and the thesis has its own lengths.
+fn is_ordered(scene: &Scene, theirs: &[GroupId]) -> bool {
+    let is_even = theirs.iter().all(|id| scene.groups[id].is_unweighted());
+    scene.settings.listed_first && scene.settings.search == SearchMode::Auto && is_even
+}
+
+fn favour(newcomers: &BTreeSet<GroupId>, slots: &Partition, theirs: &[usize], shares: &mut [f64]) {
+    let is_new = |at: &usize| slots[*at].iter().all(|id| newcomers.contains(id));
+    let new: BTreeSet<usize> = theirs.iter().copied().filter(is_new).collect();
+    let part = new.iter().map(|at| shares[*at]).sum::<f64>()
+        / theirs.iter().map(|at| shares[*at]).sum::<f64>();
+    if part > 0.0 && part < NEWCOMER_SHARE {
+        let factors = [(1.0 - NEWCOMER_SHARE) / (1.0 - part), NEWCOMER_SHARE / part];
+        theirs.iter().for_each(|at| shares[*at] *= factors[usize::from(new.contains(at))]);
+    }
+}

@@ -1,0 +1,194 @@
+//! How long the same work would have taken under plain Linux, and one job after another.
+//!
+//! The account gives each group's phases and what it did in each. Under plain Linux they would have
+//! begun at the same times, and each would have run at the speed that the load of the moment leaves it.
+//! That is replayed with every exponent at its best estimate, and at each end of its interval.
+
+use std::time::Duration;
+
+use types::{CpuSet, Cpus, Machine};
+
+use super::account::{Account, Exponent, Life, Phase};
+use crate::groups::contention::Demand;
+use crate::input::tuning::{ALIKE, NOISE, PRIOR_SPIN, SMOOTHING, SURE, WIDE};
+
+/// A time over ours.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Interval {
+    pub low: f64,
+    pub best: f64,
+    pub high: f64,
+}
+
+/// Where in their intervals the exponents are taken, from -1 to 1.
+#[derive(Clone, Copy)]
+struct Lean {
+    measured: f64,
+    unmeasured: f64,
+}
+
+/// A phase as it is replayed.
+struct Task<'a> {
+    width: f64,
+    allowed: &'a CpuSet,
+    exponent: f64,
+    /// Seconds that it would need alone.
+    work: f64,
+}
+
+/// Some groups, and all that were on the machine with them.
+pub(crate) struct History<'a> {
+    machine: &'a Machine,
+    /// In order of arrival, and whether each is one of those that are asked about.
+    lives: Vec<(&'a Life, bool)>,
+    began: Duration,
+    /// How long they have taken, in seconds.
+    pub span: f64,
+}
+
+/// A phase that was not measured is taken to be like a longer one of its width. A shorter one may have
+/// been its start-up, measured against a reference that no longer held.
+fn measured(life: &Life, phase: &Phase) -> Option<Exponent> {
+    let like = |other: &&Phase| other.is_like(phase.width) && other.seconds() >= phase.seconds();
+    phase.exponent().or_else(|| life.phases.iter().filter(like).find_map(Phase::exponent))
+}
+
+fn tasks(life: &Life, lean: Lean) -> Vec<Task<'_>> {
+    let task = |phase| {
+        let &Phase { width, ref allowed, .. } = phase;
+        let exponent = match measured(life, phase) {
+            Some(Exponent { value, error, bias }) if lean.measured > 0.0 => {
+                value + (SURE * error).hypot(bias)
+            }
+            // Busy threads get no more than their share, whatever the error.
+            Some(Exponent { value, error, .. }) => {
+                (value + lean.measured * SURE * error).max(value.min(1.0))
+            }
+            None if width > WIDE => 1.0 + PRIOR_SPIN * (1.0 + lean.unmeasured),
+            None => width.min(1.0),
+        };
+        let exponent = exponent.max(0.0);
+        Task { width, allowed, exponent, work: phase.work(exponent) }
+    };
+    life.phases.iter().map(task).collect()
+}
+
+impl<'a> History<'a> {
+    /// `None` if no time has passed for the `chosen` groups.
+    pub fn of(
+        account: &'a Account,
+        machine: &'a Machine,
+        chosen: impl Fn(&Life) -> bool,
+    ) -> Option<Self> {
+        let end = |life: &Life| life.left.unwrap_or(account.until);
+        let ours = || account.lives.values().filter(|life| chosen(life));
+        let (began, ended) = (ours().map(|life| life.arrived).min()?, ours().map(end).max()?);
+        let met = account.lives.values().filter(|life| end(life) >= began);
+        let mut lives: Vec<_> = met.map(|life| (life, chosen(life))).collect();
+        lives.sort_by_key(|(life, _)| life.arrived);
+        let span = ended.saturating_sub(began).as_secs_f64();
+        (span > 0.0).then_some(Self { machine, lives, began, span })
+    }
+
+    pub fn chosen(&self) -> impl Iterator<Item = &'a Life> {
+        self.lives.iter().filter(|(_, chosen)| *chosen).map(|(life, _)| *life)
+    }
+
+    fn arrival(&self, life: &Life) -> f64 {
+        life.arrived.as_secs_f64() - self.began.as_secs_f64()
+    }
+
+    pub fn under_linux(&self) -> Option<Interval> {
+        let wide =
+            || self.chosen().flat_map(|life| &life.phases).filter(|phase| phase.width > WIDE);
+        let is_known = wide().next().is_none() || wide().any(|phase| phase.exponent().is_some());
+        is_known.then(|| self.interval(Self::replay))?
+    }
+
+    pub fn one_after_another(&self) -> Option<Interval> {
+        self.interval(|history, lean| {
+            let work = |life| tasks(life, lean).iter().map(|task| task.work).sum::<f64>();
+            history
+                .chosen()
+                .fold(0.0, |time: f64, life| time.max(history.arrival(life)) + work(life))
+        })
+    }
+
+    /// `None` if the answer depends on what was not measured.
+    fn interval(&self, seconds: impl Fn(&Self, Lean) -> f64) -> Option<Interval> {
+        let ratio = |measured, unmeasured| seconds(self, Lean { measured, unmeasured }) / self.span;
+        let (less, more) = (ratio(0.0, -1.0), ratio(0.0, 1.0));
+        if less.max(more) > ALIKE * less.min(more) {
+            return None;
+        }
+        let (best, ends) = (ratio(0.0, 0.0), [ratio(-1.0, -1.0), ratio(1.0, 1.0)]);
+        // Widths are seen late, and a machine never runs the same job twice at quite the same speed.
+        let doubt = SURE * NOISE + SMOOTHING / self.span;
+        let reach = |end: f64| (end / best).ln().hypot(doubt).exp();
+        let (low, high) = (ends[0].min(ends[1]).min(best), ends[0].max(ends[1]).max(best));
+        (best > 0.0 && high.is_finite()).then(|| Interval {
+            low: best / reach(low),
+            best,
+            high: best * reach(high),
+        })
+    }
+
+    /// Seconds until the chosen groups have done as much under plain Linux as they have done. One that
+    /// has not ended stays in its last phase meanwhile.
+    fn replay(&self, lean: Lean) -> f64 {
+        let mut all: Vec<Vec<Task>> =
+            self.lives.iter().map(|(life, _)| tasks(life, lean)).collect();
+        let mut left = 0.0;
+        for ((life, chosen), tasks) in self.lives.iter().zip(&mut all) {
+            if *chosen {
+                left += tasks.iter().map(|task| task.width * task.work).sum::<f64>();
+            }
+            tasks.reverse();
+            tasks.first_mut().filter(|_| life.left.is_none()).map(|last| last.work = f64::INFINITY);
+        }
+        let rounding = left * 1e-9;
+        let (mut time, mut arrived) = (self.arrival(self.lives[0].0), 0);
+        while left > rounding {
+            let running = || {
+                all[..arrived]
+                    .iter()
+                    .zip(&self.lives)
+                    .filter_map(|(tasks, life)| Some((tasks.last()?, life.1)))
+            };
+            let demand = Demand::new(
+                self.machine,
+                running().map(|(task, _)| (task.allowed, Cpus(task.width))),
+            );
+            let speeds: Vec<f64> =
+                running().map(|(task, _)| demand.load(task.allowed).powf(-task.exponent)).collect();
+            let timed = || running().zip(&speeds);
+            let pace: f64 = timed()
+                .filter(|((_, chosen), _)| *chosen)
+                .map(|((task, _), speed)| task.width * speed)
+                .sum();
+            let next = self
+                .lives
+                .get(arrived)
+                .map_or(f64::INFINITY, |(life, _)| self.arrival(life) - time);
+            // The sum of nothing is minus zero.
+            let step = timed()
+                .map(|((task, _), speed)| task.work / speed)
+                .fold(next.min(left / pace.abs()), f64::min);
+            if !step.is_finite() {
+                break;
+            }
+            for (tasks, speed) in
+                all[..arrived].iter_mut().filter(|tasks| !tasks.is_empty()).zip(&speeds)
+            {
+                tasks.pop_if(|task| {
+                    let done = task.work / speed <= step;
+                    task.work -= step * speed;
+                    done
+                });
+            }
+            (time, left) = (time + step, left - step * pace);
+            arrived += usize::from(next <= step);
+        }
+        time
+    }
+}
