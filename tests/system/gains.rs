@@ -6,15 +6,20 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::{Value, json};
 
 use crate::sandbox::*;
-use crate::scheduling::{barrier, can_run, enforced};
+use crate::scheduling::{barrier, can_run};
 
 const MEMORY: &str = ".cache/consolidator/programs.json";
+
+/// As `status_when`, for a private daemon too.
+fn status_when(sandbox: &Sandbox, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+    find(what, || serde_json::from_slice(&sandbox.cli("status --json").stdout).ok().filter(&test))
+}
 
 /// Runs two barrier jobs until `enough` holds of the status, ends them, and returns the summary.
 fn batch(sandbox: &mut Sandbox, flags: &str, enough: impl Fn(&Value) -> bool) -> Value {
     let run = sandbox
         .start(&format!("exec $C run {flags} --summary summary.json '{0}' '{0}' 2>err", barrier()));
-    let daemon = sandbox.status_when("the batch", enough)["daemon_pid"].as_u64().unwrap() as u32;
+    let daemon = status_when(sandbox, "the batch", enough)["daemon_pid"].as_u64().unwrap() as u32;
     kill(run, Signal::SIGTERM);
     sandbox.wait(run);
     until("the daemon to end", || !is_alive(daemon));
@@ -37,7 +42,9 @@ fn the_first_listed_job_gets_the_time_unless_the_order_is_fair() {
         let mut sandbox = Sandbox::new();
         sandbox.write("fair.toml", "[scheduler]\norder = 'fair'\n");
         sandbox.start(&format!("exec $C run {flags} '{0}' '{0}'", barrier()));
-        let shares = enforced(&sandbox, json!([["job1"], ["job2"]]))["shares"].take();
+        let turns =
+            |s: &Value| s["phase"] == "enforcing" && s["schedule"] == json!([["job1"], ["job2"]]);
+        let shares = status_when(&sandbox, "turns", turns)["shares"].take();
         assert_eq!(shares == json!([1.0, 0.0]), is_queue, "{flags}: {shares}");
         if flags.is_empty() {
             let status = sandbox.status_when("a long pause", |status| {

@@ -36,7 +36,7 @@ fn tolerant() -> String {
     format!("for _ in $(seq {}); do {BUSY} & done; wait", cpus())
 }
 
-pub fn enforced(sandbox: &Sandbox, schedule: Value) -> Value {
+fn enforced(sandbox: &Sandbox, schedule: Value) -> Value {
     sandbox.status_when(&schedule.to_string(), |s| {
         s["phase"] == "enforcing" && s["schedule"] == schedule
     })

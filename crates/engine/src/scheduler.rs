@@ -79,7 +79,7 @@ impl Engine {
                     self.interrupt();
                 }
             }
-            Event::Recall(lessons) => lessons.into_iter().for_each(|it| self.known.lessons.add(it)),
+            Event::Recall(lessons) => self.known.lessons.recall(lessons),
             Event::Unapplied => {
                 self.dispatcher.give_up_pauses(now, &mut self.known.scene);
                 self.arbitrate();
@@ -101,7 +101,7 @@ impl Engine {
 
     /// What is known about programs, oldest first. A later engine is told it with [`Event::Recall`].
     pub fn lessons(&self) -> Vec<Lesson> {
-        self.known.lessons.0.clone()
+        self.known.lessons.all.clone()
     }
 
     /// Says what is missing, if a group could not be given what `spec` asks beside the others.
@@ -162,6 +162,7 @@ impl Engine {
     fn end_window(&mut self, sample: &Sample) {
         self.learn(sample);
         let taken = learning::intrusion(&self.known, self.now, &self.dispatcher.window, sample);
+        let taken = if self.dispatcher.spoiled { Duration::ZERO } else { taken };
         // Less than the whole window, so that no stream of newcomers can keep a turn from ending.
         self.dispatcher.repay(self.now, taken.min(sample.length * 2 / 3));
         self.policies.learn(self.now, &self.known, &self.dispatcher.window.running, sample);
@@ -322,7 +323,7 @@ impl Engine {
         }
         // A window of evaluation leaves no estimate behind until the next has confirmed it.
         let lost = if window.purpose == Purpose::Try { lost(known) } else { expected };
-        self.planner.study.purse.pass(sample.length, lost, known.scene.settings.explore_share);
+        self.planner.study.purse.pass(sample.length, lost, known.scene.settings.loss_share());
     }
 
     /// Writes the time since the last event into the account.

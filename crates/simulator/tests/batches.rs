@@ -112,7 +112,8 @@ fn no_batch_loses_much_to_plain_linux_or_to_a_loop_with_any_meter() {
                     "{mix:?} of {seconds} s, {profiles} {counts}: {ours} against {linux} and {serial}"
                 );
                 assert!(ours <= 1.03 * linux + 0.3, "{case}");
-                assert!(ours <= 1.035 * serial + 0.3, "{case}");
+                // Jobs that spin from their first moment also lose most of their grace period.
+                assert!(ours <= 1.03 * serial + 0.6, "{case}");
             }
         }
     }
@@ -140,7 +141,7 @@ fn fifo_runs_just_the_oldest_jobs_that_fit_even_if_they_share_well() {
 fn short_jobs_that_come_after_a_long_one_come_back_quickly() {
     let times = vec![(0.0, 30.0), (5.0, 1.0), (10.0, 2.0)];
     let ours = Batch { times, ..Batch::of(&[BARRIER; 3], 0.0) }.run(1);
-    assert!(ours.finishes[1] < 5.0 + 1.6 && ours.finishes[2] < 10.0 + 2.9, "{:?}", ours.finishes);
+    assert!(ours.finishes[1] < 5.0 + 1.8 && ours.finishes[2] < 10.0 + 3.1, "{:?}", ours.finishes);
     assert!(ours.last() < 1.05 * 33.0, "{:?}", ours.finishes);
 }
 
@@ -196,4 +197,47 @@ fn many_barrier_jobs_settle_within_20_seconds() {
     let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 160]), Settings::default(), 1);
     simulation.settle(Duration::from_secs(20));
     assert!(simulation.now() < Duration::from_secs(20) && simulation.schedule().len() == 160);
+}
+
+#[test]
+fn order_takes_nothing_from_another_user() {
+    let minute = Duration::from_secs(60);
+    let mut simulation =
+        Simulation::empty(World::plain(2, &[BARRIER; 41]), Settings::default(), 1, true);
+    simulation.arrive(0, |spec| spec.user = 1);
+    (1..41).for_each(|job| {
+        simulation.arrive(job, |spec| spec.listing = Some(Listing { list: 0, place: job as u32 }))
+    });
+    simulation.run(minute);
+    let speeds = simulation.run(minute);
+    assert!(speeds[0] > 0.46 && speeds[1] > 0.2, "{speeds:?}");
+
+    let settings = Batch::of(&[], 0.0).with(|settings| settings.order = Order::Fifo).settings;
+    let mut simulation = Simulation::empty(World::plain(2, &[NARROW; 3]), settings, 1, true);
+    (0..3).for_each(|job| simulation.arrive(job, |spec| spec.user = job as u32));
+    assert!(simulation.run(minute).iter().all(|speed| *speed > 0.6));
+}
+
+#[test]
+fn nothing_is_remembered_unless_that_was_asked_for() {
+    let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 2]), Settings::default(), 1);
+    simulation.name_program(0, 1);
+    simulation.run(Duration::from_secs(5));
+    simulation.leave(0);
+    assert_eq!(simulation.engine.lessons(), []);
+}
+
+#[test]
+fn the_gain_is_not_known_once_groups_have_been_forgotten() {
+    let kinds = [vec![BARRIER; 2], vec![NARROW; 300]].concat();
+    let mut simulation = Simulation::empty(World::plain(2, &kinds), Settings::default(), 1, true);
+    (0..2).for_each(|job| simulation.arrive(job, |_| {}));
+    simulation.run(Duration::from_secs(5));
+    assert!(simulation.engine.status().gain_over_serial.unwrap().ratio.is_some());
+    for job in 2..302 {
+        simulation.arrive(job, |_| {});
+        simulation.pass(TICK);
+        simulation.leave(job);
+    }
+    assert_eq!(simulation.engine.status().gain_over_serial.unwrap().ratio, None);
 }

@@ -101,7 +101,7 @@ fn a_change_of_phase_is_noticed_within_seconds_either_way() {
 fn trials_lose_no_more_than_their_share_when_jobs_never_hold_still() {
     // Each leaves a third of the machine idle when it is evaluated.
     let world = World::plain(6, &[(4.0, 0.0); 2]);
-    let mut simulation = settled(world, settings(|settings| settings.explore_share = 0.01));
+    let mut simulation = settled(world, settings(|settings| settings.explore_share = 0.02));
     let (began, mut work) = (simulation.now(), 0.0);
     for phase in 0..600 {
         simulation.world.jobs[1].phase = phase as u8;

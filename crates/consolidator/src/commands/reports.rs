@@ -49,7 +49,11 @@ pub fn explain(format: Format) -> anyhow::Result<()> {
     // Once the jobs have ended, so may their daemon have.
     let explained = match (asked, Explained::load(&runtime::dir())) {
         (Ok(asked), Some(saved)) if !asked.is_live() && saved.ended > asked.ended => saved,
-        (Err(error), Some(saved)) if !error.is::<BadInput>() => saved,
+        (Err(error), Some(saved))
+            if !error.is::<BadInput>() && Client::unresponsive(&runtime::dir()).is_none() =>
+        {
+            saved
+        }
         (asked, _) => asked?,
     };
     report(format, &explained, render::explanation)

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use engine::report::Explanation;
 use serde::{Deserialize, Serialize};
 
+use crate::base::paths::{own_cache, proc_root};
 use crate::base::runtime;
 
 const VERSION: u32 = 1;
@@ -26,9 +27,19 @@ pub struct Explained {
     pub ended: Option<SystemTime>,
 }
 
-/// A private daemon's directory goes with it, so its file is in the one above.
-fn path(dir: &Path) -> PathBuf {
-    dir.parent().filter(|_| runtime::is_private(dir)).unwrap_or(dir).join(FILE)
+/// The file. Daemons in several runtime directories may share one cache.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    #[serde(with = "crate::base::any_path")]
+    runtime_dir: PathBuf,
+    boot_id: String,
+    #[serde(flatten)]
+    explained: Explained,
+}
+
+/// A private daemon's directory goes with it, so it speaks for the one above.
+fn shared(dir: &Path) -> &Path {
+    dir.parent().filter(|_| runtime::is_private(dir)).unwrap_or(dir)
 }
 
 impl Explained {
@@ -43,16 +54,23 @@ impl Explained {
 
     /// `dir` is the daemon's runtime directory.
     pub fn save(&self, dir: &Path) -> std::io::Result<()> {
-        let path = path(dir);
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(dir))?;
-        draft.write_all(&serde_json::to_vec(self)?)?;
-        Ok(draft.persist(path).map(drop)?)
+        let cache = own_cache().ok_or(std::io::ErrorKind::NotFound)?;
+        let saved = Saved {
+            runtime_dir: shared(dir).into(),
+            boot_id: host::boot_id(proc_root()),
+            explained: self.clone(),
+        };
+        std::fs::create_dir_all(&cache)?;
+        let mut draft = tempfile::NamedTempFile::new_in(&cache)?;
+        draft.write_all(&serde_json::to_vec(&saved)?)?;
+        Ok(draft.persist(cache.join(FILE)).map(drop)?)
     }
 
-    /// `None` if there is none that this release can read.
+    /// `None` if there is none of this directory and this boot that this release can read.
     pub fn load(dir: &Path) -> Option<Self> {
-        runtime::check_owner(dir).ok()?;
-        let saved: Self = serde_json::from_slice(&std::fs::read(path(dir)).ok()?).ok()?;
-        (saved.version <= VERSION).then_some(saved)
+        let Saved { runtime_dir, boot_id, explained } =
+            serde_json::from_slice(&std::fs::read(own_cache()?.join(FILE)).ok()?).ok()?;
+        let is_ours = runtime_dir == shared(dir) && boot_id == host::boot_id(proc_root());
+        (is_ours && explained.version <= VERSION).then_some(explained)
     }
 }

@@ -1,6 +1,6 @@
 //! Lays a decision out as windows: who runs in each, for how long, and which are measured.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use types::{CpuSet, Cpus, GroupId};
@@ -233,9 +233,21 @@ pub(crate) fn enforce(
     };
     let breathing =
         waiting.iter().filter(|(slot, _)| is_due(slot)).map(|(slot, _)| window(slot, breath));
+    // Each user's breaths come out of that user's own turns.
+    let user = |slot: &Vec<GroupId>| scene.groups[&slot[0]].spec.user;
+    let mut users: BTreeMap<u32, (f64, f64)> = BTreeMap::new();
+    going.iter().for_each(|(slot, share)| users.entry(user(slot)).or_default().0 += **share);
+    waiting.iter().for_each(|(slot, _)| {
+        users.entry(user(slot)).or_default().1 += breath.div_duration_f64(budget)
+    });
+    let net = |(slot, share): &(&Vec<GroupId>, &f64)| {
+        let (had, breathed) = users[&user(slot)];
+        **share * (1.0 - breathed / had).max(NOISE)
+    };
+    let all: f64 = going.iter().map(net).sum();
     going
         .iter()
-        .map(|(slot, share)| window(slot, turns.mul_f64(**share)))
+        .map(|turn| window(turn.0, turns.mul_f64(net(turn) / all)))
         .chain(breathing)
         .collect()
 }

@@ -15,7 +15,7 @@ use crate::groups::solo::Steadiness;
 use crate::input::settings::{Order, SearchMode};
 use crate::input::tuning::{CHECK_EVERY, NEWCOMER_SHARE, YOUTH};
 
-/// The partition for `--order fifo`: each group, oldest first, joins its user's first slot that has
+/// The partition for `--order fifo`: each group, oldest first, joins the first slot that has
 /// room. One that stalls alone waits for another group, so it joins the first slot whatever is there.
 pub(crate) fn first_fit(scene: &Scene, rota: &[GroupId]) -> Partition {
     let is_tied = |id: &GroupId| scene.groups[id].solo.steadiness == Steadiness::Tied;
@@ -26,8 +26,7 @@ pub(crate) fn first_fit(scene: &Scene, rota: &[GroupId]) -> Partition {
                 slot.iter().chain([id]).filter(|id| !is_tied(id)).map(|id| &scene.groups[id]);
             let demand =
                 Demand::new(&scene.machine, busy.map(|group| (&group.allowed, group.cpus())));
-            scene.groups[&slot[0]].spec.user == scene.groups[id].spec.user
-                && (is_tied(id) || demand.contended(false).is_empty())
+            is_tied(id) || demand.contended(false).is_empty()
         };
         match slots.iter_mut().find(fits) {
             Some(slot) => slot.push(*id),
@@ -92,13 +91,15 @@ fn newcomers(known: &Knowledge, groups: &[GroupId]) -> BTreeSet<GroupId> {
     groups.iter().filter(is_new).copied().collect()
 }
 
-/// Whether a newcomer goes before other groups of its user.
+pub(crate) fn is_one_users(scene: &Scene, groups: &[GroupId]) -> bool {
+    common(groups, |id| scene.groups[id].spec.user).is_some()
+}
+
+/// Whether a newcomer goes first, and nobody but its own user would gain by a trial meanwhile.
 pub(crate) fn is_hurried(known: &Knowledge, rota: &[GroupId]) -> bool {
-    let mut users: BTreeMap<u32, Vec<GroupId>> = BTreeMap::new();
-    rota.iter().for_each(|id| users.entry(known.scene.groups[id].spec.user).or_default().push(*id));
-    users
-        .values()
-        .any(|theirs| is_ordered(&known.scene, theirs) && !newcomers(known, theirs).is_empty())
+    is_one_users(&known.scene, rota)
+        && is_ordered(&known.scene, rota)
+        && !newcomers(known, rota).is_empty()
 }
 
 /// Weights say how their user wants time divided, and the thesis has its own lengths.

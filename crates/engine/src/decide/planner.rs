@@ -78,12 +78,14 @@ impl Planner {
         scene.groups.iter().filter(|(id, group)| joins(id, group)).map(|(id, _)| *id).collect()
     }
 
-    /// Whether the order alone makes the partition.
-    pub fn is_fifo(scene: &Scene) -> bool {
+    /// Whether the order alone makes the partition. Among several users it does not, since what is fair
+    /// to each must be measured.
+    pub fn is_fifo(scene: &Scene, rota: &[GroupId]) -> bool {
         let settings = &scene.settings;
         settings.order == Order::Fifo
             && settings.search == SearchMode::Auto
             && settings.schedule.is_empty()
+            && order::is_one_users(scene, rota)
     }
 
     /// The rota's next cycle. The rota must not be empty.
@@ -96,7 +98,7 @@ impl Planner {
         let (next, fair) = match self.survey.next(known, &study.rota) {
             Some(round) => (round, None),
             None if is_fixed => (fixed::next(known, &study.rota), None),
-            None if Self::is_fifo(&known.scene) => {
+            None if Self::is_fifo(&known.scene, &study.rota) => {
                 known.introduce(&study.rota);
                 (study.incumbent, study.open) =
                     (order::first_fit(&known.scene, &study.rota), false);

@@ -130,7 +130,12 @@ impl Study {
         {
             return (Next::Enforce, best.shares);
         }
-        (self.afford(now, known, &best, &linux).unwrap_or(Next::Enforce), best.shares)
+        let trial = self.afford(now, known, &best, &linux);
+        // A purse that earns nothing is not waited for.
+        if trial.is_none() && known.scene.settings.explore_share == 0.0 {
+            (self.wish, self.open) = (None, false);
+        }
+        (trial.unwrap_or(Next::Enforce), best.shares)
     }
 
     /// Makes old measurements count for little, at intervals that double while the groups stay.
@@ -307,7 +312,7 @@ impl Study {
                 && !self.rota.iter().any(|id| known.lacks_reference(id))
                 && is_measurable(known, &self.rota) =>
             {
-                (Next::Try(self.linux()), settings.explore_share * horizon)
+                (Next::Try(self.linux()), settings.loss_share() * horizon)
             }
             None => return None,
         };

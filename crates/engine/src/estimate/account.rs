@@ -107,7 +107,7 @@ pub(crate) struct Life {
     /// It has been paused, and not only for trials that plain Linux went on to win.
     pub took_turns: bool,
     /// A settled plan has paused it.
-    settled_on_turns: bool,
+    pub settled_on_turns: bool,
     /// Its load when it last ran, in steps.
     step: u16,
     /// Speeds that count only if it turns out not to have changed, with their steps.
@@ -159,6 +159,8 @@ pub(crate) struct Account {
     pub lives: BTreeMap<GroupId, Life>,
     /// Up to when it has been written.
     pub until: Duration,
+    /// When the last of the groups ended that there was no room to keep.
+    pub gap: Option<Duration>,
 }
 
 impl Account {
@@ -192,7 +194,7 @@ impl Account {
             let since = present.map(|life| life.arrived).min().unwrap_or(now);
             let worth = |life: &Life| if life.left < Some(since) { 0.0 } else { life.served };
             let least = ended().min_by(|a, b| worth(a.1).total_cmp(&worth(b.1))).map(|(id, _)| *id);
-            least.map(|id| self.lives.remove(&id));
+            self.gap = self.gap.max(least.and_then(|id| self.lives.remove(&id)?.left));
         }
     }
 

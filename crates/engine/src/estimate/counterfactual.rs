@@ -12,6 +12,9 @@ use super::account::{Account, Exponent, Life, Phase};
 use crate::groups::contention::Demand;
 use crate::input::tuning::{ALIKE, NOISE, PRIOR_SPIN, SMOOTHING, SURE, WIDE};
 
+/// A replay visits every group at the end of every phase, and must not hold up a switch.
+const MOST_STEPS: usize = 16_000;
+
 /// A time over ours.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Interval {
@@ -42,6 +45,8 @@ pub(crate) struct History<'a> {
     /// In order of arrival, and whether each is one of those that are asked about.
     lives: Vec<(&'a Life, bool)>,
     began: Duration,
+    /// No group of that time is missing from the account.
+    is_whole: bool,
     /// How long they have taken, in seconds.
     pub span: f64,
 }
@@ -87,7 +92,13 @@ impl<'a> History<'a> {
         let mut lives: Vec<_> = met.map(|life| (life, chosen(life))).collect();
         lives.sort_by_key(|(life, _)| life.arrived);
         let span = ended.saturating_sub(began).as_secs_f64();
-        (span > 0.0).then_some(Self { machine, lives, began, span })
+        (span > 0.0).then_some(Self {
+            machine,
+            lives,
+            began,
+            span,
+            is_whole: account.gap < Some(began),
+        })
     }
 
     pub fn chosen(&self) -> impl Iterator<Item = &'a Life> {
@@ -99,10 +110,14 @@ impl<'a> History<'a> {
     }
 
     pub fn under_linux(&self) -> Option<Interval> {
-        let wide =
-            || self.chosen().flat_map(|life| &life.phases).filter(|phase| phase.width > WIDE);
-        let is_known = wide().next().is_none() || wide().any(|phase| phase.exponent().is_some());
-        is_known.then(|| self.interval(Self::replay))?
+        // The wide phases are what can spin, so if there are any, one of those must have been measured.
+        let all = || self.chosen().flat_map(|life| &life.phases);
+        let has_wide = all().any(|phase| phase.width > WIDE);
+        let is_known =
+            all().any(|phase| (phase.width > WIDE) == has_wide && phase.exponent().is_some());
+        let phases: usize = self.lives.iter().map(|(life, _)| life.phases.len()).sum();
+        (is_known && phases * self.lives.len() <= MOST_STEPS)
+            .then(|| self.interval(Self::replay))?
     }
 
     pub fn one_after_another(&self) -> Option<Interval> {
@@ -118,7 +133,7 @@ impl<'a> History<'a> {
     fn interval(&self, seconds: impl Fn(&Self, Lean) -> f64) -> Option<Interval> {
         let ratio = |measured, unmeasured| seconds(self, Lean { measured, unmeasured }) / self.span;
         let (less, more) = (ratio(0.0, -1.0), ratio(0.0, 1.0));
-        if less.max(more) > ALIKE * less.min(more) {
+        if !self.is_whole || less.max(more) > ALIKE * less.min(more) {
             return None;
         }
         let (best, ends) = (ratio(0.0, 0.0), [ratio(-1.0, -1.0), ratio(1.0, 1.0)]);

@@ -6,31 +6,39 @@ use crate::input::tuning::alike;
 /// The most that are kept for one user, so that none can crowd out another's.
 const MOST_EACH: usize = 256;
 
-/// Oldest first.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Lessons(pub Vec<Lesson>);
+#[derive(Debug, Default)]
+pub(crate) struct Lessons {
+    /// Oldest first.
+    pub all: Vec<Lesson>,
+    is_on: bool,
+}
 
 impl Lessons {
+    pub fn recall(&mut self, lessons: Vec<Lesson>) {
+        self.is_on = true;
+        lessons.into_iter().for_each(|lesson| self.add(lesson));
+    }
+
     fn position(&self, user: u32, program: u64, cpus: f64) -> Option<usize> {
         let matches =
             |old: &Lesson| (old.user, old.program) == (user, program) && alike(old.cpus.0, cpus);
-        self.0.iter().rposition(matches)
+        self.all.iter().rposition(matches)
     }
 
     pub fn spin(&self, user: u32, program: u64, cpus: f64) -> Option<f64> {
-        Some(self.0[self.position(user, program, cpus)?].spin)
+        Some(self.all[self.position(user, program, cpus)?].spin)
     }
 
     /// It replaces what was known of that program at that width. One that makes no sense is passed over.
     pub fn add(&mut self, new: Lesson) {
-        if !(new.cpus.0 > 0.0 && (0.0..100.0).contains(&new.spin)) {
+        if !(self.is_on && new.cpus.0 > 0.0 && (0.0..100.0).contains(&new.spin)) {
             return;
         }
-        let theirs = || (0..self.0.len()).filter(|at| self.0[*at].user == new.user);
+        let theirs = || (0..self.all.len()).filter(|at| self.all[*at].user == new.user);
         let oldest = || theirs().next().filter(|_| theirs().count() >= MOST_EACH);
         if let Some(at) = self.position(new.user, new.program, new.cpus.0).or_else(oldest) {
-            self.0.remove(at);
+            self.all.remove(at);
         }
-        self.0.push(new);
+        self.all.push(new);
     }
 }

@@ -70,6 +70,6 @@ pub enum Event {
     Latency(GroupId, Option<Signal>),
     /// A group is to be treated as a suspect (`true`), or no longer.
     Suspect(GroupId, bool),
-    /// An earlier daemon learnt these, oldest first.
+    /// An earlier daemon learnt these, oldest first. Until it is told this, the engine keeps no lessons.
     Recall(Vec<Lesson>),
 }

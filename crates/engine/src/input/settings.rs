@@ -56,7 +56,7 @@ pub enum Objective {
 pub enum Order {
     /// All groups advance together, in proportion to their weights. `listed_first` qualifies this.
     Fair,
-    /// Each user's oldest groups run, as many as fit, and the others wait.
+    /// The oldest groups run, as many as fit, and the others wait.
     Fifo,
 }
 
@@ -105,11 +105,11 @@ impl Default for Settings {
             gamma: Duration::from_millis(300),
             tau: Duration::from_millis(150),
             max_pause: Duration::from_secs(2),
-            grace: Duration::from_millis(200),
+            grace: Duration::from_millis(500),
             review: Duration::from_secs(15),
             min_gain: 0.03,
             max_slowdown: 3.0,
-            explore_share: 0.03,
+            explore_share: 0.05,
             min_cpus: 0.05,
             pause_gpu: false,
             spread: false,
@@ -121,6 +121,11 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The part of the time that trials may lose. `explore_share` counts those that lose half of theirs.
+    pub(crate) fn loss_share(&self) -> f64 {
+        self.explore_share / 2.0
+    }
+
     /// Checks every value against its limits.
     pub fn check(&self) -> Result<(), SettingError> {
         let (ms, s) = (Duration::from_millis, Duration::from_secs);

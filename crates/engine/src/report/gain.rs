@@ -6,9 +6,6 @@ use super::view::View;
 use crate::estimate::account::{Command, Life};
 use crate::estimate::counterfactual::{History, Interval};
 
-/// A replay's cost grows with the square of its groups. `status` is asked often, so it replays no more.
-const MOST_LIVE: usize = 48;
-
 /// The time that the groups' work would have taken in another way, over the time that it took. It is an
 /// estimate: that other way was at most sampled.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,14 +73,14 @@ impl View<'_> {
         let measured = history.chosen().filter_map(|life| life.measured_at).max();
         let age_s =
             measured.map_or(history.span, |at| self.engine.now.saturating_sub(at).as_secs_f64());
-        let took_turns = history.chosen().any(|life| life.took_turns)
-            || list.is_none() && self.engine.planner.study.incumbent.len() > 1;
+        let study = &self.engine.planner.study;
+        let linux_won = !study.open && study.incumbent.len() == 1;
+        let took_turns =
+            history.chosen().any(|life| life.settled_on_turns || life.took_turns && !linux_won)
+                || list.is_none() && study.incumbent.len() > 1;
         let groups = history.chosen().count();
-        let is_wanted = list.is_some()
-            || account.lives.values().filter(|life| life.left.is_none()).count() <= MOST_LIVE;
         Gains {
-            over_linux: took_turns
-                .then(|| Gain::of(is_wanted.then(|| history.under_linux()).flatten(), age_s)),
+            over_linux: took_turns.then(|| Gain::of(history.under_linux(), age_s)),
             over_serial: (groups > 1).then(|| Gain::of(history.one_after_another(), age_s)),
             groups,
             span_s: history.span,

@@ -58,7 +58,8 @@ impl View<'_> {
 
     pub(super) fn why(&self) -> String {
         let (known, study) = (&self.engine.known, &self.engine.planner.study);
-        let is_ours = known.scene.settings.schedule.is_empty() && !Planner::is_fifo(&known.scene);
+        let is_ours = known.scene.settings.schedule.is_empty()
+            && !Planner::is_fifo(&known.scene, &study.rota);
         let Some((ours, linux)) = study.standing(known).filter(|_| is_ours) else {
             return sentence(&self.reason());
         };

@@ -283,7 +283,7 @@ impl View<'_> {
                 "urgent work goes first, and what would slow it waits"
             }
             _ if !settings.schedule.is_empty() => "the schedule was given by the operator",
-            _ if Planner::is_fifo(&self.engine.known.scene) => {
+            _ if Planner::is_fifo(&self.engine.known.scene, &self.engine.planner.study.rota) => {
                 "the oldest groups run, as many as fit, and the others wait"
             }
             Phase::Evaluating => "the groups contend, so each is being measured alone",

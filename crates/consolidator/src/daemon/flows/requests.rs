@@ -81,6 +81,9 @@ fn handle(
             let named =
                 groups.filter(|(_, group)| names.contains(&group.spec.name) && group.obeys(user));
             for id in named.map(|(id, _)| *id).collect::<Vec<_>>() {
+                if held {
+                    daemon.look_back(id, false);
+                }
                 daemon.sessions.hold(connection, id, held);
                 tell_hold(daemon, id);
             }

@@ -107,7 +107,7 @@ impl Daemon {
             rulebook: Rulebook::default(),
             sessions: Sessions::default(),
             isolation: Isolation::open(dir),
-            hindsight: Hindsight::new(dir),
+            hindsight: Hindsight::new(on_demand.then_some(dir)),
             exporter: None,
             unsaved: None,
             stale: true,
@@ -188,17 +188,17 @@ impl Daemon {
         before
     }
 
+    /// Call just before a group is held, or `leaves`.
+    pub fn look_back(&mut self, id: GroupId, leaves: bool) {
+        if let Some(group) = self.registry.groups.get(&id) {
+            self.hindsight.note(self.decider.engine(), &self.registry, group.spec.user, leaves);
+        }
+    }
+
     pub fn remove(&mut self, id: GroupId) {
         // A short job may have come and gone between two chores.
         self.watch_isolation();
-        if let Some(owner) = self.registry.groups.get(&id).map(|group| group.spec.user) {
-            self.hindsight.note_departure(
-                self.decider.engine(),
-                &self.registry,
-                owner,
-                !self.life.evicted,
-            );
-        }
+        self.look_back(id, true);
         if let Some(group) = self.registry.groups.remove(&id) {
             tracing::info!("{} has left", group.spec.name);
             self.host.release(id);

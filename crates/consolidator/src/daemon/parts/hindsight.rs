@@ -5,14 +5,22 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use engine::Engine;
+use engine::report::Phase;
 
 use super::registry::Registry;
 use crate::formats::explained::Explained;
 
+struct Kept {
+    explained: Explained,
+    /// Whether anything was being decided, and for how many groups.
+    worth: (bool, usize),
+}
+
 pub struct Hindsight {
-    dir: PathBuf,
+    /// The runtime directory of a daemon that ends with its last group, and so must save this.
+    dir: Option<PathBuf>,
     /// For each ordinary user who has had a group, and for the operator.
-    kept: BTreeMap<Option<u32>, Explained>,
+    kept: BTreeMap<Option<u32>, Kept>,
 }
 
 fn count(registry: &Registry, user: Option<u32>) -> usize {
@@ -20,28 +28,35 @@ fn count(registry: &Registry, user: Option<u32>) -> usize {
 }
 
 impl Hindsight {
-    pub fn new(dir: &Path) -> Self {
-        Self { dir: dir.into(), kept: BTreeMap::new() }
+    pub fn new(dir: Option<&Path>) -> Self {
+        Self { dir: dir.map(Into::into), kept: BTreeMap::new() }
     }
 
-    /// Call just before a group of this `owner` leaves. With `saves`, the runtime directory may be written.
-    pub fn note_departure(
-        &mut self,
-        engine: &Engine,
-        registry: &Registry,
-        owner: u32,
-        saves: bool,
-    ) {
+    /// Call just before a group of this `owner` stops taking turns. With `leaves`, that is for good.
+    pub fn note(&mut self, engine: &Engine, registry: &Registry, owner: u32, leaves: bool) {
+        let is_deciding =
+            matches!(engine.phase(), Phase::Evaluating | Phase::Trying | Phase::Enforcing);
         for user in [None, Some(owner)] {
-            let groups = count(registry, user);
-            let has_more = |kept: &Explained| kept.ended.is_none() && kept.groups > Some(groups);
-            if !self.kept.get(&user).is_some_and(has_more) {
-                self.kept.insert(user, Explained::new(engine.view(user).explain(), groups));
+            let (groups, kept) = (count(registry, user), self.kept.get(&user));
+            let worth = (is_deciding, groups);
+            if kept.is_none_or(|kept| {
+                kept.explained.ended.is_some()
+                    || kept.worth < worth
+                    || leaves && kept.worth == worth
+            }) {
+                let explained = Explained::new(engine.view(user).explain(), groups);
+                self.kept.insert(user, Kept { explained, worth });
             }
-            let Some(kept) = self.kept.get_mut(&user).filter(|_| groups == 1) else { continue };
-            kept.ended = Some(SystemTime::now());
+            let Some(Kept { explained, .. }) =
+                self.kept.get_mut(&user).filter(|_| leaves && groups == 1)
+            else {
+                continue;
+            };
+            explained.ended = Some(SystemTime::now());
             // No group is left, so no switch waits for this.
-            if let Some(Err(error)) = (saves && user.is_none()).then(|| kept.save(&self.dir)) {
+            if let Some(Err(error)) =
+                self.dir.as_deref().filter(|_| user.is_none()).map(|dir| explained.save(dir))
+            {
                 tracing::info!("the explanation is not kept: {error}");
             }
         }
@@ -50,7 +65,7 @@ impl Hindsight {
     /// That of a user's present groups, or with none, of their last ones.
     pub fn explain(&self, engine: &Engine, registry: &Registry, user: Option<u32>) -> Explained {
         let groups = count(registry, user);
-        let last = self.kept.get(&user).filter(|_| groups == 0).cloned();
+        let last = self.kept.get(&user).filter(|_| groups == 0).map(|kept| kept.explained.clone());
         last.unwrap_or_else(|| Explained::new(engine.view(user).explain(), groups))
     }
 }
