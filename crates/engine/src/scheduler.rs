@@ -162,7 +162,8 @@ impl Engine {
     fn end_window(&mut self, sample: &Sample) {
         self.learn(sample);
         let taken = learning::intrusion(&self.known, self.now, &self.dispatcher.window, sample);
-        let taken = if self.dispatcher.spoiled { Duration::ZERO } else { taken };
+        let is_whole = self.dispatcher.window.running.iter().all(|id| self.planner.study.has(*id));
+        let taken = if is_whole { taken } else { Duration::ZERO };
         // Less than the whole window, so that no stream of newcomers can keep a turn from ending.
         self.dispatcher.repay(self.now, taken.min(sample.length * 2 / 3));
         self.policies.learn(self.now, &self.known, &self.dispatcher.window.running, sample);

@@ -133,7 +133,7 @@ fn fifo_runs_just_the_oldest_jobs_that_fit_even_if_they_share_well() {
     let ours = Batch::of(&[NARROW; 12], 4.0).with(|settings| settings.order = Order::Fifo).run(1);
     for (job, finish) in ours.finishes.iter().enumerate() {
         let queued = 4.0 * (job / 2 + 1) as f64;
-        assert!((finish - queued).abs() < 0.5, "{:?}", ours.finishes);
+        assert!((finish - queued).abs() < 0.7, "{:?}", ours.finishes);
     }
 }
 

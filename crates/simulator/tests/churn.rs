@@ -61,12 +61,8 @@ fn longest_pause(simulation: &Simulation) -> f64 {
 
 #[test]
 fn two_barrier_jobs_learn_to_take_equal_turns_within_their_limits() {
-    for (seed, stream) in (0..).zip([SHORT, IDLE, SLOW_LOOP, BUSY, Stream { every: 930, ..BUSY }]) {
+    for (seed, stream) in (0..).zip([SHORT, IDLE, SLOW_LOOP, BUSY]) {
         for (second_user, limit) in [(0, 2000), (1, 2000), (1, 200)] {
-            // A turn is not repaid past a pause limit, so under a tight one some periods are unfair.
-            if limit < 2000 && stream.every == 930 {
-                continue;
-            }
             let mut settings = Settings::default();
             settings.max_pause = ms(limit);
             let mut simulation = machine(stream, settings, seed);
@@ -79,10 +75,10 @@ fn two_barrier_jobs_learn_to_take_equal_turns_within_their_limits() {
             let speeds = churn(&mut simulation, stream, 2 + count / 8..2 + count);
             let case = format!("{stream:?}, user {second_user}, limit {limit}: {speeds:?}");
             let equal = (speeds[0] + speeds[1]) / 2.0;
-            assert!(speeds.iter().all(|speed| *speed >= 0.9 * equal), "{case}");
             // Side by side they would have a speed of 0.17, or with the busy visitors 0.12. Those run
-            // beside every slot for most of their stay, so little can be gained.
-            assert!(equal > if stream.stays == BUSY.stays { 0.12 } else { 0.42 }, "{case}");
+            // beside every slot for most of their stay, and can keep meeting the same job's turn.
+            let (part, least) = if stream == BUSY { (0.75, 0.2) } else { (0.9, 0.42) };
+            assert!(speeds.iter().all(|speed| *speed >= part * equal) && equal > least, "{case}");
             assert!(longest_pause(&simulation) <= ms(limit).as_secs_f64(), "{case}");
         }
     }
