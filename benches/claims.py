@@ -33,14 +33,19 @@ def report(results: dict[str, dict[str, list[Result]]]) -> None:
             if any(job.arrival for job in MIXES[mix].jobs):
                 continue
             rounds = zip(by.get("consolidator", []), by.get(rival, []), strict=False)
-            runs = [(getattr(a, field), b.last / a.last) for a, b in rounds if not b.cut]
+            runs = []
+            for ours, theirs in rounds:
+                claim, timed = getattr(ours, field), theirs.last / ours.last
+                # A run that was stopped at its limit gives a lower bound, which can only refute.
+                if not theirs.cut or (claim and timed > claim[2]):
+                    runs.append((claim, timed))
             if not runs:
                 continue
-            timed = [timed for _, timed in runs]
+            times = [timed for _, timed in runs]
             claims = [claim for claim, _ in runs if claim]
-            false = sum(low > 1 for low, _, _ in claims) if statistics.mean(timed) < NO_GAIN else 0
+            false = sum(low > 1 for low, _, _ in claims) if statistics.mean(times) < NO_GAIN else 0
             reported = spread([ratio for _, ratio, _ in claims], 2) if claims else ""
-            rows.append([*row(mix, runs, false), reported, spread(timed, 2)])
+            rows.append([*row(mix, runs, false), reported, spread(times, 2)])
             everything += runs
             all_false += false
         heading = ["mix", "runs", "with a figure", "held", "within 25%", "false claims"]

@@ -193,6 +193,14 @@ fn a_repeated_batch_starts_right_and_a_wrong_memory_is_corrected() {
 }
 
 #[test]
+fn a_wrong_memory_of_jobs_too_short_to_check_lasts_for_one_batch() {
+    let mut batch = Batch::of(&[BARRIER; 2], 0.6);
+    batch.lessons = Batch::of(&[TOLERANT; 2], 6.0).run(1).simulation.engine.lessons();
+    batch.lessons[0].program = (BARRIER.1 * 100.0) as u64;
+    assert_eq!(batch.run(1).simulation.engine.lessons(), []);
+}
+
+#[test]
 fn many_barrier_jobs_settle_within_20_seconds() {
     let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 160]), Settings::default(), 1);
     simulation.settle(Duration::from_secs(20));

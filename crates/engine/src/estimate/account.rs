@@ -14,7 +14,7 @@ use crate::groups::contention::Demand;
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::input::event::Lesson;
-use crate::input::tuning::{METER_BIAS, NOISE, ONSET, SWING, WIDE, alike};
+use crate::input::tuning::{METER_BIAS, NOISE, ONSET, PATIENCE, PRIOR_SPIN, SWING, WIDE, alike};
 
 /// Bounds on memory: the groups that are kept after they have left, and one group's phases.
 const MOST_ENDED: usize = 256;
@@ -52,10 +52,16 @@ impl Phase {
     pub fn exponent(&self) -> Option<Exponent> {
         let (mut sum, mut squares, mut loads, mut variance) = (0.0, 0.0, 0.0, 0.0);
         for (step, speed) in &self.speeds {
-            let (ln_load, mean) = (f64::from(*step) * STEP, speed.mean.max(1e-3));
-            // A few windows can agree by luck, so the usual swing counts as one more.
-            let usual = if self.width > WIDE { SWING } else { NOISE };
-            let swing = (speed.variance / (mean * mean) + usual * usual / speed.weight).sqrt();
+            let (ln_load, windows) = (f64::from(*step) * STEP, speed.weight);
+            // A few windows can be bad by luck, and that would overstate the gain. So what is usual
+            // counts as one more, both for a low mean and for the swing.
+            let (usual, swing) = match self.width > WIDE {
+                true => ((-(1.0 + PRIOR_SPIN) * ln_load).exp(), SWING),
+                false => (0.0, NOISE),
+            };
+            let mean = speed.mean.max((speed.mean * windows + usual) / (windows + 1.0)).max(1e-3);
+            let swing =
+                (speed.variance + (swing * mean.max(usual)).powi(2) / windows).sqrt() / mean;
             sum -= speed.weight * ln_load * mean.ln();
             squares += speed.weight * ln_load * ln_load;
             loads += speed.weight * ln_load;
@@ -66,10 +72,16 @@ impl Phase {
         (squares > 0.0).then(|| Exponent { value, error: variance.sqrt() / squares, bias })
     }
 
-    /// A little spin is an error of measurement.
+    /// A little spin is an error of measurement. That it has none takes more proof than one good spell.
     fn spin(&self) -> Option<f64> {
         let spin = self.exponent().filter(|_| self.width > WIDE)?.value - 1.0;
-        Some(if spin > ONSET { spin } else { 0.0 })
+        let windows: f64 = self.speeds.values().map(|speed| speed.weight).sum();
+        if spin > ONSET { Some(spin) } else { (windows >= PATIENCE.into()).then_some(0.0) }
+    }
+
+    /// The seconds that it ran with less CPU than it wanted.
+    pub fn crowded(&self) -> f64 {
+        self.seconds.range(1..).map(|(_, seconds)| seconds).sum()
     }
 }
 

@@ -10,7 +10,7 @@ use types::{CpuSet, Cpus, Machine};
 
 use super::account::{Account, Exponent, Life, Phase};
 use crate::groups::contention::Demand;
-use crate::input::tuning::{ALIKE, NOISE, PRIOR_SPIN, SMOOTHING, SURE, WIDE};
+use crate::input::tuning::{ALIKE, METER_BIAS, NOISE, PRIOR_SPIN, SMOOTHING, SURE, WIDE};
 
 /// A replay visits every group at the end of every phase, and must not hold up a switch.
 const MOST_STEPS: usize = 16_000;
@@ -121,12 +121,17 @@ impl<'a> History<'a> {
     }
 
     pub fn one_after_another(&self) -> Option<Interval> {
-        self.interval(|history, lean| {
+        let interval = self.interval(|history, lean| {
             let work = |life| tasks(life, lean).iter().map(|task| task.work).sum::<f64>();
             history
                 .chosen()
                 .fold(0.0, |time: f64, life| time.max(history.arrival(life)) + work(life))
-        })
+        })?;
+        // In a crowd, jobs also slow each other in ways that the meter may not see.
+        let phases = || self.chosen().flat_map(|life| &life.phases);
+        let crowded =
+            phases().map(Phase::crowded).sum::<f64>() / phases().map(Phase::seconds).sum::<f64>();
+        Some(Interval { low: interval.low / (1.0 + METER_BIAS * crowded), ..interval })
     }
 
     /// `None` if the answer depends on what was not measured.

@@ -86,10 +86,11 @@ impl Knowledge {
     /// Takes in that a group has ended, and keeps what it taught about its program.
     pub fn part_with(&mut self, now: Duration, id: GroupId) {
         self.forget(id);
-        if let Some(lesson) =
-            self.scene.groups.remove(&id).and_then(|group| self.account.lesson(&id, &group))
-        {
-            self.lessons.add(lesson);
+        let Some(group) = self.scene.groups.remove(&id) else { return };
+        match (self.account.lesson(&id, &group), group.program) {
+            (Some(lesson), _) => self.lessons.add(lesson),
+            (None, Some(program)) => self.lessons.doubt(group.spec.user, program, group.cpus().0),
+            (None, None) => {}
         }
         self.account.leave(now, id);
     }

@@ -29,6 +29,13 @@ impl Lessons {
         Some(self.all[self.position(user, program, cpus)?].spin)
     }
 
+    /// Drops a lesson that a program shares well. Its groups may end before they are checked, and then
+    /// nothing else would correct it.
+    pub fn doubt(&mut self, user: u32, program: u64, cpus: f64) {
+        let at = self.position(user, program, cpus).filter(|at| self.all[*at].spin == 0.0);
+        at.map(|at| self.all.remove(at));
+    }
+
     /// It replaces what was known of that program at that width. One that makes no sense is passed over.
     pub fn add(&mut self, new: Lesson) {
         if !(self.is_on && new.cpus.0 > 0.0 && (0.0..100.0).contains(&new.spin)) {

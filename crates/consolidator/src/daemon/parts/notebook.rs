@@ -64,8 +64,7 @@ impl Notebook {
     }
 
     pub async fn write(&mut self, lessons: Vec<Lesson>) {
-        let is_news = lessons.last().is_some_and(|newest| self.known.last() != Some(newest));
-        let Some(path) = self.path.clone().filter(|_| is_news) else { return };
+        let Some(path) = self.path.clone().filter(|_| lessons != self.known) else { return };
         let known = std::mem::replace(&mut self.known, lessons.clone());
         if let Err(error) = aside::run(move || write(&path, &known, &lessons)).await {
             tracing::info!("what was learnt about programs is not kept: {error}");
