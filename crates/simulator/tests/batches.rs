@@ -201,6 +201,19 @@ fn a_wrong_memory_of_jobs_too_short_to_check_lasts_for_one_batch() {
 }
 
 #[test]
+fn a_remembered_program_that_starts_with_one_thread_takes_turns_as_soon_as_it_has_more() {
+    let lessons = Batch::of(&[BARRIER; 2], 6.0).run(1).simulation.engine.lessons();
+    let mut simulation = Simulation::new(World::plain(2, &[(1.2, 0.0); 2]), Settings::default(), 1);
+    (0..2).for_each(|job| simulation.name_program(job, lessons[0].program));
+    simulation.send(Event::Recall(lessons));
+    simulation.run(Duration::from_millis(1200));
+    assert_eq!(simulation.schedule().len(), 1);
+    simulation.world = World::plain(2, &[BARRIER; 2]);
+    simulation.run(Duration::from_millis(700));
+    assert_eq!(simulation.schedule().len(), 2);
+}
+
+#[test]
 fn many_barrier_jobs_settle_within_20_seconds() {
     let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 160]), Settings::default(), 1);
     simulation.settle(Duration::from_secs(20));

@@ -8,7 +8,8 @@ use super::knowledge::Knowledge;
 use crate::groups::solo::{Solo, Steadiness};
 use crate::input::settings::Meter;
 use crate::input::tuning::{
-    ALIKE, ALIKE_CPUS, CROWD, LEAST_WINDOWS, MEMORY, NOISE, PATIENCE, SHORTEST, SURE, alike,
+    ALIKE, ALIKE_CPUS, CROWD, LEAST_WINDOWS, MEMORY, NEARLY_ALL, NOISE, PATIENCE, SHORTEST, SURE,
+    WIDE, alike,
 };
 use crate::timetable::table::{Purpose, Window};
 
@@ -42,7 +43,28 @@ pub(crate) fn observe(
         // A newcomer's reading covers only the part of the window that it was here for.
         let here = group.arrived.take().map_or(sample.length, |at| sample.length.min(now - at));
         if is_readable(here) {
+            let was_wide = group.is_wide();
             group.observe(reading, here.as_secs_f64(), plain, apart, crowding);
+            // What its CPU time said while it had one busy thread says nothing of how it shares now.
+            if group.is_wide() && !was_wide && window.running.binary_search(id).is_ok() {
+                known.forget(*id);
+            }
+        }
+    }
+    // One busy thread cannot want more CPUs in company than alone, so such a group has started others.
+    for (id, reading) in &sample.groups {
+        let Some(group) = known.scene.groups.get(id).filter(|group| !group.is_wide()) else {
+            continue;
+        };
+        let wanted =
+            (reading.cpu + reading.wait.unwrap_or_default()).div_duration_f64(sample.length);
+        if group.solo.cpus().is_some_and(|alone| alone.0 >= NEARLY_ALL)
+            && wanted > ALIKE
+            && crowding <= CROWD
+            && group.demand > Some(Cpus(WIDE))
+        {
+            known.account.begin_phase(*id);
+            known.reset(*id);
         }
     }
     known.outside.observe(sample);

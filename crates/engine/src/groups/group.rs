@@ -134,6 +134,11 @@ impl Group {
             let wanted =
                 counted.map_or_else(timed, |threads| Duration::from_secs_f64(seconds) * threads);
             let blended = towards(self.demand.unwrap_or_default(), wanted);
+            // Many programs are wide for a moment as they start, and turns would then waste CPUs.
+            let is_narrow = crowding <= CROWD
+                && wanted.as_secs_f64() <= WIDE * seconds
+                && self.solo.cpus().is_none();
+            let blended = if is_narrow { Cpus(blended.0.min(WIDE)) } else { blended };
             // A count comes seldom, so a rise is believed at once.
             self.demand = Some(Cpus(blended.0.max(counted.map_or(0.0, f64::from))));
         }
