@@ -125,7 +125,8 @@ fn restore_frees_the_jobs_of_a_daemon_that_is_stopped() {
 #[test]
 fn restore_with_a_damaged_log_frees_what_it_finds_keeps_the_log_and_says_so() {
     let _machine = share_machine();
-    let damages: [fn(&[u8]) -> Vec<u8>; 4] = [
+    type Damage = fn(&[u8]) -> Vec<u8>;
+    let damages: [Damage; 4] = [
         |log| vec![0; log.len()],
         |_| Vec::new(),
         |log| log[..log.len() - 9].into(),

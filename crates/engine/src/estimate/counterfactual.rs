@@ -164,7 +164,9 @@ impl<'a> History<'a> {
                 left += tasks.iter().map(|task| task.width * task.work).sum::<f64>();
             }
             tasks.reverse();
-            tasks.first_mut().filter(|_| life.left.is_none()).map(|last| last.work = f64::INFINITY);
+            if let Some(last) = tasks.first_mut().filter(|_| life.left.is_none()) {
+                last.work = f64::INFINITY;
+            }
         }
         let rounding = left * 1e-9;
         let (mut time, mut arrived) = (self.arrival(self.lives[0].0), 0);
