@@ -81,7 +81,9 @@ def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -
         rows = []
         for mix, by in results.items():
             chosen = sorted({result.schedule for result in by[us]})
-            rows.append([mix, *(ratio(by, names, us) for names in rivals.values()), " or ".join(chosen)])
+            rows.append(
+                [mix, *(ratio(by, names, us) for names in rivals.values()), " or ".join(chosen)]
+            )
         print_table(f"Their last finish over that of {us}", heading, rows)
     claims.report(results)
 

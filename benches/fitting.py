@@ -6,6 +6,7 @@ from collections.abc import Callable
 import finish
 from batch import BINARY, Batch
 from mixes import FIT_MIXES
+from result import Result
 from strategies import at_once, no_spin, one_thread, serial
 from tables import print_table
 
@@ -40,7 +41,7 @@ def applies(mix: str, strategy: str) -> bool:
 
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
-    results: dict[str, dict[str, list[finish.Result]]]
+    results: dict[str, dict[str, list[Result]]]
     results = {mix: {strategy: [] for strategy in STRATEGIES} for mix in options.cases}
     for repeat in range(options.repeats):
         for mix in options.cases:
