@@ -56,7 +56,7 @@ fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> b
 
 /// A crowded slot gets a longer window, so that each member still has samples enough.
 fn trial_length(known: &Knowledge, slot: &[GroupId]) -> Duration {
-    let load = known.scene.cpus(slot).0 / known.scene.machine.capacity.0;
+    let load = known.scene.load(slot);
     known.scene.settings.tau.mul_f64((load / CROWD).clamp(1.0, CROWD))
 }
 

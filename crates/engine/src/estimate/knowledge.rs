@@ -143,6 +143,11 @@ impl Knowledge {
         }
     }
 
+    /// Whether some member is taken to spin, for want of a meter.
+    pub fn assumes_spin(&self, slot: &[GroupId]) -> bool {
+        slot.iter().any(|id| self.is_blind_to(id) && self.spin(id) > 0.0)
+    }
+
     pub fn recheck(&mut self, groups: &[GroupId]) {
         for id in groups {
             if self.scene.groups[id].solo.steadiness == Steadiness::Tied {
@@ -225,8 +230,7 @@ impl Knowledge {
             let speeds =
                 self.forecast.model.predictor(slot)?.speeds(&(0..slot.len()).collect::<Vec<_>>());
             let (terms, noise) = (self.terms(slot, &speeds), self.forecast.error());
-            let (windows, cpus, assumed) =
-                (0, None, slot.iter().any(|id| self.is_blind_to(id) && self.spin(id) > 0.0));
+            let (windows, cpus, assumed) = (0, None, self.assumes_spin(slot));
             let (hope, power) = (self.hope(slot, &terms, noise * (SURE + 1.0)), typical);
             return Some(Estimate { speeds, terms, noise, windows, cpus, power, assumed, hope });
         };

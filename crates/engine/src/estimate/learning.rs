@@ -20,7 +20,7 @@ pub(crate) fn is_readable(time: Duration) -> bool {
 
 /// Whether Linux goes round all the slot's threads in one window. If not, what each gets is chance.
 pub(crate) fn is_measurable(known: &Knowledge, slot: &[GroupId]) -> bool {
-    known.scene.cpus(slot).0 <= CROWD * CROWD * known.scene.machine.capacity.0
+    known.scene.load(slot) <= CROWD * CROWD
 }
 
 /// Takes in what any window says about each group that ran, and about outside load. `plain` says
@@ -131,7 +131,7 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
     }
     let speeds: Vec<Speed> =
         slot.iter().zip(&outputs).map(|(id, &output)| known.speed(id, output)).collect();
-    let load = known.scene.cpus(slot).0 / known.scene.machine.capacity.0;
+    let load = known.scene.load(slot);
     for (&id, &speed) in slot.iter().zip(&speeds) {
         let measured =
             measured(known, &id, speed, &sample.groups[&id], sample.length).filter(|_| !alone);
@@ -151,7 +151,7 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
     let useful = known.terms(slot, &speeds).useful.0;
     teach_model(known, slot, &speeds, useful);
 
-    let assumed = !alone && slot.iter().any(|id| known.is_blind_to(id) && known.spin(id) > 0.0);
+    let assumed = !alone && known.assumes_spin(slot);
     let memory = if known.scene.settings.measure { f64::INFINITY } else { MEMORY.into() };
     let record = known.ledger.entry(slot);
     record.outputs.iter_mut().zip(outputs).for_each(|(mean, now)| mean.add(now, memory));
@@ -289,7 +289,7 @@ fn has_changed(known: &mut Knowledge, slot: &[GroupId], outputs: &[f64]) -> bool
         return false;
     };
     // In CPUs, as if the slot had no more members than the machine has room for.
-    let load = (known.scene.cpus(slot).0 / known.scene.machine.capacity.0).max(1.0);
+    let load = known.scene.load(slot).max(1.0);
     let cpus = |id, output| known.speed(id, output).0 * known.scene.groups[id].cpus().0 * load;
     let members = slot.iter().zip(&record.outputs).zip(outputs);
     let odd: Vec<bool> =

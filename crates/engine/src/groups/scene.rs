@@ -29,6 +29,11 @@ impl Scene {
         Cpus(slot.iter().map(|id| self.groups[id].cpus().0).sum())
     }
 
+    /// How many times over these groups would fill the machine.
+    pub fn load(&self, slot: &[GroupId]) -> f64 {
+        self.cpus(slot).0 / self.machine.capacity.0
+    }
+
     /// The longest that a pause of any of these groups may be planned for.
     pub fn pause_budget(&self, groups: &[GroupId]) -> Duration {
         let budget = |id| self.groups[id].pause_budget(&self.settings, self.lateness);
