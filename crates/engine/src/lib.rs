@@ -14,7 +14,7 @@ mod scheduler;
 mod timetable;
 
 pub use input::check::SettingError;
-pub use input::event::{Event, Lesson, Signal};
+pub use input::event::{Event, Gang, Lesson, Signal};
 pub use input::protection::{Protection, Shuffle};
 pub use input::settings::{Meter, Objective, Order, SearchMode, Settings};
 pub use input::spec::{Class, GroupSpec, Listing, Secure};

@@ -7,6 +7,7 @@ use types::{GroupId, Machine, Plan, Sample};
 use crate::decide::planner::Planner;
 use crate::decide::survey::Survey;
 use crate::decide::{fairness, layout};
+use crate::estimate::gangs;
 use crate::estimate::knowledge::Knowledge;
 use crate::estimate::learning::{self, is_readable};
 use crate::groups::group::Group;
@@ -62,6 +63,18 @@ impl Engine {
         Some(self.known.scene.groups.get(&id)?.pause_limit(&self.known.scene.settings))
     }
 
+    /// The groups that compete for CPUs and could take turns, ascending.
+    pub fn contending(&self) -> &[GroupId] {
+        &self.planner.contending
+    }
+
+    /// The groups that are busy, and could take turns if they had to.
+    pub fn pausable(&self) -> Vec<GroupId> {
+        let Scene { groups, settings, .. } = &self.known.scene;
+        let free = groups.iter().filter(|(_, group)| group.exemption(self.now, settings).is_none());
+        free.map(|(id, _)| *id).collect()
+    }
+
     /// Takes in an event. The caller applies the plan, and sends a sample at its `until`.
     pub fn step(&mut self, now: Duration, event: Event) -> &Plan {
         self.now = now;
@@ -85,6 +98,7 @@ impl Engine {
                 self.arbitrate();
             }
             Event::Arrive(id, _)
+            | Event::Discover(id, _)
             | Event::Leave(id)
             | Event::Hold(id, _)
             | Event::Unpausable(id, _) => self.follow_group(id, event),
@@ -240,16 +254,21 @@ impl Engine {
                 (group.spec, group.grace_until) = (spec, grace_until);
                 known.account.arrive(now, id, group);
             }
+            Event::Discover(id, gang) => gangs::discover(known, now, id, *gang),
             Event::Leave(id) => {
+                let job = known.scene.groups.get(&id).and_then(|group| group.job);
                 known.part_with(now, id);
+                job.into_iter().for_each(|job| gangs::follow_split(known, now, job));
                 if known.scene.groups.is_empty() {
                     self.planner.study.purse.clear();
                 }
             }
             Event::Hold(id, held) => {
-                let hold =
-                    |group: &mut Group| (group.held, group.grace_until) = (held, grace_until);
-                known.scene.groups.entry(id).and_modify(hold);
+                for (other, group) in &mut known.scene.groups {
+                    if *other == id || group.job == Some(id) {
+                        (group.held, group.grace_until) = (held, grace_until);
+                    }
+                }
             }
             Event::Unpausable(id, reason) => {
                 known.scene.groups.entry(id).and_modify(|group| group.give_up(now, reason));

@@ -9,6 +9,8 @@ use types::{GroupId, Plan, Reading, Sample, Topology};
 
 use crate::discover::finder::Match;
 use crate::discover::target::{Root, Target};
+use crate::gangs::capture::{self, Capture};
+use crate::gangs::sighting::{Brief, Sighting};
 use crate::gate::gates::{Gate, Gates};
 use crate::gate::leftovers::Leftovers;
 use crate::gate::{freezer, salvage};
@@ -121,6 +123,29 @@ impl Host {
         outcome
     }
 
+    /// A brief for the scout that names the gangs that are held, and as yet no place to look.
+    pub fn brief(&self) -> Brief {
+        Brief { gate: self.gates.choice, gangs: capture::held(&self.roster), ..Brief::default() }
+    }
+
+    /// Begins to make a group of a gang. One that is `never_paused` is left in its cgroup.
+    pub fn begin_capture(&mut self, seen: &Sighting, never_paused: bool) -> Capture {
+        Capture::begin(&mut self.roster, seen, never_paused)
+    }
+
+    /// The second half of that. `NotFound` says that the gang, or its job, has ended. A gang is released
+    /// like any group, and before its job.
+    pub fn finish_capture(&mut self, capture: Capture, id: GroupId, name: &str) -> io::Result<()> {
+        let outcome = capture.finish(&mut self.roster, id, name);
+        self.tidy();
+        outcome
+    }
+
+    /// The gangs that must be released before these can be registered.
+    pub fn gangs_in_the_way(&self, targets: &[Target]) -> Vec<GroupId> {
+        capture::in_the_way(&self.roster, targets)
+    }
+
     /// Resumes a group, undoes every change to it, and forgets it.
     pub fn release(&mut self, id: GroupId) {
         self.shares.unlimit(&mut self.roster, id);
@@ -184,7 +209,9 @@ impl Host {
     pub fn is_alive(&mut self, id: GroupId) -> bool {
         self.roster.update(id);
         let Roster { groups, log, leftovers, .. } = &mut self.roster;
-        let alive = groups.get_mut(&id).is_some_and(|group| group.prune(log, leftovers));
+        let is_split = groups.get(&id).is_some_and(|group| !group.family.lent.is_empty());
+        let alive =
+            is_split || groups.get_mut(&id).is_some_and(|group| group.prune(log, leftovers));
         self.tidy();
         alive
     }
@@ -268,7 +295,7 @@ impl Host {
         self.roster.log.failures
     }
 
-    /// A group's live processes, ascending.
+    /// A group's live processes, ascending, without those that its gangs hold.
     pub fn pids(&self, id: GroupId) -> Vec<i32> {
         self.roster.groups.get(&id).map(Group::pids).unwrap_or_default()
     }

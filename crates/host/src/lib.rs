@@ -3,6 +3,7 @@
 
 mod discover;
 mod front;
+mod gangs;
 mod gate;
 mod groups;
 mod limit;
@@ -15,10 +16,14 @@ pub use discover::containers::pod_cgroups;
 pub use discover::finder::{Finder, Kind, Match, Selector};
 pub use discover::target::{Root, Target};
 pub use front::{Host, controls, salvage};
+pub use gangs::capture::Capture;
+pub use gangs::remit::{Filter, Remit};
+pub use gangs::scout::{Scout, is_crowded};
+pub use gangs::sighting::{Brief, Findings, Sighting, Strays};
 pub use gate::freezer::freezer_of;
 pub use gate::gates::Gate;
 pub use gate::leftovers::Leftovers;
-pub use gate::scope::enter_scope;
+pub use gate::scope::{enter_scope, leave_session};
 pub use groups::admission::{is_orphaned, our_holder};
 pub use groups::enrolment::Enrolment;
 pub use groups::handover::Handovers;

@@ -36,11 +36,19 @@ impl Place {
     /// The kernel is one place: where it runs says little about whether the job advances.
     pub const KERNEL: Self = Self(0);
 
+    /// The size of a place.
+    pub const BYTES: usize = 256;
+
     /// The place of `offset` in the mapping that has this name.
     pub fn new(mapping: &[u8], offset: u64) -> Self {
         // FNV-1a, because the standard hasher may change between releases and traces must not.
         let hash = |hash: u32, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
         Self(u64::from(mapping.iter().fold(0x811c_9dc5, hash)) << 32).at(offset)
+    }
+
+    /// Where it begins in its mapping's file.
+    pub fn offset(self) -> u64 {
+        u64::from(self.0 as u32) * Self::BYTES as u64
     }
 
     /// The place of `offset` in the same mapping.
@@ -102,6 +110,11 @@ impl Profile {
     /// All its samples.
     pub fn samples(&self) -> f64 {
         self.0.values().copied().map(f64::from).sum()
+    }
+
+    /// Each place, and its samples.
+    pub fn places(&self) -> impl Iterator<Item = (Place, f64)> + '_ {
+        self.0.iter().map(|(key, samples)| (Place(*key), f64::from(*samples)))
     }
 
     /// Its samples of the kernel.

@@ -38,6 +38,8 @@ pub enum Command {
     Fit(crate::commands::fit::FitArgs),
     /// Run shell commands side by side, one group each
     Run(RunArgs),
+    /// Find the parallel programs that are fighting for CPUs, and have them take turns
+    Auto(crate::commands::auto::args::AutoArgs),
     /// Run one command in a group, with this terminal
     Exec(ExecArgs),
     /// Put processes, a program, a unit, a container, a VM or a cgroup in a group

@@ -3,7 +3,8 @@
 use super::command::Command;
 use super::manuals;
 use crate::commands::{
-    calibrate, control, demo, doctor, exec, fit, offline, reports, run, stat, top, workload, writes,
+    auto, calibrate, control, demo, doctor, exec, fit, offline, reports, run, stat, top, workload,
+    writes,
 };
 use crate::helpers::{guardian, keeper, warden, witness};
 use crate::integrations::slurm;
@@ -18,6 +19,7 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Stat(args) => return stat::main(&args),
         Command::Experiment(command) => return experiment::main(command),
         Command::Warden { command } => return warden::main(&command),
+        Command::Auto(args) => auto::main(&args)?,
         Command::Demo(format) => demo::main(format)?,
         Command::Register(args) => control::register(&args)?,
         Command::Unregister { name } => control::unregister(name)?,

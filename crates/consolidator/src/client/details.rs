@@ -3,12 +3,13 @@
 use procfs::process::Process;
 
 use super::connection::Client;
-use crate::protocol::messages::{GroupReport, Report, Request, shown};
+use crate::protocol::messages::{GangReport, GroupReport, Report, Request, shown};
 
 /// So many of a group's processes are looked at.
 const LOOKED_AT: usize = 16;
 
-fn command_line(pid: i32) -> Option<String> {
+/// A process's command line, as it is shown.
+pub fn command_line(pid: i32) -> Option<String> {
     let bytes =
         std::fs::read(crate::base::paths::proc_root().join(format!("{pid}/cmdline"))).ok()?;
     let text = String::from_utf8_lossy(&bytes);
@@ -31,6 +32,17 @@ pub fn status(client: &mut Client) -> anyhow::Result<Report> {
         group.command = group.command.take().or_else(|| command_line(*group.pids.first()?));
         group.stopped = looks_stopped(group);
     }
+    for GangReport { group, .. } in &mut report.gangs {
+        group.command = group.pids.first().copied().and_then(command_line);
+    }
+    // The daemon's own stops of a job's gangs would pass for its owner's.
+    let pauses = |job: &str| {
+        report
+            .gangs
+            .iter()
+            .any(|gang| gang.job.as_deref() == Some(job) && gang.group.status.exempt.is_none())
+    };
+    report.status.groups.iter_mut().for_each(|group| group.stopped &= !pauses(&group.status.name));
     if report.status.groups.iter().any(|group| group.stopped) {
         // A pause may have begun since the daemon answered.
         let later: Report = client.ask(Request::Status)?;

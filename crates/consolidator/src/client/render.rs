@@ -9,7 +9,7 @@ use engine::report::{Cell, Gain, Matrix, Protected, Trial};
 
 use crate::base::output::{row, table, tame, tame_line};
 use crate::formats::explained::Explained;
-use crate::protocol::messages::{GroupReport, Queue, Report, RuleReport};
+use crate::protocol::messages::{GroupReport, LeftAlone, Queue, Report, RuleReport};
 
 /// Unregistered load below this is our own, and the rounding of the kernel's counters.
 const NOTABLE_CPUS: f64 = 0.1;
@@ -62,7 +62,7 @@ pub fn headline(report: &Report) -> String {
     let status = &report.status;
     let gain = status.gain.as_ref().filter(|gain| gain.low > Some(1.0)).and_then(|gain| gain.ratio);
     let gain = gain.map_or(String::new(), |ratio| format!(" (about {ratio:.1}x plain Linux)"));
-    format!("{}: {}{gain}", status.phase, schedule(&status.schedule))
+    format!("{}: {}{gain}", status.phase, schedule(&report.turns()))
 }
 
 /// The schedule, why it was chosen, and what it gains.
@@ -72,8 +72,7 @@ pub fn verdict(report: &Report) -> String {
         Some(source) => format!("joule (RAPL, from {source})"),
         None => "second (energy cannot be read)".into(),
     };
-    let mut rows =
-        vec![row!["schedule", schedule(&status.schedule)], row!["reason", status.reason]];
+    let mut rows = vec![row!["schedule", schedule(&report.turns())], row!["reason", status.reason]];
     rows.extend(gain(report).map(|gain| row!["gain", gain]));
     let serial = status
         .gain_over_serial
@@ -119,6 +118,11 @@ pub fn verdict(report: &Report) -> String {
     rows.extend(
         outside.map(|cpus| row!["unregistered load", format!("{:.2} of {of} CPUs", cpus.0)]),
     );
+    rows.extend(report.left_alone.iter().take(LISTED).map(
+        |LeftAlone { process, pids, reason, .. }| {
+            row!["left alone", tame_line(&format!("{process} (pid {}): {reason}", pids[0]))]
+        },
+    ));
     rows.extend(status.notes.iter().map(|note| row!["note", tame(note)]));
     table(rows)
 }
@@ -180,6 +184,12 @@ pub fn status(report: &Report) -> String {
     if !report.status.groups.is_empty() {
         let heading = row!["group", "pids", "gate", "weight", "CPUs", "speed", "command", "state"];
         parts.push(table([heading].into_iter().chain(report.status.groups.iter().map(line))));
+    }
+    if !report.gangs.is_empty() {
+        let heading = row!["gang", "pids", "gate", "weight", "CPUs", "speed", "command", "state"];
+        parts.push(table(
+            [heading].into_iter().chain(report.gangs.iter().map(|gang| line(&gang.group))),
+        ));
     }
     if report.waiting.count > 0 {
         let Queue { count, next } = &report.waiting;

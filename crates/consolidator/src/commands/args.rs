@@ -90,6 +90,9 @@ pub struct ExecArgs {
     #[arg(long, value_name = "WHICH", num_args = 0.., require_equals = true, value_delimiter = ',')]
     #[arg(default_missing_values = ["store-bypass", "indirect-branch"])]
     pub mitigate: Vec<crate::base::mitigation::Mitigation>,
+    /// Pause the command only as a whole, and look for no gangs inside
+    #[arg(long)]
+    pub whole: bool,
     #[command(flatten)]
     pub fitting: Fitting,
     #[command(flatten)]

@@ -1,6 +1,7 @@
 //! One file or folder for each command, or for a few that belong together.
 
 pub mod args;
+pub mod auto;
 pub mod calibrate;
 pub mod control;
 pub mod demo;

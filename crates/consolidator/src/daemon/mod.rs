@@ -32,10 +32,10 @@ use doors::home::Home;
 use doors::service::{self, Service};
 use doors::signals::Signals;
 use doors::socket::Listener;
-use flows::checks;
 use flows::desk::Desk;
 use flows::state::{Daemon, Shared};
 use flows::switching::{self, Inputs};
+use flows::{checks, scouting};
 use parts::store::Store;
 
 /// Clients' tasks that may run between two looks at the clock.
@@ -63,8 +63,8 @@ pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
     };
     host::prepare_daemon();
     let mut executor = tokio::runtime::Builder::new_current_thread();
-    // One thread serves the desk and one the sampler. They are kept, as a later start could fail.
-    executor.max_blocking_threads(2).thread_keep_alive(Duration::MAX).thread_name("cons-aside");
+    // One thread serves the desk, one the sampler and one the scout. They are kept, as a later start could fail.
+    executor.max_blocking_threads(3).thread_keep_alive(Duration::MAX).thread_name("cons-aside");
     let executor = executor.enable_all().event_interval(TASKS_AT_A_TIME).build()?;
     let served = LocalSet::new().block_on(&executor, async {
         let parts = assemble(config, options, &dir, &lock, on_demand, inherited_trace);
@@ -125,14 +125,16 @@ fn assemble(
 
 /// Runs the loop and the desk side by side, until the daemon is to end.
 async fn serve(
-    shared: &Shared,
+    shared: &Rc<Shared>,
     desk: Desk,
     inputs: Inputs,
     service: &mut Service,
 ) -> anyhow::Result<()> {
     let (jobs, queue) = mpsc::unbounded_channel();
     let desk = spawn_local(desk.serve(queue));
+    let scouting = spawn_local(scouting::run(shared.clone(), jobs.clone()));
     let outcome = switching::run(shared, inputs, jobs, service).await;
+    scouting.abort();
     service.tell(NotifyState::Stopping);
     shared.edit(stand_down);
     // The last reply is still to be written.
@@ -151,7 +153,8 @@ fn stand_down(Daemon { life, enforcer, host, .. }: &mut Daemon) {
 fn release_all(daemon: &mut Daemon) {
     stand_down(daemon);
     let Daemon { registry, host, .. } = daemon;
-    registry.groups.keys().for_each(|&id| host.release(id));
+    // Gangs are newer than their jobs, and go first.
+    registry.groups.keys().rev().for_each(|&id| host.release(id));
     host.take_leftovers().into_iter().for_each(|leftovers| host.settle(leftovers));
 }
 

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use engine::{Detection, Protection, Settings};
-use host::Gate;
+use host::{Gate, Remit};
 use serde::{Deserialize, Serialize};
 
 use super::flags::DaemonOptions;
+use super::lists::Lists;
 use crate::base::input::{BadKey, bad, parse_toml, read_text};
 use crate::protocol::rule::Rule;
 
@@ -31,6 +32,9 @@ pub struct Config {
     pub record: Option<PathBuf>,
     admin_group: Option<String>,
     pub remember: bool,
+    pub auto: bool,
+    auto_include: Lists,
+    auto_exclude: Lists,
     pub metrics: Metrics,
     pub scheduler: Settings,
     pub protect: Protection,
@@ -67,6 +71,9 @@ impl Default for Config {
             record: None,
             admin_group: None,
             remember: true,
+            auto: false,
+            auto_include: Lists::default(),
+            auto_exclude: Lists::default(),
             metrics: Metrics::default(),
             scheduler: Settings::default(),
             protect: Protection::default(),
@@ -95,6 +102,16 @@ impl Config {
         self.admin_group.as_ref().map(look_up).transpose()
     }
 
+    /// Where `auto` looks for gangs, if it is switched on.
+    pub fn remit(&self) -> Result<Remit, BadKey> {
+        let mut remit = Remit::default();
+        remit.include = self.auto_include.filter().map_err(|error| error.within("auto_include"))?;
+        remit.exclude = self.auto_exclude.filter().map_err(|error| error.within("auto_exclude"))?;
+        let us = rustix::process::geteuid();
+        remit.user = (!us.is_root()).then_some(us.as_raw());
+        Ok(remit)
+    }
+
     fn check(&self) -> Result<(), BadKey> {
         if self.version != VERSION {
             let cause = format!("version is {}, and this release reads {VERSION}", self.version);
@@ -105,6 +122,7 @@ impl Config {
             return Err(BadKey::new("sample_period", cause));
         }
         self.admin_gid()?;
+        self.remit()?;
         self.scheduler.check().map_err(|error| BadKey::from(error).within("scheduler"))?;
         self.protect.check().map_err(|error| BadKey::from(error).within("protect"))?;
         self.detector.check().map_err(|error| BadKey::from(error).within("detector"))?;

@@ -4,6 +4,7 @@ pub mod config;
 pub mod counts;
 pub mod explained;
 pub mod flags;
+pub mod lists;
 pub mod preferences;
 pub mod results;
 pub mod trace;

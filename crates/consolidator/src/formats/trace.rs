@@ -19,7 +19,7 @@ use crate::base::output::warn;
 use crate::base::sink::Sink;
 
 /// Version 2 added the `settings` event, and counters. Version 3 added migration, 4 the
-/// policies, and 5 the `unapplied` event, urgent groups and cycles that outlast an arrival.
+/// policies, and 5 the `unapplied` event, urgent groups, gangs and cycles that outlast an arrival.
 pub const VERSION: u32 = 5;
 const LONGEST_LINE: u64 = 16 << 20;
 /// A thousand years, which leaves room for the CPU time of a large machine.

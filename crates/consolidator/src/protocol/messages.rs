@@ -73,6 +73,13 @@ pub enum Request {
     Queue(Queue),
     /// Has a private daemon start the shared one, for a client that is inside one of its jobs.
     StartShared,
+    /// Has gangs looked for among the caller's processes, or with `below` among that process and its
+    /// descendants, until the connection closes. Answers with warnings.
+    Auto {
+        below: Option<i32>,
+    },
+    /// Answers with a line for each thing that has been done for this connection's `Auto` since it last asked.
+    News,
     Survey,
     /// Ends a daemon that was started on demand, so that the service can take up its groups.
     HandOver,
@@ -122,6 +129,9 @@ pub struct Registration {
     pub never_pause: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub urgent: bool,
+    /// The gangs inside the job may take turns with each other. It needs `keepers`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub gangs: bool,
     /// What the user asked to run, for `status` to show.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -185,6 +195,15 @@ pub struct Report {
     pub version: u32,
     #[serde(flatten)]
     pub status: Status<GroupReport>,
+    /// The gangs that have been found. In the schedule, a gang goes by its job's name, or has none.
+    #[serde(default)]
+    pub gangs: Vec<GangReport>,
+    /// What would be gangs, were there not a reason to leave it alone.
+    #[serde(default)]
+    pub left_alone: Vec<LeftAlone>,
+    /// Gangs are being looked for outside jobs too.
+    #[serde(default)]
+    pub auto: bool,
     #[serde(default)]
     pub rules: Vec<RuleReport>,
     #[serde(default)]
@@ -234,7 +253,44 @@ pub struct ExposureReport {
     pub lost_records: u64,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GangReport {
+    #[serde(flatten)]
+    pub group: GroupReport,
+    /// The name of the group that it is inside.
+    pub job: Option<String>,
+    /// The places in the schedule of the slots that it runs in.
+    pub slots: Vec<usize>,
+    pub max_pause_s: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LeftAlone {
+    pub pids: Vec<i32>,
+    /// What the first of them calls itself, which may be any text.
+    pub process: String,
+    pub user: u32,
+    pub reason: String,
+}
+
 impl Report {
+    /// The schedule with the gangs in it, in place of their jobs.
+    pub fn turns(&self) -> Vec<Vec<String>> {
+        let is_split =
+            |name: &&String| self.gangs.iter().any(|gang| gang.job.as_ref() == Some(*name));
+        let name_all = |(at, slot): (usize, &Vec<String>)| {
+            let gangs = self.gangs.iter().filter(|gang| gang.slots.contains(&at));
+            let whole = slot.iter().filter(|name| !is_split(name));
+            whole.chain(gangs.map(|gang| &gang.group.status.name)).cloned().collect()
+        };
+        self.status.schedule.iter().enumerate().map(name_all).collect()
+    }
+
+    /// The groups, and then the gangs.
+    pub fn groups_and_gangs(&self) -> impl Iterator<Item = &GroupReport> {
+        self.status.groups.iter().chain(self.gangs.iter().map(|gang| &gang.group))
+    }
+
     /// Ranks reports by how much they say of the groups that are `ours`: a settled schedule
     /// first, then the most groups.
     pub fn worth(&self, ours: impl Fn(&str) -> bool) -> (u8, usize) {
@@ -242,7 +298,9 @@ impl Report {
             Phase::Enforcing => 2,
             _ => u8::from(!self.status.contending.is_empty()),
         };
-        (stage, self.status.groups.iter().filter(|group| ours(&group.status.name)).count())
+        let names = self.status.groups.iter().map(|group| &group.status.name);
+        let jobs = self.gangs.iter().flat_map(|gang| &gang.job);
+        (stage, names.chain(jobs).filter(|name| ours(name)).count())
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use types::GroupId;
 
+use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 
 /// Slot lengths are fitted in this many steps.
@@ -12,16 +13,26 @@ pub(crate) const STEPS: usize = 24;
 /// No slot grows or shrinks by more than this factor: some divisions of time cannot be had.
 const MOST_STRETCH: f64 = 32.0;
 
-/// Sets each of these groups' stakes to its weight over the mean weight of its user's groups.
+/// Sets each of these groups' stakes to its weight over the mean weight of its user's groups. The gangs
+/// of a job divide its weight.
 pub(crate) fn weigh(scene: &mut Scene, rota: &[GroupId]) {
-    let mut totals: BTreeMap<u32, (f64, f64)> = BTreeMap::new();
-    for spec in rota.iter().filter_map(|id| Some(&scene.groups.get(id)?.spec)) {
-        let (sum, count) = totals.entry(spec.user).or_default();
-        (*sum, *count) = (*sum + spec.weight, *count + 1.0);
+    let members = || rota.iter().filter_map(|id| scene.groups.get(id));
+    let mut gangs: BTreeMap<GroupId, f64> = BTreeMap::new();
+    members().filter_map(|group| group.job).for_each(|job| *gangs.entry(job).or_default() += 1.0);
+    let part = |group: &Group| 1.0 / group.job.and_then(|job| gangs.get(&job)).unwrap_or(&1.0);
+    // For each user: the sum of the weights, the number of groups, and the number of jobs.
+    let mut totals: BTreeMap<u32, [f64; 3]> = BTreeMap::new();
+    for group in members() {
+        let [weight, groups, jobs] = totals.entry(group.spec.user).or_default();
+        *weight += group.spec.weight * part(group);
+        (*groups, *jobs) = (*groups + 1.0, *jobs + part(group));
     }
     for group in scene.groups.values_mut() {
-        let mean = totals.get(&group.spec.user).map(|(sum, count)| sum / count);
-        group.stake = mean.map_or(1.0, |mean| group.spec.weight / mean);
+        let own = group.spec.weight;
+        let [weight, groups, jobs] =
+            totals.get(&group.spec.user).copied().unwrap_or([own, 1.0, 1.0]);
+        group.stake = own * part(group) * groups / weight;
+        group.is_unweighted = (own * jobs / weight - 1.0).abs() < 1e-6;
     }
 }
 

@@ -53,26 +53,33 @@ pub(crate) fn apply(known: &Knowledge, slots: &Partition, shares: &mut [f64]) {
     for theirs in users.into_values() {
         let members: Vec<GroupId> = theirs.iter().flat_map(|at| &slots[*at]).copied().collect();
         if settings.order == Order::Fifo {
-            queue(&theirs, shares);
+            let age = |id: &GroupId| groups[id].job.unwrap_or(*id);
+            queue(&theirs, |at| slots[at].iter().map(age).min(), shares);
         } else if is_ordered(&known.scene, &members) {
             let mut commands: BTreeMap<Command, Vec<usize>> = BTreeMap::new();
             for &at in &theirs {
                 let command = common(&slots[at], |id| Command::of(*id, &groups[id]));
                 command.inspect(|command| commands.entry(*command).or_default().push(at));
             }
-            for listed in commands.values_mut() {
+            for listed in commands.values() {
                 let place = |id: &GroupId| groups[id].spec.listing.map(|listing| listing.place);
-                listed.sort_by_key(|at| slots[*at].iter().map(place).min());
-                queue(listed, shares);
+                queue(listed, |at| slots[at].iter().map(place).min(), shares);
             }
             favour(&newcomers(known, &members), slots, &theirs, shares);
         }
     }
 }
 
-/// Gives all these slots' time to the first.
-fn queue(slots: &[usize], shares: &mut [f64]) {
-    shares[slots[0]] = slots.iter().map(|at| std::mem::take(&mut shares[*at])).sum();
+/// Gives all these slots' time to those of the lowest `rank`. The gangs of one job have the same rank, so
+/// none waits for another to end: one of them may never do so before the other has.
+fn queue<T: Ord>(slots: &[usize], rank: impl Fn(usize) -> T, shares: &mut [f64]) {
+    let first = slots.iter().map(|at| rank(*at)).min();
+    let goes = |at: &&usize| Some(rank(**at)) == first;
+    let all: f64 = slots.iter().map(|at| shares[*at]).sum();
+    let theirs: f64 = slots.iter().filter(goes).map(|at| shares[*at]).sum();
+    for at in slots {
+        shares[*at] = if goes(&at) { all * (shares[*at] / theirs) } else { 0.0 };
+    }
 }
 
 /// Those of one user's `groups` whose command came later than another, and has hardly run. It may be a
@@ -104,7 +111,7 @@ pub(crate) fn is_hurried(known: &Knowledge, rota: &[GroupId]) -> bool {
 
 /// Weights say how their user wants time divided, and the thesis has its own lengths.
 fn is_ordered(scene: &Scene, theirs: &[GroupId]) -> bool {
-    let is_even = theirs.iter().all(|id| scene.groups[id].is_unweighted());
+    let is_even = theirs.iter().all(|id| scene.groups[id].is_unweighted);
     scene.settings.listed_first && scene.settings.search == SearchMode::Auto && is_even
 }
 

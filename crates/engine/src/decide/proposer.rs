@@ -127,7 +127,7 @@ fn expand(units: &Partition, slot: &[usize]) -> Vec<GroupId> {
 /// among single threads as well as turns would, and with no pauses.
 fn pooled(known: &Knowledge, slots: impl Iterator<Item = Vec<GroupId>>) -> Partition {
     let is_plain =
-        |id: &GroupId| !known.needs_reference(id) && known.scene.groups[id].is_unweighted();
+        |id: &GroupId| !known.needs_reference(id) && known.scene.groups[id].is_unweighted;
     let (plain, mut rest): (Partition, Partition) =
         slots.partition(|slot| slot.iter().all(is_plain));
     let mut all = plain.concat();

@@ -92,7 +92,7 @@ pub(crate) struct Exponent {
     pub bias: f64,
 }
 
-/// The command that a group came from: a list of jobs, or else the group itself.
+/// The command that a group came from: a list of jobs, or else its job alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Command {
     List(u64),
@@ -101,7 +101,8 @@ pub(crate) enum Command {
 
 impl Command {
     pub fn of(id: GroupId, group: &Group) -> Self {
-        group.spec.listing.map_or(Self::Single(id), |listing| Self::List(listing.list))
+        let single = Self::Single(group.job.unwrap_or(id));
+        group.spec.listing.map_or(single, |listing| Self::List(listing.list))
     }
 }
 
@@ -109,6 +110,8 @@ impl Command {
 pub(crate) struct Life {
     pub user: u32,
     pub command: Command,
+    /// The job that it is a gang of.
+    pub job: Option<GroupId>,
     pub arrived: Duration,
     pub left: Option<Duration>,
     pub phases: Vec<Phase>,
@@ -183,6 +186,7 @@ impl Account {
         let life = Life {
             user: group.spec.user,
             command: Command::of(id, group),
+            job: group.job,
             arrived: now,
             left: None,
             phases: Vec::new(),
@@ -216,9 +220,10 @@ impl Account {
         if seconds == 0.0 {
             return;
         }
-        // A group that has not been read yet is taken for one busy thread.
+        // A group that has not been read yet is taken for one busy thread, unless its gangs do its work.
         let width = |group: &Group| {
-            group.demand.map_or(1.0, |_| group.cpus().0).min(scene.machine.capacity.0)
+            let is_unread = group.demand.is_none() && !group.is_split;
+            if is_unread { 1.0 } else { group.cpus().0 }.min(scene.machine.capacity.0)
         };
         let running = || scene.groups.iter().filter(|(id, _)| !plan.paused.contains(id));
         let sharing = running().filter(|(_, group)| !group.apart);

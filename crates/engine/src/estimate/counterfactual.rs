@@ -109,6 +109,14 @@ impl<'a> History<'a> {
         life.arrived.as_secs_f64() - self.began.as_secs_f64()
     }
 
+    /// Whether a job has started a gang after another had ended. Under plain Linux it may have started
+    /// that one later, so a replay of the same arrivals would crowd the machine too much.
+    fn has_successors(&self) -> bool {
+        let gangs = || self.lives.iter().map(|(life, _)| life).filter(|life| life.job.is_some());
+        let first_end = gangs().filter_map(|life| life.left).min();
+        first_end.is_some_and(|end| gangs().any(|life| life.arrived >= end))
+    }
+
     pub fn under_linux(&self) -> Option<Interval> {
         // The wide phases are what can spin, so if there are any, one of those must have been measured.
         let all = || self.chosen().flat_map(|life| &life.phases);
@@ -116,7 +124,7 @@ impl<'a> History<'a> {
         let is_known =
             all().any(|phase| (phase.width > WIDE) == has_wide && phase.exponent().is_some());
         let phases: usize = self.lives.iter().map(|(life, _)| life.phases.len()).sum();
-        (is_known && phases * self.lives.len() <= MOST_STEPS)
+        (is_known && !self.has_successors() && phases * self.lives.len() <= MOST_STEPS)
             .then(|| self.interval(Self::replay))?
     }
 

@@ -4,6 +4,7 @@ pub(crate) mod account;
 pub(crate) mod average;
 pub(crate) mod counterfactual;
 pub(crate) mod forecast;
+pub(crate) mod gangs;
 pub(crate) mod knowledge;
 pub(crate) mod learning;
 pub(crate) mod ledger;

@@ -25,6 +25,12 @@ pub(crate) struct Group {
     pub spec: GroupSpec,
     /// Its weight, against those of its user's other groups in the rota.
     pub stake: f64,
+    /// Its job has the same weight as its user's other jobs in the rota.
+    pub is_unweighted: bool,
+    /// The job that it is a gang of.
+    pub job: Option<GroupId>,
+    /// Its gangs take turns in its stead.
+    pub is_split: bool,
     pub allowed: CpuSet,
     pub moved: Option<Move>,
     pub solo: Solo,
@@ -62,6 +68,9 @@ impl Group {
         Self {
             spec,
             stake: 1.0,
+            is_unweighted: true,
+            job: None,
+            is_split: false,
             allowed,
             moved: None,
             solo: Solo::default(),
@@ -157,11 +166,6 @@ impl Group {
 
     pub fn is_wide(&self) -> bool {
         self.cpus().0 > WIDE
-    }
-
-    /// Whether it has the same weight as its user's other groups.
-    pub fn is_unweighted(&self) -> bool {
-        (self.stake - 1.0).abs() < 1e-6
     }
 
     pub fn is_young(&self, now: Duration) -> bool {
@@ -268,6 +272,7 @@ impl Group {
             Some(reason) => Some(reason),
             _ if self.apart => Some("it has cores of its own"),
             _ if self.held => Some("its owner has suspended it, or is signalling it"),
+            _ if self.is_split => Some("its gangs take turns instead"),
             _ if now < self.grace_until => Some("it has just started"),
             _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),
             _ if by_default && self.demand.unwrap_or_default().0 < settings.min_cpus => {

@@ -1,7 +1,7 @@
 //! The groups as they are now, with the machine and the settings: all that is needed to lay turns
 //! out in time and to keep pause limits, and nothing of what trials have taught.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use types::{Cpus, GroupId, Machine};
@@ -44,6 +44,21 @@ impl Scene {
     /// it is running, from now.
     pub fn pause_deadline(&self, now: Duration, group: &Group) -> Duration {
         group.paused_since.unwrap_or(now) + group.pause_budget(&self.settings, self.lateness)
+    }
+
+    /// Takes in which groups are paused from now on. A job counts as paused while some of its gangs are,
+    /// and none of the others is busy.
+    pub fn note_pauses(&mut self, now: Duration, paused: &BTreeSet<GroupId>) {
+        let mut jobs: BTreeMap<GroupId, bool> = BTreeMap::new();
+        for (id, gang) in &self.groups {
+            let is_busy = gang.demand.unwrap_or_default().0 >= self.settings.min_cpus;
+            if let Some(job) = gang.job.filter(|_| is_busy || paused.contains(id)) {
+                *jobs.entry(job).or_insert(true) &= paused.contains(id);
+            }
+        }
+        for (id, group) in &mut self.groups {
+            group.set_paused(now, paused.contains(id) || jobs.get(id) == Some(&true));
+        }
     }
 
     /// How soon a new group is looked at, while no groups contend.

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use types::{Cpus, GroupId, Machine, Sample, Topology};
+use types::{CpuSet, Cpus, GroupId, Machine, Sample, Topology};
 
 use super::protection::Protection;
 use super::settings::Settings;
@@ -35,6 +35,24 @@ pub struct Lesson {
     pub spin: f64,
 }
 
+/// A gang that was found among running processes. To the engine it is a group that is busy already.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Gang {
+    /// Its name, owner and options. Inside a job, these are the job's but for the name.
+    pub spec: GroupSpec,
+    /// The group that it was found in. That group's weight is divided among its gangs, and what is left of
+    /// it is not paused meanwhile.
+    pub job: Option<GroupId>,
+    /// The CPUs that it was seen to want.
+    pub cpus: Cpus,
+    /// Where its busy threads may run.
+    pub allowed: CpuSet,
+    /// As in [`Reading::program`](types::Reading::program).
+    pub program: Option<u64>,
+}
+
 /// Something that the engine must know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,6 +60,8 @@ pub struct Lesson {
 pub enum Event {
     /// A group was registered, or more processes joined it.
     Arrive(GroupId, GroupSpec),
+    /// A gang was found. It ends with [`Event::Leave`], before its job does.
+    Discover(GroupId, Box<Gang>),
     /// A group ended or was let go.
     Leave(GroupId),
     /// Its owner is signalling a group (`true`), which must be left alone until they are done.

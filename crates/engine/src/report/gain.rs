@@ -78,10 +78,13 @@ impl View<'_> {
         let took_turns =
             history.chosen().any(|life| life.settled_on_turns || life.took_turns && !linux_won)
                 || list.is_none() && study.incumbent.len() > 1;
-        let groups = history.chosen().count();
+        let groups = history.chosen().filter(|life| life.job.is_none()).count();
+        // How long a job would take alone is not known once its gangs have taken turns.
+        let are_whole = groups == history.chosen().count();
         Gains {
             over_linux: took_turns.then(|| Gain::of(history.under_linux(), age_s)),
-            over_serial: (groups > 1).then(|| Gain::of(history.one_after_another(), age_s)),
+            over_serial: (groups > 1)
+                .then(|| Gain::of(history.one_after_another().filter(|_| are_whole), age_s)),
             groups,
             span_s: history.span,
         }

@@ -11,6 +11,7 @@ use crate::decide::planner::Planner;
 use crate::groups::group::Group;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::Meter;
+use crate::input::tuning::ALIKE;
 use crate::policy::spread::misplaced;
 use crate::scheduler::Engine;
 use crate::timetable::table::Purpose;
@@ -330,6 +331,13 @@ impl View<'_> {
             let name = &group.spec.name;
             if let Some(moved) = &group.moved {
                 notes.push(format!("{name} was moved from CPUs {} to {}", moved.from, moved.to));
+            }
+            let (wanted, room) = (group.demand.unwrap_or_default().0, group.allowed.len() as f64);
+            if wanted > ALIKE * room {
+                notes.push(format!(
+                    "{name} has {wanted:.1} busy threads for {room} CPUs, and turns cannot part them; \
+                     if they spin, start it with `consolidator fit` or with fewer threads"
+                ));
             }
             if group.solo.is_coarse() {
                 notes.push(format!(

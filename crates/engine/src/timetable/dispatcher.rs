@@ -101,7 +101,7 @@ impl Dispatcher {
 
     /// Takes in that nothing is paused after all. The window runs to its end, and teaches nothing.
     pub fn give_up_pauses(&mut self, now: Duration, scene: &mut Scene) {
-        scene.groups.values_mut().for_each(|group| group.set_paused(now, false));
+        scene.note_pauses(now, &BTreeSet::new());
         self.plan.paused.clear();
         (self.spoiled, self.unapplied) = (true, true);
     }
@@ -147,9 +147,7 @@ impl Dispatcher {
         let claims = waiting.chain(benched).chain(giving_way);
         let claims = claims.filter(|id| !self.spoiled || self.plan.paused.contains(id));
         let ruling = arbiter::rule(now, scene, enabled, self.window.world, claims.copied());
-        for (id, group) in &mut scene.groups {
-            group.set_paused(now, ruling.paused.contains(id));
-        }
+        scene.note_pauses(now, &ruling.paused);
         // One that gives way runs only because its pause limit says so, and so for just a moment.
         if !giving_way.is_subset(&ruling.paused) {
             self.plan.until = self.plan.until.min(now + BREATH);

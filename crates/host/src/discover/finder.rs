@@ -88,6 +88,11 @@ impl Selector {
         self.pattern.matches(name)
     }
 
+    /// systemd puts _ before a cgroup's name if that could be taken for a controller's file.
+    pub(crate) fn matches_unit(&self, cgroup: &str) -> bool {
+        self.matches(cgroup.strip_prefix('_').unwrap_or(cgroup))
+    }
+
     /// The pattern of each part of a path. Matched whole, a path could take exponential time.
     fn parts(path: &Path) -> Vec<Pattern> {
         let part = |part: &OsStr| Pattern::new(&part.to_string_lossy()).unwrap_or_default();
@@ -158,11 +163,8 @@ impl Finder {
             Kind::Cgroup => paths(selector, &mount).into_iter().filter_map(named).collect(),
             Kind::Unit => {
                 let units = cgroups::walk(&top, |dir| cgroups::name(dir).ends_with(".slice"));
-                // systemd puts _ before a name that could be taken for a controller's file.
                 let units = units.into_iter().skip(1).filter_map(named);
-                units
-                    .filter(|(name, _)| selector.matches(name.strip_prefix('_').unwrap_or(name)))
-                    .collect()
+                units.filter(|(name, _)| selector.matches_unit(name)).collect()
             }
             _ => self.containers(selector, &top, user.unwrap_or(0), deadline),
         };

@@ -84,6 +84,13 @@ impl Freezer {
         }
     }
 
+    /// Makes the cgroup, and moves just these processes into it. That can be slow too.
+    pub fn fill_with(&self, pids: &[i32]) -> io::Result<()> {
+        fs::create_dir(&self.dir)?;
+        self.set(false)?;
+        pids.iter().try_for_each(|pid| write(&self.dir, "cgroup.procs", pid))
+    }
+
     pub fn set(&self, frozen: bool) -> io::Result<()> {
         write(&self.dir, "cgroup.freeze", u8::from(frozen))
     }

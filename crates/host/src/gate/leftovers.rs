@@ -18,6 +18,8 @@ pub struct Leftovers {
 impl Leftovers {
     /// Moves their processes back to where they came from, and removes them.
     pub fn remove(&mut self) {
+        // A gang's cgroup is inside its job's.
+        self.waiting.sort_by(|a, b| b.cmp(a));
         for dir in self.waiting.drain(..) {
             let outcome = cgroupfs::thaw_ours(&dir).and_then(|()| cgroupfs::dissolve(&dir));
             self.tried.push((dir, outcome));

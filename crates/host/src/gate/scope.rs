@@ -6,6 +6,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
+
 use crate::read::cgroups::{self, PREFIX, name};
 use crate::read::procs::{Procs, text};
 
@@ -27,7 +29,25 @@ fn kills_all(manager: &str, service: &str) -> bool {
     output.is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"control-group" | b"mixed"))
 }
 
-/// Moves a child of this process into a new scope of this user's service manager, in the slice
+/// Whether this user's manager can give a process a scope in place of its login session's. That manager
+/// ends at their last logout, and its scopes with it. So only a job that would not outlive its terminal may go.
+pub(crate) fn can_leave_session(procs: &Procs, pid: i32) -> bool {
+    let manager = format!("/run/user/{}/systemd/private", rustix::process::geteuid().as_raw());
+    procs.stat(pid).is_some_and(|stat| stat.tpgid == stat.pgrp)
+        && procs.status(pid).is_some_and(|status| !status.ignores(Signal::HUP))
+        && procs
+            .cgroup(pid, "")
+            .is_some_and(|dir| name(&dir).starts_with("session-") && !has_limits(&dir))
+        && Path::new(&manager).exists()
+}
+
+/// Gives a foreground job of this user's a scope in place of its login session's, if that is safe. Returns
+/// whether it did.
+pub fn leave_session(proc_root: &Path, pid: i32) -> bool {
+    can_leave_session(&Procs::new(proc_root), pid) && enter_scope(proc_root, pid).is_ok()
+}
+
+/// Moves a process of this user's into a new scope of this user's service manager, in the slice
 /// that it is in. It stays where it is without systemd, in a delegated cgroup, and in a unit that
 /// has limits of its own.
 pub fn enter_scope(proc_root: &Path, pid: i32) -> io::Result<()> {

@@ -65,9 +65,9 @@ impl Stops {
     }
 
     pub fn pause(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
-        let jobs = family.members.iter().filter(|(_, m)| !m.keeper && !m.process.has_ended());
+        let jobs = family.pausable().filter(|member| !member.process.has_ended());
         let mut targets: BTreeMap<i32, Status> = BTreeMap::new();
-        for (&pid, _) in jobs {
+        for pid in jobs.map(|member| member.identity.pid) {
             targets.extend(procs.status(pid).map(|status| (pid, status)));
         }
         if let Some((pid, _)) = targets.iter().find(|(_, status)| status.traced) {
@@ -139,7 +139,7 @@ impl Stops {
         log: &mut UndoLog,
         again: bool,
     ) -> io::Result<()> {
-        for member in family.members.values().filter(|member| !member.keeper) {
+        for member in family.pausable() {
             let change = Change::Stop(member.identity);
             let logged = self.changes.contains(&change);
             let runs = |status: Status| !status.is_stopped() && status.state != 'Z';

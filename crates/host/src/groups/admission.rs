@@ -21,7 +21,7 @@ use crate::read::procs::Procs;
 
 /// The ancestor that controls a process's group: the nearest one outside it, if that is in the
 /// same session. A group without one is orphaned.
-fn shell_of(procs: &Procs, stat: &Stat) -> Option<Stat> {
+pub(crate) fn shell_of(procs: &Procs, stat: &Stat) -> Option<Stat> {
     procs
         .ancestors(stat.pid)
         .find(|up| up.pgrp != stat.pgrp)
@@ -35,11 +35,15 @@ pub fn is_orphaned(proc_root: &Path) -> bool {
 }
 
 /// The daemons that hold any of these processes, an ancestor of the first, or any of these cgroups.
-fn holders(procs: &Procs, pids: &[i32], dirs: &[PathBuf]) -> impl Iterator<Item = i32> {
+pub(crate) fn holders(procs: &Procs, pids: &[i32], dirs: &[PathBuf]) -> impl Iterator<Item = i32> {
     let first = pids.first().copied().unwrap_or_default();
     let stats = procs.ancestors(first).chain(pids.iter().filter_map(|&pid| procs.stat(pid)));
     let processes = stats.filter_map(|Stat { pid, starttime: start, .. }| {
         deed::holder(Subject::Process(Identity { pid, start }), procs.status(pid)?.real_uid)
+    });
+    let members = pids.iter().filter_map(|&pid| {
+        let who = Identity { pid, start: procs.stat(pid)?.starttime };
+        deed::holder(Subject::Member(who), procs.status(pid)?.real_uid)
     });
     let home = procs.cgroup(first, "").unwrap_or_default();
     let homes = home.ancestors().chain(dirs.iter().map(PathBuf::as_path)).filter_map(|dir| {
@@ -49,7 +53,7 @@ fn holders(procs: &Procs, pids: &[i32], dirs: &[PathBuf]) -> impl Iterator<Item 
         let maker = freezer::maker(procs.file(pid, "cgroup")?.trim().as_ref())?;
         Process::find(procs, maker).ok()?.filter(|maker| !maker.has_ended()).map(|m| m.pid())
     });
-    processes.chain(homes).chain(makers).collect::<Vec<_>>().into_iter()
+    processes.chain(members).chain(homes).chain(makers).collect::<Vec<_>>().into_iter()
 }
 
 /// The PID of the daemon that has this process in a group, if one has.
@@ -88,10 +92,11 @@ impl Door<'_> {
     }
 
     /// Whether a cgroup may be made for this process. Asking for the freezer outright overrules
-    /// systemd's wish to be the only writer.
-    fn check_freezer(&self, pid: i32) -> io::Result<()> {
+    /// systemd's wish to be the only writer. So does a shell's `foreground` job, which nothing else can pause.
+    fn check_freezer(&self, pid: i32, foreground: bool) -> io::Result<()> {
         let dir = freezer::parent_for(&self.roster.procs, pid)?;
         let fault = match self.user {
+            _ if foreground => return Ok(()),
             Some(uid) if cgroups::owner(&dir) != Some(uid) => "is not yours",
             _ if self.gate != Gate::Freezer && !cgroups::is_delegated(&dir) => "is systemd's",
             _ => return Ok(()),
@@ -135,14 +140,14 @@ impl Door<'_> {
         });
         let wanted =
             gate == Gate::Freezer || (gate == Gate::Auto && (root.keeper || risk.is_some()));
-        let freezer = match self.check_freezer(pid) {
+        let foreground =
+            shell.is_some_and(|shell| shell.pid == stat.ppid) && stat.tpgid == stat.pgrp;
+        let freezer = match self.check_freezer(pid, foreground) {
             Err(error) if gate == Gate::Freezer => return Err(Refusal::NoFreezer(pid, error)),
             Ok(()) if wanted => Ok(()),
             Ok(()) => Err(format!("--gate {gate:?}").to_lowercase()),
             Err(error) => Err(error.to_string()),
         };
-        let foreground =
-            shell.is_some_and(|shell| shell.pid == stat.ppid) && stat.tpgid == stat.pgrp;
         let unwarned = root.unasked && status.real_uid != rustix::process::geteuid().as_raw();
         match freezer {
             Err(reason) if foreground => Err(Refusal::Foreground(pid, reason)),

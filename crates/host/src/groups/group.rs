@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use types::{Move, Reading};
+use types::{GroupId, Move, Reading};
 
 use super::gauge::Gauge;
 use crate::discover::target::Root;
@@ -36,6 +36,10 @@ pub(crate) struct Group {
     pub limits: Limits,
     pub cookies: Knobs,
     pub gauge: Gauge,
+    /// The job that it is a gang of.
+    pub job: Option<GroupId>,
+    /// For a gang, the processes that it was made of.
+    pub gang: Vec<Identity>,
     moved: Option<(Move, Vec<Change>)>,
 }
 
@@ -44,9 +48,10 @@ impl Group {
         Self { name: name.to_owned(), ..Self::default() }
     }
 
-    /// Its live processes, the keepers among them.
+    /// Its live processes, the keepers among them, but not those that its gangs hold.
     pub fn all_pids(&self) -> Vec<i32> {
         let mut pids = self.family.live();
+        pids.retain(|pid| !self.family.lent.contains(pid));
         pids.extend(self.freezers.iter().flat_map(Freezer::pids));
         pids.extend(self.foreigns.iter().filter(|f| f.freezes()).flat_map(Foreign::pids));
         pids
@@ -205,7 +210,7 @@ impl Group {
 
     /// Whether a process in this cgroup is one of the group's for that reason.
     pub fn encloses(&self, dir: &Path) -> bool {
-        self.freezers.iter().any(|ours| ours.dir == dir)
+        self.freezers.iter().any(|ours| dir.starts_with(&ours.dir))
             || self.foreigns.iter().any(|theirs| dir.starts_with(&theirs.dir) && theirs.exists())
     }
 

@@ -63,6 +63,9 @@ impl Roster {
     /// Resumes a group and forgets it. Its cgroups become leftovers.
     pub fn remove(&mut self, id: GroupId) {
         if let Some(group) = self.groups.remove(&id) {
+            if let Some(job) = group.job.and_then(|job| self.groups.get_mut(&job)) {
+                group.gang.iter().for_each(|member| _ = job.family.lent.remove(&member.pid));
+            }
             group.release(&self.procs, &mut self.log, &mut self.leftovers);
         }
         if self.groups.is_empty() && !matches!(&self.forks, Some(Ok(f)) if f.execs.is_some()) {
@@ -71,9 +74,9 @@ impl Roster {
     }
 
     /// The first of `pids` that is in a group other than `except`, and that group. It reads about
-    /// these processes alone, however many groups there are.
+    /// these processes alone, however many groups there are. A gang is no obstacle, as it gives way.
     pub fn holder(&self, pids: &[i32], except: Option<GroupId>) -> Option<(i32, &Group)> {
-        let groups = || self.groups.iter();
+        let groups = || self.groups.iter().filter(|(_, group)| !group.family.is_gang);
         let by_family = |pid: i32| {
             groups().find(|(_, group)| {
                 group.family.members.get(&pid).is_some_and(|m| !m.process.has_ended())
@@ -142,7 +145,7 @@ impl Roster {
             self.faults
                 .push((id, format!("cannot follow a fork: {error}{}", descriptor_hint(&error))));
         }
-        if let Some(Ok(forks)) = &mut self.forks {
+        if let Some(Ok(forks)) = self.forks.as_mut().filter(|_| !group.family.is_gang) {
             group.family.live().into_iter().for_each(|pid| forks.follow(pid, id));
         }
         self.take_deeds(id);
@@ -152,9 +155,10 @@ impl Roster {
     fn take_deeds(&mut self, id: GroupId) {
         let Some(family) = self.groups.get_mut(&id).map(|g| &mut g.family) else { return };
         let tops = family.tops().filter(|member| member.deed.is_none());
+        let subject = if family.is_gang { deed::Subject::Member } else { deed::Subject::Process };
         for pid in tops.map(|member| member.identity.pid).collect::<Vec<_>>() {
             family.members.entry(pid).and_modify(|member| {
-                member.deed = deed::take(deed::Subject::Process(member.identity)).ok();
+                member.deed = deed::take(subject(member.identity)).ok();
                 watch(&self.exits, &member.process, id);
             });
         }

@@ -15,7 +15,10 @@ const QUEUE: i32 = 1024;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Subject {
+    /// With its descendants.
     Process(Identity),
+    /// A process in a gang, without them.
+    Member(Identity),
     /// By its inode.
     Cgroup(u64),
 }
@@ -23,6 +26,7 @@ pub(crate) enum Subject {
 fn socket(subject: Subject) -> io::Result<(OwnedFd, SocketAddrUnix)> {
     let name = match subject {
         Subject::Process(Identity { pid, start }) => format!("consolidator/{pid}/{start}"),
+        Subject::Member(Identity { pid, start }) => format!("consolidator/gang/{pid}/{start}"),
         Subject::Cgroup(inode) => format!("consolidator/cgroup/{inode}"),
     };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;

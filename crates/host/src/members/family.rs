@@ -37,6 +37,10 @@ pub(crate) struct Family {
     pub in_place: bool,
     /// Descendants that have moved into another group's cgroup.
     pub ceded: BTreeSet<i32>,
+    /// Members that a gang pauses. Their time is still counted here, as their parents will reap it.
+    pub lent: BTreeSet<i32>,
+    /// It is a gang, so its members' children do not belong to it.
+    pub is_gang: bool,
     /// Time that has been counted once, and will show again as a parent's reaped children's.
     owed: Duration,
 }
@@ -89,7 +93,7 @@ impl Family {
 
     /// Adds the members' descendants, as procfs lists them now.
     pub fn search(&mut self, procs: &Procs, except: &[i32]) -> io::Result<()> {
-        let mut parents = self.live();
+        let mut parents = if self.is_gang { Vec::new() } else { self.live() };
         while let Some(parent) = parents.pop() {
             for child in procs.children(parent).into_iter().filter(|pid| !except.contains(pid)) {
                 if self.adopt(procs, child, false)? {
@@ -103,6 +107,12 @@ impl Family {
     /// The members whose parent is not one. The rest can be found through them.
     pub fn tops(&self) -> impl Iterator<Item = &Member> {
         self.members.values().filter(|member| !self.members.contains_key(&member.parent))
+    }
+
+    /// The members that are this family's to pause.
+    pub fn pausable(&self) -> impl Iterator<Item = &Member> {
+        let is_lent = |member: &Member| self.lent.contains(&member.identity.pid);
+        self.members.values().filter(move |member| !member.keeper && !is_lent(member))
     }
 
     /// The members that have not ended, the keeper among them.
@@ -129,7 +139,9 @@ impl Family {
             let Some(stat) = stat else { return true };
             member.idle = own.saturating_sub(member.own) < IDLE;
             used += own.saturating_sub(member.own);
-            newly_reaped += reaped(&stat).saturating_sub(member.reaped);
+            if !self.is_gang {
+                newly_reaped += reaped(&stat).saturating_sub(member.reaped);
+            }
             (member.own, member.reaped, member.parent) = (own, reaped(&stat), stat.ppid);
             true
         });

@@ -7,6 +7,7 @@ pub(crate) mod process;
 pub(crate) mod procs;
 pub(crate) mod program;
 pub(crate) mod scripts;
+pub(crate) mod sockets;
 pub(crate) mod topology;
 pub(crate) mod vms;
 pub(crate) mod workers;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::procs::Procs;
 
 /// Names a process for as long as the machine stays up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub pid: i32,
     /// Its start time, in clock ticks since boot.
@@ -72,9 +72,14 @@ impl Process {
 
     /// CPU time of all its threads, past and present. Guest time is in it, once.
     pub(crate) fn cpu_time(&self) -> Option<Duration> {
-        let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(self.pid));
-        Some(clock.ok()?.now().ok()?.into())
+        cpu_time(self.pid)
     }
+}
+
+/// The CPU time of whichever process has this PID. `None` if none has, or it is only a thread's.
+pub(crate) fn cpu_time(pid: i32) -> Option<Duration> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid));
+    Some(clock.ok()?.now().ok()?.into())
 }
 
 /// ESRCH, or what `pidfd_open` says of a PID that is only a thread's.

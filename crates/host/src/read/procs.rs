@@ -1,5 +1,6 @@
 //! Reads about processes from procfs. `None` or an empty list means that the process has gone.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -24,6 +25,8 @@ pub(crate) struct Status {
     pub session: i32,
     pub traced: bool,
     pub real_uid: u32,
+    /// How often the thread has gone to sleep.
+    pub sleeps: u64,
     pending: u64,
     ignored: u64,
     caught: u64,
@@ -108,9 +111,13 @@ impl Procs {
         if main.state != 'Z' {
             return Some(main);
         }
-        let thread = |tid| self.read_status(pid, &format!("task/{tid}/status"));
+        let thread = |tid| self.thread_status(pid, tid);
         let mut threads = self.threads(pid).into_iter().filter_map(thread);
         Some(threads.find(|thread| !matches!(thread.state, 'Z' | 'X')).unwrap_or(main))
+    }
+
+    pub fn thread_status(&self, pid: i32, tid: i32) -> Option<Status> {
+        self.read_status(pid, &format!("task/{tid}/status"))
     }
 
     fn read_status(&self, pid: i32, name: &str) -> Option<Status> {
@@ -123,6 +130,7 @@ impl Procs {
                 "NSsid" => status.session = value.split('\t').next()?.parse().ok()?,
                 "TracerPid" => status.traced = value != "0",
                 "Uid" => status.real_uid = value.split('\t').next()?.parse().ok()?,
+                "voluntary_ctxt_switches" => status.sleeps = value.parse().ok()?,
                 "ShdPnd" => status.pending = mask()?,
                 "SigBlk" => status.blocked = mask()?,
                 "SigIgn" => status.ignored = mask()?,
@@ -135,8 +143,27 @@ impl Procs {
 
     /// How many tasks on the machine want a CPU now.
     pub fn runnable(&self) -> u32 {
-        let count = |line: String| line.split([' ', '/']).nth(3)?.parse().ok();
-        text(self.0.join("loadavg")).and_then(count).unwrap_or(0)
+        self.load().0
+    }
+
+    /// That, and the last PID that was given out.
+    pub fn load(&self) -> (u32, i32) {
+        let line = text(self.0.join("loadavg")).unwrap_or_default();
+        let field = |at| line.trim().split([' ', '/']).nth(at).and_then(|word| word.parse().ok());
+        (field(3).unwrap_or(0), field(5).unwrap_or(0) as i32)
+    }
+
+    /// The value of each variable that it was started with.
+    pub fn environment(&self, pid: i32) -> BTreeMap<String, String> {
+        let all = self.file(pid, "environ").unwrap_or_default();
+        let pairs = all.split('\0').filter_map(|entry| entry.split_once('='));
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// What its descriptors refer to. There may be a million.
+    pub fn open_files(&self, pid: i32) -> Vec<PathBuf> {
+        let fds = fs::read_dir(self.0.join(format!("{pid}/fd"))).into_iter().flatten().flatten();
+        fds.filter_map(|fd| fs::read_link(fd.path()).ok()).collect()
     }
 
     pub fn all(&self) -> Vec<i32> {
@@ -214,8 +241,11 @@ impl Procs {
     /// Whether it has a GPU open, and whether it is a virtual machine. QEMU without KVM has
     /// nothing to show for being one but its name.
     pub fn is_gpu_job_and_vm(&self, pid: i32) -> (bool, bool) {
-        let fds = fs::read_dir(self.0.join(format!("{pid}/fd"))).into_iter().flatten().flatten();
-        let files: Vec<PathBuf> = fds.filter_map(|fd| fs::read_link(fd.path()).ok()).collect();
+        self.is_gpu_job_and_vm_by(pid, &self.open_files(pid))
+    }
+
+    /// The same, given its open files.
+    pub fn is_gpu_job_and_vm_by(&self, pid: i32, files: &[PathBuf]) -> (bool, bool) {
         let holds =
             |prefix: &str| files.iter().any(|file| file.to_string_lossy().starts_with(prefix));
         let program =

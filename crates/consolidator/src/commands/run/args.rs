@@ -72,6 +72,9 @@ pub struct RunArgs {
     /// Put these jobs first: your other groups wait, unless there is room for them too
     #[arg(long)]
     pub urgent: bool,
+    /// Pause each job only as a whole, and look for no gangs inside
+    #[arg(long)]
+    pub whole: bool,
     /// Write the status, with each job's exit code and time, to this file as JSON; - is stdout
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,

@@ -122,6 +122,7 @@ pub fn list(args: &RunArgs, like_sh: bool) -> anyhow::Result<Vec<Job>> {
         let registration = Registration {
             name: format!("job{}", index + 1),
             keepers: true,
+            gangs: !args.whole,
             urgent: args.urgent,
             command: Some(shown(&command.to_string_lossy())),
             weight: args.weight.get(index).copied(),

@@ -41,6 +41,7 @@ pub fn private_config(
     let mut config = Config::from_options(options)?;
     // It serves this run's jobs alone, and must end with them.
     config.rules.clear();
+    config.auto = false;
     if config.scheduler.search == SearchMode::Exhaustive && at_once > EXHAUSTIVE_LIMIT {
         return Err(bad(EnumerateError::Size(at_once)));
     }

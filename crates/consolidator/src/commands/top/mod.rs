@@ -35,7 +35,7 @@ fn look(client: &mut Option<Client>) -> anyhow::Result<(Report, Timeline)> {
     let mut joined = client.take().map_or_else(Client::existing, Ok)?;
     let seen = (details::status(&mut joined)?, joined.ask(Request::Timeline)?);
     // A daemon that was started on demand stays for as long as it has a client.
-    *client = Some(joined).filter(|_| !seen.0.status.groups.is_empty());
+    *client = Some(joined).filter(|_| seen.0.groups_and_gangs().next().is_some());
     Ok(seen)
 }
 

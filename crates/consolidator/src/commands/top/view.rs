@@ -27,7 +27,7 @@ pub fn draw(frame: &mut Frame, seen: &anyhow::Result<(Report, Timeline)>, state:
         Ok((report, timeline)) => {
             frame.render_widget(summary(report), head);
             groups(frame, body, report, timeline, state);
-            let selected = state.selected().and_then(|at| report.status.groups.get(at));
+            let selected = state.selected().and_then(|at| report.groups_and_gangs().nth(at));
             let exempt = selected.and_then(|GroupReport { status, .. }| {
                 Some(format!("{} is not paused: {}", status.name, status.exempt.as_ref()?))
             });
@@ -53,7 +53,7 @@ fn summary(report: &Report) -> Paragraph<'static> {
     };
     Paragraph::new(vec![
         line(&status.phase.to_string(), status.reason.clone()),
-        line("schedule", render::schedule(&status.schedule)),
+        line("schedule", render::schedule(&report.turns())),
         line("gain", gain),
         line(
             "power",
@@ -84,7 +84,7 @@ fn groups(
     timeline: &Timeline,
     state: &mut TableState,
 ) {
-    let (groups, slots) = (&report.status.groups, &report.status.schedule);
+    let (groups, slots) = (Vec::from_iter(report.groups_and_gangs()), report.turns());
     let longest = groups.iter().map(|group| Span::raw(&group.status.name).width()).max();
     let name = longest.unwrap_or(0).clamp(LEAST_NAME_COLUMNS, MOST_NAME_COLUMNS) as u16;
     let widths = [name, area.width / 3, 7, 5, 5, 7];
@@ -118,7 +118,7 @@ fn groups(
     let waiting = next.iter().map(|job| [tame_line(&job.name), tame_line(&job.command)]);
     let waiting = waiting.chain((unlisted > 0).then(|| ["...".into(), format!("{unlisted} more")]));
     let waiting = waiting.map(|[name, command]| Row::new([name, command, "waiting".into()]).dim());
-    let table = Table::new(groups.iter().map(row).chain(waiting), widths)
+    let table = Table::new(groups.into_iter().map(row).chain(waiting), widths)
         .header(heading.reversed())
         .row_highlight_style(Style::new().bold());
     frame.render_stateful_widget(table, area, state);

@@ -108,6 +108,16 @@ fn schedule(page: &Page, report: &Report) -> prometheus::Result<()> {
     let phases = PHASES.map(|name| (vec![name.to_owned()], f64::from(name == phase)));
     page.add("phase", "1 for what the scheduler is doing.", &["phase"], phases)?;
     page.one("groups", "Registered groups.", status.groups.len() as f64)?;
+    page.one(
+        "gangs",
+        "Gangs that have been found, inside jobs or by auto.",
+        report.gangs.len() as f64,
+    )?;
+    page.one(
+        "gangs_left_alone",
+        "Gangs that contend, and may not be paused.",
+        report.left_alone.len() as f64,
+    )?;
     page.one("slots", "Slots that take turns. One is plain Linux.", status.schedule.len() as f64)?;
     let gain = status.gain.as_ref().filter(|gain| gain.ratio.is_some());
     page.one(

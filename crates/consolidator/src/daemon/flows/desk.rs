@@ -5,18 +5,19 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use engine::{Event, GroupId, Listing, Protection};
-use host::Finder;
+use host::{Finder, Findings};
 use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::rules::{self, SharedFinder};
 use super::state::{Daemon, Shared};
-use super::{groups, machine, reload, restart};
+use super::{gangs, groups, machine, reload, restart};
 use crate::base::paths::proc_root;
 use crate::client::connection::Client;
 use crate::daemon::aside;
 use crate::daemon::doors::exporter::Exporter;
 use crate::daemon::doors::socket::{Answer, Connection, Message};
+use crate::daemon::parts::lookout::Watch;
 use crate::daemon::parts::notebook::Notebook;
 use crate::daemon::parts::registry::Registered;
 use crate::daemon::parts::store::Store;
@@ -47,6 +48,8 @@ pub enum Job {
     Chores(OwnedSemaphorePermit),
     /// A group has ended, and may have left a cgroup behind.
     Tidy,
+    /// What the scout has found for these watches. The answer says whether every gang could be taken.
+    Gangs(Box<Findings>, Vec<Watch>, oneshot::Sender<bool>),
 }
 
 pub struct Desk {
@@ -114,6 +117,9 @@ impl Desk {
                     self.follow_config().await;
                 }
                 Job::Chores(_permit) => self.do_chores().await,
+                Job::Gangs(findings, watches, done) => {
+                    let _ = done.send(gangs::follow(&self.shared, *findings, watches).await);
+                }
                 Job::Tidy => {
                     groups::tidy(&self.shared).await;
                     self.save_lessons().await;
@@ -150,6 +156,7 @@ impl Desk {
                 let in_a_crowd =
                     registration.keepers && shared.read().registry.groups.len() > CROWD;
                 let warnings = groups::register(shared, *registration, listing, user).await?;
+                shared.stirred.notify_one();
                 let saved =
                     if in_a_crowd { Ok(()) } else { restart::save_groups(shared, store).await };
                 with(warnings, saved)
@@ -183,6 +190,11 @@ impl Desk {
     }
 
     async fn follow_config(&mut self) {
+        self.shared.edit(|daemon| {
+            let remit = daemon.setup.config.auto.then(|| daemon.setup.remit.clone());
+            daemon.set_watch(None, remit);
+        });
+        self.shared.stirred.notify_one();
         if let Err(error) = restart::save_rules(&self.shared, &mut self.store).await {
             tracing::warn!("{error:#}");
         }
@@ -191,6 +203,7 @@ impl Desk {
 
     /// What need not be done in every window.
     async fn do_chores(&mut self) {
+        self.shared.edit(gangs::review);
         groups::tidy(&self.shared).await;
         self.shared.edit(|daemon| {
             // `status` reports a failure of this, and of saving.

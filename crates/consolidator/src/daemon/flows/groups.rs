@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use engine::{GroupId, GroupSpec, Listing};
-use host::{Root, Target};
+use engine::{GroupId, GroupSpec, Listing, Secure};
+use host::{Gate, Refusal, Root, Target};
 
 use super::state::{Daemon, Shared};
 use super::{checks, report};
 use crate::base::input::bad;
+use crate::base::paths::proc_root;
 use crate::daemon::aside;
 use crate::daemon::parts::registry::Registered;
 use crate::daemon::readers::monitor::{Monitor, Qmp};
@@ -44,13 +45,28 @@ pub async fn tidy(shared: &Shared) {
 
 /// Returns the group, and warnings.
 pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Vec<String>)> {
+    shared.edit(|daemon| {
+        let is_secure = entry.spec.secure != Secure::Off;
+        let all = daemon.registry.gangs().map(|(id, _)| id).collect();
+        let gangs =
+            if is_secure { all } else { daemon.host.gangs_in_the_way(&entry.targets) };
+        gangs.into_iter().for_each(|id| daemon.let_go(id, Some("a registration takes precedence")));
+    });
     // One of these processes may still be in the cgroup of a group that has just been let go.
     tidy(shared).await;
     let (id, user) = place(&shared.read(), &entry)?;
     let Entry { mut spec, progress_file, targets, by, routine, .. } = entry;
     spec.user = user;
     checks::admit(shared, id, &spec).await?;
-    let begun = shared.edit(|daemon| daemon.host.begin_register(id, &spec.name, &targets, by));
+    let begin = || shared.edit(|daemon| daemon.host.begin_register(id, &spec.name, &targets, by));
+    let mut begun = begin();
+    // An ordinary user may make no cgroup in a login session's, but can have a scope of their own.
+    if let Err(Refusal::Foreground(pid, _)) = begun
+        && matches!(shared.read().setup.config.gate, Gate::Auto | Gate::Freezer)
+        && aside::run(move || host::leave_session(proc_root(), pid)).await
+    {
+        begun = begin();
+    }
     let mut enrolment = begun.map_err(bad)?;
     if enrolment.is_slow() {
         enrolment = aside::run(move || {
@@ -137,9 +153,10 @@ pub async fn register(
         }
         None => (None, user),
     };
+    let is_new = before.is_none();
     let mut spec = registration.onto(before.clone().unwrap_or_default())?;
     spec.listing = spec.listing.or(listing);
-    let Registration { mut pids, keepers, in_place, progress_file, qmp, command, .. } =
+    let Registration { mut pids, keepers, in_place, progress_file, qmp, command, gangs, .. } =
         registration;
     // Neither gate would pause such a process, even for a secure group.
     if keepers && in_place {
@@ -165,6 +182,8 @@ pub async fn register(
         confirm_share(daemon, id, before)?;
         if let Some(group) = daemon.registry.groups.get_mut(&id) {
             group.command = group.command.take().or(command.as_deref().map(shown));
+            // One command that must stay whole keeps its group so.
+            group.has_gangs = gangs && keepers && (is_new || group.has_gangs);
         }
         warnings.extend(report::protection_faults(daemon, id));
         warnings.extend(daemon.readers.instruments.blind());
@@ -188,6 +207,11 @@ pub fn unregister(daemon: &mut Daemon, name: &str, user: Option<u32>) -> anyhow:
     match daemon.registry.find(name).filter(|(_, group)| group.is_seen_by(user)) {
         None if had_rules => {}
         None => return Err(bad(format!("there is no group {name:?}; `status` lists them"))),
+        Some((_, Registered { found: Some(_), .. })) => {
+            return Err(bad(format!(
+                "{name} is a gang, and would be found again; register its processes with --never-pause, or start it with CONSOLIDATOR=off"
+            )));
+        }
         Some((_, group)) if !group.obeys(user) => {
             return Err(bad(format!(
                 "{name} was registered by an operator, so only one can let it go"

@@ -40,11 +40,11 @@ fn read(
         return Err(bad(EnumerateError::Size(groups)));
     }
     checks::check_gate(config.gate)?;
-    let (admin_gid, meter) = (config.admin_gid().map_err(bad)?, config.scheduler.meter);
+    let meter = config.scheduler.meter;
     // Profiles taken at different periods cannot be compared either.
     let differs = (meter, config.sample_period) != (old.scheduler.meter, old.sample_period);
     let instruments = differs.then(|| Instruments::open(&config)?.check(meter)).transpose()?;
-    Ok((Setup { config, admin_gid, refused: None }, instruments))
+    Ok((Setup::new(config)?, instruments))
 }
 
 async fn take_config(

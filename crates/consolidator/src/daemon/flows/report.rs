@@ -6,6 +6,7 @@ use engine::report::GroupStatus;
 use engine::{GroupId, Secure};
 
 use super::state::Daemon;
+use super::{gang_report, gangs};
 use crate::daemon::parts::registry::Registered;
 use crate::protocol::messages::{
     ExposureReport, GroupReport, Report, RuleReport, Timeline, VERSION,
@@ -47,6 +48,8 @@ fn notes(daemon: &Daemon, user: Option<u32>) -> Vec<String> {
         let causes = standing.refused.values().take(SHOWN_REFUSALS);
         notes.extend(causes.map(|(_, cause)| format!("rule {}: {cause}", standing.rule.name)));
     }
+    let obstacle = gangs::obstacle(daemon).filter(|_| daemon.lookout.watches().next().is_some());
+    notes.extend(obstacle.map(|why| format!("no gangs are looked for while {why}")));
     notes.extend(user.is_none().then(|| operators_notes(daemon)).into_iter().flatten());
     notes
 }
@@ -103,6 +106,7 @@ pub fn status(daemon: &mut Daemon, user: Option<u32>) -> Report {
     let status = daemon.decider.engine().view(user).status();
     let mut status = status.map_groups(|all| all.into_iter().map(describe).collect());
     status.notes.extend(notes(daemon, user));
+    let gangs = gang_report::set_apart(daemon, &mut status);
     let rules = daemon.rulebook.of(user).map(|standing| RuleReport {
         name: standing.rule.name.clone(),
         matches: standing.selector.to_string(),
@@ -115,6 +119,12 @@ pub fn status(daemon: &mut Daemon, user: Option<u32>) -> Report {
         // It would tell a tenant when it has a victim beside it.
         exposure: is_operator.then(|| exposure(daemon, &status.groups)).flatten(),
         status,
+        gangs,
+        left_alone: daemon.lookout.left_alone(user),
+        auto: daemon
+            .lookout
+            .watches()
+            .any(|(_, remit)| user.is_none() || remit.user.is_none() || remit.user == user),
         rules: rules.collect(),
         waiting: daemon.sessions.waiting(user),
         energy_source: readers.instruments.energy_source().map(str::to_owned),

@@ -7,8 +7,8 @@ use engine::{Event, GroupId};
 use serde_json::{Value, to_value};
 
 use super::desk::{Errand, Job};
-use super::report;
 use super::state::Daemon;
+use super::{gangs, report};
 use crate::base::input::bad;
 use crate::daemon::doors::socket::{Connection, Message};
 use crate::daemon::parts::sessions::Sessions;
@@ -26,11 +26,14 @@ pub fn receive(daemon: &mut Daemon, message: Message) -> Option<Job> {
             // A passing `status` must not end the daemon before its starter has connected.
             daemon.life.has_had_work |= matches!(
                 *request,
-                Request::Register(_) | Request::Rule(_) | Request::Reserve { count: 1.. }
+                Request::Register(_)
+                    | Request::Rule(_)
+                    | Request::Auto { .. }
+                    | Request::Reserve { count: 1.. }
             );
             let user = peer.user(daemon.setup.admin_gid);
             daemon.sessions.open(connection, user);
-            let handling = handle(daemon, connection, user, *request);
+            let handling = handle(daemon, connection, peer.uid, user, *request);
             // The reply promises that the change has been made.
             daemon.end_pass();
             let _ = match handling {
@@ -40,6 +43,7 @@ pub fn receive(daemon: &mut Daemon, message: Message) -> Option<Job> {
             };
         }
         Message::Closed(connection) => {
+            daemon.set_watch(Some(connection), None);
             daemon.sessions.close(connection).into_iter().for_each(|id| tell_hold(daemon, id));
         }
         Message::Scrape(answer) => drop(answer.send(report::status(daemon, None))),
@@ -50,6 +54,7 @@ pub fn receive(daemon: &mut Daemon, message: Message) -> Option<Job> {
 fn handle(
     daemon: &mut Daemon,
     connection: Connection,
+    uid: u32,
     user: Option<u32>,
     request: Request,
 ) -> anyhow::Result<Handling> {
@@ -89,6 +94,19 @@ fn handle(
             }
             Done(Value::Null)
         }
+        Request::Auto { below } => {
+            if let Some(pid) = below.filter(|pid| daemon.host.process_name(*pid).is_none()) {
+                return Err(bad(format!("there is no process {pid}")));
+            }
+            let mut remit = daemon.setup.remit.clone();
+            // An operator who names a process means all that is below it, whoever's it is.
+            (remit.user, remit.below) = (user.or(below.is_none().then_some(uid)), below);
+            daemon.set_watch(Some(connection), Some(remit));
+            let obstacle =
+                gangs::obstacle(daemon).map(|why| format!("no gangs are looked for while {why}"));
+            Done(obstacle.into_iter().chain(daemon.readers.instruments.blind()).collect())
+        }
+        Request::News => Done(daemon.lookout.take_news(connection).into()),
         Request::Queue(queue) => {
             daemon.sessions.set_queue(connection, queue);
             Done(Value::Null)

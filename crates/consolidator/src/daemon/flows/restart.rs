@@ -18,13 +18,16 @@ pub async fn take_up(shared: &Shared, store: &mut Store) -> anyhow::Result<()> {
         let standing = Standing::new(rule.clone(), *by, false)?;
         shared.edit(|daemon| daemon.rulebook.rules.push(standing));
     }
-    for SavedGroup { spec, by, command, progress_file, qmp, roots } in store.groups() {
+    for SavedGroup { spec, by, command, progress_file, qmp, roots, gangs } in store.groups() {
         spec.check().map_err(bad)?;
         for root in roots.chunks(1) {
             let (file, qmp) = (progress_file.clone(), qmp.clone());
             match groups::enrol_by_pid(shared, spec.clone(), root, *by, file, qmp).await {
                 Ok((id, _)) => shared.edit(|daemon| {
-                    daemon.registry.groups.entry(id).and_modify(|g| g.command.clone_from(command));
+                    let restore = |group: &mut Registered| {
+                        (group.command, group.has_gangs) = (command.clone(), *gangs)
+                    };
+                    daemon.registry.groups.entry(id).and_modify(restore);
                 }),
                 Err(error) => {
                     tracing::info!("a process of {} is not taken up again: {error:#}", spec.name)
@@ -52,6 +55,7 @@ pub async fn save_groups(shared: &Shared, store: &mut Store) -> anyhow::Result<(
             roots: group.roots.clone()?,
             spec: group.spec.clone(),
             by: group.by,
+            gangs: group.has_gangs,
             command: group.command.clone(),
             progress_file: group.progress.as_ref().map(|progress| progress.path.clone()),
             qmp: group.monitor.as_ref().map(|monitor| monitor.qmp.clone()),

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use engine::{Event, GroupId, GroupSpec, Secure, Topology};
-use host::{Host, Lock};
+use host::{Host, Lock, Remit};
 use tokio::sync::{Notify, mpsc};
 
 use crate::base::input::bad;
@@ -16,6 +16,7 @@ use crate::daemon::parts::decider::Decider;
 use crate::daemon::parts::enforcer::Enforcer;
 use crate::daemon::parts::hindsight::Hindsight;
 use crate::daemon::parts::isolation::Isolation;
+use crate::daemon::parts::lookout::{self, Lookout};
 use crate::daemon::parts::registry::Registry;
 use crate::daemon::parts::rulebook::Rulebook;
 use crate::daemon::parts::sessions::Sessions;
@@ -32,8 +33,18 @@ use crate::formats::config::Config;
 pub struct Setup {
     pub config: Config,
     pub admin_gid: Option<u32>,
+    /// Where the config has gangs looked for, if `auto` is on.
+    pub remit: Remit,
     /// Why the last reload was refused, if it was.
     pub refused: Option<String>,
+}
+
+impl Setup {
+    /// It may be slow, as users and their groups can be in a directory service.
+    pub fn new(config: Config) -> anyhow::Result<Self> {
+        let (admin_gid, remit) = (config.admin_gid().map_err(bad)?, config.remit().map_err(bad)?);
+        Ok(Self { config, admin_gid, remit, refused: None })
+    }
 }
 
 /// Whether a daemon is still wanted.
@@ -70,6 +81,7 @@ pub struct Daemon {
     pub registry: Registry,
     pub rulebook: Rulebook,
     pub sessions: Sessions,
+    pub lookout: Lookout,
     pub isolation: Isolation,
     pub hindsight: Hindsight,
     pub exporter: Option<Exporter>,
@@ -88,8 +100,9 @@ impl Daemon {
         on_demand: bool,
         trace: Option<File>,
     ) -> anyhow::Result<Self> {
-        let admin_gid = config.admin_gid().map_err(bad)?;
-        let instruments = Instruments::open(&config)?.check(config.scheduler.meter)?;
+        let setup = Setup::new(config)?;
+        let config = &setup.config;
+        let instruments = Instruments::open(config)?.check(config.scheduler.meter)?;
         let trace = config.record.as_deref().zip(trace);
         let decider = Decider::new(&config.scheduler, &instruments.machine, trace);
         let mut host = Host::new(proc_root(), lock, config.gate)?;
@@ -98,7 +111,7 @@ impl Daemon {
         let (topology, policies, detector, neighbours) = Default::default();
         Ok(Self {
             enforcer: Enforcer::start(dir, &mut host)?,
-            setup: Setup { config, admin_gid, refused: None },
+            setup,
             life: Life { on_demand, ..Life::default() },
             host,
             readers: Readers { instruments, topology, policies, detector, neighbours, latencies },
@@ -106,6 +119,7 @@ impl Daemon {
             registry: Registry::default(),
             rulebook: Rulebook::default(),
             sessions: Sessions::default(),
+            lookout: Lookout::default(),
             isolation: Isolation::open(dir),
             hindsight: Hindsight::new(on_demand.then_some(dir)),
             exporter: None,
@@ -148,6 +162,8 @@ impl Daemon {
 
     /// Tells the engine of a group, which it then measures anew.
     pub fn announce(&mut self, id: GroupId) {
+        // Its gangs have the options that it had.
+        self.registry.gangs_of(id).into_iter().for_each(|gang| self.remove(gang));
         self.tell(Event::Arrive(id, self.registry.groups[&id].spec.clone()));
         self.listen_to(id);
         self.mark_isolation();
@@ -195,12 +211,46 @@ impl Daemon {
         }
     }
 
+    /// Ends a gang, and tells those who watch for it. `why` is `None` if its processes have ended.
+    pub fn let_go(&mut self, id: GroupId, why: Option<&str>) {
+        if let Some(gang) = self.registry.groups.get(&id)
+            && let Some(found) = &gang.found
+        {
+            let name = &gang.spec.name;
+            let line = why
+                .map_or_else(|| format!("{name} has ended"), |why| format!("let {name} go: {why}"));
+            self.lookout.announce(&found.watches, &line);
+        }
+        self.remove(id);
+    }
+
+    /// Begins, changes or ends a watch. The gangs that only its old remit covered are let go.
+    pub fn set_watch(&mut self, watch: lookout::Watch, remit: Option<Remit>) {
+        if !self.lookout.set(watch, remit) {
+            return;
+        }
+        for id in self.registry.gangs().map(|(id, _)| id).collect::<Vec<_>>() {
+            let Some(found) =
+                self.registry.groups.get_mut(&id).and_then(|gang| gang.found.as_mut())
+            else {
+                continue;
+            };
+            match found.watches == [watch] {
+                true => self.let_go(id, Some("it is no longer looked after")),
+                false => found.watches.retain(|other| *other != watch),
+            }
+        }
+    }
+
     pub fn remove(&mut self, id: GroupId) {
+        self.registry.gangs_of(id).into_iter().for_each(|gang| self.remove(gang));
         // A short job may have come and gone between two chores.
         self.watch_isolation();
         self.look_back(id, true);
         if let Some(group) = self.registry.groups.remove(&id) {
-            tracing::info!("{} has left", group.spec.name);
+            if group.found.is_none() {
+                tracing::info!("{} has left", group.spec.name);
+            }
             self.host.release(id);
             self.enforcer.forget(id);
             self.sessions.forget(id);
@@ -248,11 +298,13 @@ pub struct Shared {
     daemon: RefCell<Daemon>,
     /// Wakes the loop, whose next pass applies the plan.
     pub changed: Notify,
+    /// Wakes the search for gangs, as new ones are likely.
+    pub stirred: Notify,
 }
 
 impl Shared {
     pub fn new(daemon: Daemon) -> Self {
-        Self { daemon: RefCell::new(daemon), changed: Notify::new() }
+        Self { daemon: RefCell::new(daemon), changed: Notify::new(), stirred: Notify::new() }
     }
 
     pub fn read(&self) -> Ref<'_, Daemon> {

@@ -20,6 +20,7 @@ use crate::daemon::doors::service::Service;
 use crate::daemon::doors::signals::Signals;
 use crate::daemon::doors::socket::Message;
 use crate::daemon::readers::latency::Heard;
+use crate::protocol::messages::Request;
 
 /// Search stops this long before a switch is due.
 const THINKING_MARGIN: Duration = Duration::from_millis(8);
@@ -99,11 +100,15 @@ pub async fn run(
             ready = exits.readable() => {
                 ready?.clear_ready();
                 windows::note_exits(&mut shared.pass());
+                shared.stirred.notify_one();
                 desk.send(Job::Tidy)?;
             }
             () = shared.changed.notified() => {}
             Some(heard) = latencies.recv() => windows::hear(&mut shared.pass(), heard),
             Some(message) = messages.recv() => {
+                if matches!(&message, Message::Request(_, _, request, _) if matches!(**request, Request::Auto { .. })) {
+                    shared.stirred.notify_one();
+                }
                 requests::receive(&mut shared.pass(), message).map(|job| desk.send(job)).transpose()?;
             }
             () = sleep_until(wake.into()) => {}

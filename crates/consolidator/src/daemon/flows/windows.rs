@@ -52,7 +52,7 @@ pub fn hear(daemon: &mut Daemon, (id, reading): Heard) {
 fn remove_ended(daemon: &mut Daemon, candidates: impl IntoIterator<Item = GroupId>) {
     for id in candidates {
         if !daemon.host.is_alive(id) {
-            daemon.remove(id);
+            daemon.let_go(id, None);
         }
     }
 }
@@ -84,6 +84,11 @@ fn sample(daemon: &mut Daemon) -> Sample {
         let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
         reading.migrating = reading.migrating.max(asked);
         sample.groups.insert(id, reading);
+    }
+    // A job's clocks count its gangs' time too.
+    for (id, job) in registry.gangs().filter_map(|(id, found)| Some((id, found.job?))) {
+        let taken = sample.groups.get(&id).map(|reading| reading.cpu).unwrap_or_default();
+        sample.groups.entry(job).and_modify(|rest| rest.cpu = rest.cpu.saturating_sub(taken));
     }
     sample.pauses = enforcer.confirm(host, plan);
     // The engine learns no speeds from a sample that lacks its window's tag.

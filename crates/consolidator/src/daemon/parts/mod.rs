@@ -4,6 +4,7 @@ pub mod decider;
 pub mod enforcer;
 pub mod hindsight;
 pub mod isolation;
+pub mod lookout;
 pub mod notebook;
 pub mod pauses;
 pub mod registry;

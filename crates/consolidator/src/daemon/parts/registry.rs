@@ -1,11 +1,13 @@
 //! The groups by name: whose each one is, and how many there may be.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use engine::{GroupId, GroupSpec, SearchMode};
 use host::Root;
 use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 
+use super::lookout::Watch;
 use crate::base::input::bad;
 use crate::daemon::doors::access::is_owner;
 use crate::daemon::readers::latency::Listener;
@@ -16,6 +18,20 @@ const MOST_GROUPS: usize = 1024;
 /// So that neither one user nor all of them can leave root without room.
 const GROUPS_PER_USER: usize = 256;
 const USERS_GROUPS: usize = 768;
+
+/// Gangs are counted apart, so that they take no room from registrations.
+const MOST_GANGS: usize = 512;
+const GANGS_PER_USER: usize = 256;
+
+/// What a gang has that other groups do not.
+pub struct Found {
+    /// The group that it is inside.
+    pub job: Option<GroupId>,
+    /// Outside a job, the watches that cover it.
+    pub watches: Vec<Watch>,
+    /// When it last had another to take turns with.
+    pub needed: Instant,
+}
 
 #[derive(Default)]
 pub struct Registered {
@@ -35,6 +51,10 @@ pub struct Registered {
     pub warning: Option<String>,
     /// A hash of the groups that were paused when it last ran.
     pub company: u64,
+    /// The gangs inside it may take turns with each other.
+    pub has_gangs: bool,
+    /// It is a gang, which nobody registered.
+    pub found: Option<Found>,
 
     pub suspect: bool,
     /// It is a suspect, and the engine has been told to treat it as one.
@@ -92,6 +112,24 @@ impl Registry {
         made.map(|(id, _)| *id).collect()
     }
 
+    pub fn gangs(&self) -> impl Iterator<Item = (GroupId, &Found)> {
+        self.groups.iter().filter_map(|(id, group)| Some((*id, group.found.as_ref()?)))
+    }
+
+    pub fn gangs_of(&self, job: GroupId) -> Vec<GroupId> {
+        self.gangs().filter(|(_, found)| found.job == Some(job)).map(|(id, _)| id).collect()
+    }
+
+    pub fn has_room_for_gang(&self, owner: u32) -> bool {
+        let theirs = self.gangs().filter(|(id, _)| self.groups[id].spec.user == owner);
+        self.gangs().count() < MOST_GANGS && theirs.count() < GANGS_PER_USER
+    }
+
+    pub fn enter_gang(&mut self, id: GroupId, spec: GroupSpec, found: Found) {
+        self.last_id = self.last_id.max(id.0);
+        self.groups.insert(id, Registered { spec, found: Some(found), ..Registered::default() });
+    }
+
     pub fn next_id(&self) -> GroupId {
         GroupId(self.last_id + 1)
     }
@@ -109,11 +147,12 @@ impl Registry {
 
     /// Refuses one more group of this owner's, if that would pass a limit.
     pub fn check_room(&self, owner: u32, search: SearchMode) -> anyhow::Result<()> {
-        let count = self.groups.len() + 1;
+        let registered = || self.groups.values().filter(|group| group.found.is_none());
+        let count = registered().count() + 1;
         if search == SearchMode::Exhaustive && count > EXHAUSTIVE_LIMIT {
             return Err(bad(EnumerateError::Size(count)));
         }
-        let owners = || self.groups.values().map(|group| group.spec.user);
+        let owners = || registered().map(|group| group.spec.user);
         if !is_owner(owner) && owners().filter(|uid| *uid == owner).count() >= GROUPS_PER_USER {
             return Err(bad(format!("one user may have at most {GROUPS_PER_USER} groups")));
         }

@@ -46,6 +46,8 @@ pub struct SavedGroup {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub qmp: Option<Qmp>,
     pub roots: Vec<Root>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub gangs: bool,
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]

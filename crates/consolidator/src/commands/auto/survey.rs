@@ -1,0 +1,248 @@
+//! `auto --dry-run`: finds the gangs as the daemon would, samples them, and reports. It changes nothing.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use engine::{CpuSet, GroupId, Profile};
+use host::{Brief, Scout, Sighting};
+use nix::unistd::User;
+use pmu::{Sampler, Target};
+use serde::Serialize;
+
+use super::args::AutoArgs;
+use super::spin;
+use crate::base::input::bad;
+use crate::base::output::{Format, report, row, table, tame_line};
+use crate::base::paths::proc_root;
+use crate::client::{details, render};
+use crate::formats::config::{Config, SYSTEM_FILE};
+
+const VERSION: u32 = 1;
+const USUAL: Duration = Duration::from_secs(3);
+const LONGEST: Duration = Duration::from_secs(3600);
+/// The time between two looks, which a ring of samples outlasts.
+const ROUND: Duration = Duration::from_millis(250);
+const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
+/// With less of its samples in waiting code than this, a gang is not said to spin.
+const NOTABLE: f64 = 0.05;
+
+/// A gang, over the rounds in which it was seen.
+struct Followed {
+    id: GroupId,
+    last: Sighting,
+    command: Option<String>,
+    /// The sums over those rounds.
+    wanted: f64,
+    got: f64,
+    rounds: f64,
+    profile: Profile,
+    spin: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    pids: Vec<i32>,
+    process: String,
+    command: Option<String>,
+    user: u32,
+    user_name: Option<String>,
+    ranks: bool,
+    allowed_cpus: CpuSet,
+    wanted_cpus: f64,
+    got_cpus: f64,
+    /// The part of its CPU time that was spent in code that waits.
+    spinning: Option<f64>,
+    /// What that cost, over the whole time that was watched.
+    lost_cpus: Option<f64>,
+    short_pauses: bool,
+    left_alone: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Survey {
+    version: u32,
+    duration_s: f64,
+    machine_cpus: f64,
+    /// Only this user's processes could be looked into.
+    only_user: Option<u32>,
+    /// Why no samples could be taken.
+    unsampled: Option<String>,
+    gangs: Vec<Entry>,
+    /// The sum for the gangs that could take turns.
+    lost_cpus: Option<f64>,
+}
+
+fn target(gang: &Followed) -> Target {
+    let pids: Vec<u32> = gang.last.pids.iter().map(|pid| *pid as u32).collect();
+    let threads = pids.iter().flat_map(|pid| host::threads(proc_root(), *pid)).collect();
+    Target { id: gang.id, pids, threads, cgroup: None }
+}
+
+fn watch(
+    brief: &Brief,
+    cpus: &CpuSet,
+    mut sampler: Option<&mut Sampler>,
+    rounds: u32,
+) -> Vec<Followed> {
+    let (mut scout, mut all) =
+        (Scout::new(proc_root(), cpus.len()), BTreeMap::<i32, Followed>::new());
+    // The first looks only find what is busy, and begin to measure it.
+    for _ in 0..2 {
+        scout.look(brief);
+        std::thread::sleep(ROUND / 2);
+    }
+    scout.look(brief);
+    for _ in 0..rounds {
+        let (began, findings) = (Instant::now(), scout.look(brief));
+        let mut targets = Vec::new();
+        for seen in findings.gangs.into_iter().chain(findings.left) {
+            let (id, first) = (GroupId(all.len() as u64), seen.pids[0]);
+            let gang = all.entry(first).or_insert_with(|| {
+                let (wanted, got, rounds, profile, spin) = Default::default();
+                Followed {
+                    id,
+                    last: seen.clone(),
+                    command: details::command_line(first),
+                    wanted,
+                    got,
+                    rounds,
+                    profile,
+                    spin,
+                }
+            });
+            (gang.wanted, gang.got, gang.rounds) =
+                (gang.wanted + seen.wanted.0, gang.got + seen.got.0, gang.rounds + 1.0);
+            gang.last = seen;
+            targets.push(target(gang));
+        }
+        // A gang whose streams cannot be opened has no samples, and is reported so.
+        let _ = sampler.as_mut().map(|sampler| sampler.start(&targets));
+        std::thread::sleep(ROUND.saturating_sub(began.elapsed()));
+        let taken = sampler.as_mut().map(|sampler| sampler.finish()).unwrap_or_default();
+        for (first, gang) in &mut all {
+            let Some(taken) = taken.get(&gang.id) else { continue };
+            taken
+                .profile
+                .places()
+                .for_each(|(place, samples)| gang.profile.add(place, samples as u32));
+            gang.spin = spin::share(*first, &gang.profile).or(gang.spin);
+        }
+    }
+    all.into_values().collect()
+}
+
+fn entry(gang: Followed, rounds: u32) -> Entry {
+    let Followed { last, command, wanted, got, rounds: seen, spin, .. } = gang;
+    Entry {
+        left_alone: last.objection().map(str::to_owned),
+        user_name: User::from_uid(last.user.into()).ok().flatten().map(|user| user.name),
+        pids: last.pids,
+        process: last.process,
+        command,
+        user: last.user,
+        ranks: last.are_ranks,
+        allowed_cpus: last.allowed,
+        wanted_cpus: wanted / seen,
+        got_cpus: got / seen,
+        spinning: spin,
+        lost_cpus: spin.map(|spin| spin * got / f64::from(rounds)),
+        short_pauses: last.answers,
+    }
+}
+
+pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
+    let duration = args.duration.unwrap_or(USUAL);
+    if !(ROUND..=LONGEST).contains(&duration) {
+        return Err(bad("--duration must be from 250ms to 1h"));
+    }
+    let file = args.config.as_deref().or(Some(Path::new(SYSTEM_FILE)).filter(|file| file.exists()));
+    let config = file.map(Config::load).transpose()?.unwrap_or_default();
+    let mut remit = config.remit().map_err(bad)?;
+    remit.below = args.below;
+    let (only_user, mut brief) = (remit.user, Brief::default());
+    (brief.remits, brief.has_rivals) = (vec![remit], true);
+    let (cpus, capacity) = host::cpus(proc_root())?;
+    let mut sampler = Sampler::open(proc_root(), &cpus, SAMPLE_PERIOD, &[]);
+    let rounds = duration.div_duration_f64(ROUND).round() as u32;
+    let followed = watch(&brief, &cpus, sampler.as_mut().ok(), rounds);
+    let mut gangs: Vec<Entry> = followed.into_iter().map(|gang| entry(gang, rounds)).collect();
+    gangs.sort_by(|a, b| b.lost_cpus.unwrap_or(0.0).total_cmp(&a.lost_cpus.unwrap_or(0.0)));
+    let free = gangs.iter().filter(|gang| gang.left_alone.is_none());
+    let survey = Survey {
+        version: VERSION,
+        duration_s: duration.as_secs_f64(),
+        machine_cpus: capacity.0,
+        only_user,
+        unsampled: sampler.err().map(|error| error.to_string()),
+        lost_cpus: free.filter_map(|gang| gang.lost_cpus).reduce(|a, b| a + b),
+        gangs,
+    };
+    report(Format { json: args.json }, &survey, text)
+}
+
+fn verdict(survey: &Survey) -> String {
+    let free: Vec<&Entry> = survey.gangs.iter().filter(|gang| gang.left_alone.is_none()).collect();
+    let spinning = free.iter().filter(|gang| gang.spinning >= Some(NOTABLE)).count();
+    let (count, all, lost) = (free.len(), survey.machine_cpus, survey.lost_cpus.unwrap_or(0.0));
+    match count {
+        0 if survey.gangs.is_empty() => "No parallel program was short of CPUs, so `auto` would pause nothing.".into(),
+        0 => "Every parallel program that was short of CPUs would be left alone, so `auto` would pause nothing.".into(),
+        1 => "One parallel program was short of CPUs. `auto` would pause it only to take turns with another, or with a registered group.".into(),
+        _ if spinning > 0 => format!(
+            "{count} parallel programs compete for CPUs, and {spinning} of them {} spinning. That probably loses {lost:.1} of the {all} CPUs. \
+             `auto` would have them take turns, and keep to that if it measures a gain.",
+            if spinning == 1 { "is" } else { "are" }
+        ),
+        _ if survey.lost_cpus.is_none() => format!("{count} parallel programs compete for CPUs. Whether they spin could not be seen."),
+        _ => format!(
+            "{count} parallel programs compete for CPUs, but none was seen to spin. `auto` would measure them, and keep plain Linux unless turns do better."
+        ),
+    }
+}
+
+fn text(survey: &Survey) -> String {
+    let line = |gang: &Entry| {
+        let more =
+            if gang.pids.len() > 1 { format!("+{}", gang.pids.len() - 1) } else { String::new() };
+        row![
+            tame_line(&gang.user_name.clone().unwrap_or(gang.user.to_string())),
+            format!("{}{more}", gang.pids[0]),
+            format!("{:.1}", gang.wanted_cpus),
+            format!("{:.1}", gang.got_cpus),
+            gang.spinning.map_or("?".into(), |part| format!("{:.0}%", part * 100.0)),
+            gang.lost_cpus.map_or("?".into(), |cpus| format!("{cpus:.1}")),
+            render::brief(gang.command.as_ref().unwrap_or(&gang.process)),
+            match &gang.left_alone {
+                Some(reason) => format!("leave it alone: {reason}"),
+                None if gang.short_pauses =>
+                    "give it turns with short pauses: it answers on sockets".into(),
+                None => "give it turns".into(),
+            },
+        ]
+    };
+    let mut parts = vec![verdict(survey)];
+    if !survey.gangs.is_empty() {
+        let heading =
+            row!["user", "pids", "wants", "gets", "spinning", "lost", "command", "auto would"];
+        parts.push(table([heading].into_iter().chain(survey.gangs.iter().map(line))));
+        parts.push(
+            "Wants, gets and lost are in CPUs. Spinning is the part of its time that a program spent in loops that wait.\n\
+             Some of that would remain if it ran alone, and a loop that only polls, as MPI's do, is not always recognised."
+                .into(),
+        );
+    }
+    parts.extend(
+        survey.unsampled.iter().map(|cause| format!("No samples could be taken: {cause}.")),
+    );
+    let whose = if survey.only_user.is_some() {
+        " Only your own processes were looked at; run it as root to see everyone's."
+    } else {
+        ""
+    };
+    parts.push(format!(
+        "Nothing was paused or changed in the {} s that this watched.{whose}",
+        survey.duration_s
+    ));
+    parts.join("\n\n")
+}

@@ -1,0 +1,64 @@
+//! To the engine, a gang is a group. In a report, the groups are only what was registered, each job whole,
+//! and the gangs are listed apart.
+
+use std::collections::BTreeMap;
+
+use engine::Cpus;
+use engine::report::Status;
+
+use super::state::Daemon;
+use crate::protocol::messages::{GangReport, GroupReport};
+
+/// Gives a job the processes and the figures of its gangs too.
+fn add_up(job: &mut GroupReport, gangs: &[&GangReport]) {
+    let each = || gangs.iter().map(|gang| &gang.group);
+    job.pids.extend(each().flat_map(|gang| &gang.pids));
+    job.pids.sort();
+    job.pids.dedup();
+    let demands = each().map(|gang| gang.status.demand_cpus).chain([job.status.demand_cpus]);
+    let demand = demands.flatten().map(|cpus| cpus.0).sum();
+    (job.status.demand_cpus, job.status.solo_cpus) = (Some(Cpus(demand)), None);
+    job.status.exempt = each().map(|gang| gang.status.exempt.clone()).min().flatten();
+}
+
+/// Takes the gangs out of a status. Wherever one was named, its job is.
+pub fn set_apart(daemon: &Daemon, status: &mut Status<GroupReport>) -> Vec<GangReport> {
+    let groups = &daemon.registry.groups;
+    let describe = |group: GroupReport| {
+        let (id, slots) = (group.status.id, status.schedule.iter().enumerate());
+        GangReport {
+            job: groups[&id]
+                .found
+                .as_ref()
+                .and_then(|found| Some(groups.get(&found.job?)?.spec.name.clone())),
+            slots: slots
+                .filter(|(_, slot)| slot.contains(&group.status.name))
+                .map(|(at, _)| at)
+                .collect(),
+            max_pause_s: daemon.decider.engine().pause_limit(id).unwrap_or_default().as_secs_f64(),
+            group,
+        }
+    };
+    let found = status.groups.extract_if(.., |group| groups[&group.status.id].found.is_some());
+    let gangs: Vec<GangReport> = found.map(describe).collect();
+    let jobs: BTreeMap<&String, Option<&String>> =
+        gangs.iter().map(|gang| (&gang.group.status.name, gang.job.as_ref())).collect();
+    for names in
+        status.schedule.iter_mut().chain([&mut status.contending]).filter(|_| !gangs.is_empty())
+    {
+        // What is left of a job runs in every slot, and does next to nothing there.
+        names.retain(|name| !jobs.values().any(|job| *job == Some(name)));
+        for name in std::mem::take(names) {
+            let shown = jobs.get(&name).map_or(Some(&name), |job| *job);
+            names.extend(shown.filter(|shown| !names.contains(shown)).cloned());
+        }
+    }
+    for job in &mut status.groups {
+        let its: Vec<&GangReport> =
+            gangs.iter().filter(|gang| gang.job.as_ref() == Some(&job.status.name)).collect();
+        if !its.is_empty() {
+            add_up(job, &its);
+        }
+    }
+    gangs
+}

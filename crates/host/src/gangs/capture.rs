@@ -1,0 +1,159 @@
+//! Makes a group of a gang that the scout has found, and says which gangs stand in a registration's way.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use types::GroupId;
+
+use super::route::Route;
+use super::sighting::{Held, Sighting, Strays};
+use crate::discover::target::Target;
+use crate::gate::freezer::Freezer;
+use crate::gate::scope;
+use crate::groups::group::Group;
+use crate::groups::roster::{Roster, watch};
+use crate::read::cgroups;
+use crate::read::process::{Identity, Process};
+use crate::read::procs::Procs;
+use crate::write::cgroupfs;
+
+/// A gang on its way into a group. Call [`Self::enclose`] on any thread, and then give it to
+/// [`Host::finish_capture`](crate::Host::finish_capture).
+#[derive(Debug)]
+#[must_use]
+pub struct Capture {
+    job: Option<GroupId>,
+    members: Vec<Identity>,
+    /// The cgroups that are planned, and the processes for each. With none, signals pause it.
+    freezers: Vec<(Freezer, Vec<i32>)>,
+    outcome: io::Result<()>,
+}
+
+impl Sighting {
+    /// Has systemd move it to where a cgroup can be made for it, if that is needed. It is slow.
+    pub fn make_way(&self, proc_root: &Path) -> io::Result<()> {
+        let mut moved = self.pids.iter().filter(|_| self.route == Ok(Route::Scope));
+        moved.try_for_each(|pid| scope::enter_scope(proc_root, *pid))
+    }
+}
+
+impl Strays {
+    /// Moves each back to where its parent came from. It is slow.
+    pub fn evict(self) {
+        for (pid, dir) in self.0.into_iter().filter(|(pid, dir)| cgroups::listed(dir).contains(pid))
+        {
+            // One that has just exited cannot be moved, and need not be.
+            let _ = dir.parent().map(|home| cgroupfs::write(home, "cgroup.procs", pid));
+        }
+    }
+}
+
+fn find(procs: &Procs, who: Identity) -> io::Result<Process> {
+    Process::find(procs, who)?
+        .filter(|process| !process.has_ended())
+        .ok_or(io::ErrorKind::NotFound.into())
+}
+
+impl Capture {
+    /// It changes nothing but the undo log. One that is `never_paused` needs no cgroup.
+    pub(crate) fn begin(roster: &mut Roster, seen: &Sighting, never_paused: bool) -> Self {
+        let (job, members) = (seen.job, seen.members.clone());
+        let mut capture = Self { job, members, freezers: Vec::new(), outcome: Ok(()) };
+        capture.outcome = match (&seen.route, roster.holder(&seen.pids, job)) {
+            (Err(objection), _) => Err(io::Error::other(objection.clone())),
+            (_, Some((_, group))) => {
+                Err(io::Error::other(format!("it is in group {}", group.name)))
+            }
+            (Ok(Route::Freezer | Route::Scope), None) if !never_paused => capture.plan(roster),
+            _ => Ok(()),
+        };
+        capture
+    }
+
+    fn plan(&mut self, roster: &mut Roster) -> io::Result<()> {
+        let mut homes: BTreeMap<Option<PathBuf>, Vec<Identity>> = BTreeMap::new();
+        for who in &self.members {
+            homes.entry(roster.procs.cgroup(who.pid, "")).or_default().push(*who);
+        }
+        for together in homes.into_values() {
+            let first = find(&roster.procs, together[0])?;
+            let freezer = Freezer::plan(&roster.procs, &mut roster.log, first, false)?;
+            self.freezers.push((freezer, together.iter().map(|who| who.pid).collect()));
+        }
+        Ok(())
+    }
+
+    /// Moves its processes into their cgroups, if the freezer is to pause them.
+    pub fn enclose(&mut self) {
+        if self.outcome.is_ok() {
+            self.outcome =
+                self.freezers.iter().try_for_each(|(freezer, pids)| freezer.fill_with(pids));
+        }
+    }
+
+    pub(crate) fn finish(self, roster: &mut Roster, id: GroupId, name: &str) -> io::Result<()> {
+        let mut group = Group::new(name);
+        group.freezers = self.freezers.into_iter().map(|(freezer, _)| freezer).collect();
+        (group.job, group.gang, group.family.is_gang) = (self.job, self.members, true);
+        if let Err(error) = self.outcome.and_then(|()| take_hold(roster, &mut group)) {
+            group.release(&roster.procs, &mut roster.log, &mut roster.leftovers);
+            return Err(error);
+        }
+        // What it has done so far is no part of the present window's work.
+        group.read(&roster.procs, &roster.scanner, true, true);
+        group.freezers.iter().for_each(|freezer| watch(&roster.exits, &freezer.root, id));
+        roster.groups.insert(id, group);
+        roster.search(id);
+        Ok(())
+    }
+}
+
+fn take_hold(roster: &mut Roster, gang: &mut Group) -> io::Result<()> {
+    let Roster { groups, procs, log, scanner, .. } = roster;
+    for who in &gang.gang {
+        find(procs, *who)?;
+        if gang.freezers.is_empty() {
+            gang.family.adopt(procs, who.pid, false)?;
+        }
+    }
+    let Some(job) = gang.job else { return Ok(()) };
+    let job = groups.get_mut(&job).ok_or(io::ErrorKind::NotFound)?;
+    // From now on the job is not paused as a whole, and the time of this gang is not its own.
+    job.resume(procs, log)?;
+    job.read(procs, scanner, true, false);
+    job.family.lent.extend(gang.gang.iter().map(|who| who.pid));
+    Ok(())
+}
+
+pub(crate) fn held(roster: &Roster) -> BTreeMap<GroupId, Held> {
+    let describe = |group: &Group| Held {
+        job: group.job,
+        members: group.gang.clone(),
+        cgroups: group.freezers.iter().map(|freezer| freezer.dir.clone()).collect(),
+    };
+    let gangs = roster.groups.iter().filter(|(_, group)| group.family.is_gang);
+    gangs.map(|(id, group)| (*id, describe(group))).collect()
+}
+
+/// The gangs outside jobs that hold a part of these targets.
+pub(crate) fn in_the_way(roster: &Roster, targets: &[Target]) -> Vec<GroupId> {
+    let procs = &roster.procs;
+    let overlaps = |gang: &Group, target: &Target| {
+        let mut pids = gang.all_pids().into_iter();
+        match target {
+            Target::Process(root) => {
+                pids.any(|pid| pid == root.pid || procs.ancestors(pid).any(|up| up.pid == root.pid))
+            }
+            Target::Cgroup { dir, .. } => {
+                pids.any(|pid| procs.cgroup(pid, "").is_some_and(|home| home.starts_with(dir)))
+            }
+        }
+    };
+    let gangs =
+        roster.groups.iter().filter(|(_, group)| group.family.is_gang && group.job.is_none());
+    gangs
+        .filter(|(_, gang)| targets.iter().any(|target| overlaps(gang, target)))
+        .map(|(id, _)| *id)
+        .collect()
+}

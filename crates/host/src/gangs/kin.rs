@@ -1,0 +1,145 @@
+//! Tells which processes belong to one gang: the ranks of one launch, and siblings that share writable memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::read::process::Identity;
+use crate::read::procs::Procs;
+
+/// The variables in which launchers give the number of ranks, and how many of them are on this machine.
+/// The first that is set counts, since `mpirun` may run inside a step of Slurm's.
+const LAUNCHERS: [(&str, &str); 4] = [
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("SLURM_STEP_NUM_TASKS", ""),
+];
+/// A semaphore is shared memory too, but those who wait for one sleep. The workers of a pool share some.
+const SEMAPHORE: &str = "/dev/shm/sem.";
+
+/// Something that the members of a gang have in common.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Tie {
+    Launcher(i32),
+    /// Their parent, and the device and inode of the memory.
+    Memory(i32, String, String),
+}
+
+/// What is known of a process's place among others.
+#[derive(Clone, Debug)]
+pub(crate) struct Kin {
+    pub who: Identity,
+    pub user: u32,
+    /// Itself, its parent, and so on.
+    pub lineage: Vec<i32>,
+    /// How many ranks its launch has, and how many of them are on this machine.
+    pub ranks: Option<(usize, usize)>,
+    pub is_fitted: bool,
+    pub opts_out: bool,
+    ties: BTreeSet<Tie>,
+}
+
+fn shared_memory(maps: &str) -> impl Iterator<Item = (String, String)> + '_ {
+    maps.lines().filter_map(|line| {
+        let mut fields = line.split_ascii_whitespace().skip(1);
+        fields.next().filter(|rights| rights.starts_with("rw") && rights.ends_with('s'))?;
+        let (device, inode, path) = (fields.nth(1)?, fields.next()?, fields.next()?);
+        // The kernel's own objects, such as a ring of io_uring, may all have one inode.
+        let is_memory = path.starts_with('/') && !path.starts_with(SEMAPHORE);
+        is_memory.then(|| (device.into(), inode.into()))
+    })
+}
+
+impl Kin {
+    /// `None` if it has ended, or is a kernel thread.
+    pub fn read(procs: &Procs, pid: i32) -> Option<Self> {
+        let stat = procs.stat(pid).filter(|stat| stat.flags & libc::PF_KTHREAD as u32 == 0)?;
+        let (user, environment) = (procs.status(pid)?.real_uid, procs.environment(pid));
+        let above: Vec<i32> = procs.ancestors(pid).map(|stat| stat.pid).collect();
+        let maps = procs.file(pid, "maps").unwrap_or_default();
+        let memory =
+            shared_memory(&maps).map(|(device, inode)| Tie::Memory(stat.ppid, device, inode));
+        let mut ties: BTreeSet<Tie> = memory.collect();
+        let count = |name: &str| environment.get(name)?.parse::<usize>().ok();
+        let launch =
+            LAUNCHERS.iter().find_map(|(all, here)| Some((*all, count(all)?, count(here))));
+        let ranks = launch.filter(|(_, all, _)| *all > 1).map(|(variable, all, here)| {
+            // A rank may be a script that starts the program.
+            let mut launchers =
+                above.iter().filter(|up| !procs.environment(**up).contains_key(variable));
+            let launcher = launchers.next().copied().unwrap_or(1);
+            ties.insert(Tie::Launcher(launcher));
+            (all, here.unwrap_or_else(|| procs.children(launcher).len()))
+        });
+        Some(Self {
+            who: Identity { pid, start: stat.starttime },
+            user,
+            lineage: [pid].into_iter().chain(above).chain([1]).collect(),
+            ranks,
+            is_fitted: environment.contains_key(fit::settings::MODE),
+            opts_out: environment
+                .get("CONSOLIDATOR")
+                .is_some_and(|value| value.trim().eq_ignore_ascii_case("off")),
+            ties,
+        })
+    }
+}
+
+/// Divides processes into those that belong together. Each set is in the order of its PIDs.
+pub(crate) fn cluster<'a>(all: impl IntoIterator<Item = &'a Kin>) -> Vec<Vec<&'a Kin>> {
+    let (mut clusters, mut homes) =
+        (Vec::<Vec<&Kin>>::new(), BTreeMap::<(u32, &Tie), usize>::new());
+    for kin in all {
+        let met: BTreeSet<usize> =
+            kin.ties.iter().filter_map(|tie| homes.get(&(kin.user, tie)).copied()).collect();
+        let mut joined: Vec<&Kin> =
+            met.into_iter().flat_map(|at| std::mem::take(&mut clusters[at])).collect();
+        joined.push(kin);
+        joined.sort_by_key(|kin| kin.who);
+        let ties = joined.iter().flat_map(|kin| kin.ties.iter().map(|tie| (kin.user, tie)));
+        homes.extend(ties.map(|tie| (tie, clusters.len())));
+        clusters.push(joined);
+    }
+    clusters.retain(|cluster| !cluster.is_empty());
+    clusters
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_writable_shared_memory_ties_and_no_semaphore() {
+        let maps = "7f00-7f01 rw-s 00000000 00:19 11   /dev/shm/vader_segment.0\n\
+                    7f01-7f02 rw-s 00000000 00:19 12   /dev/shm/sem.Xa3 (deleted)\n\
+                    7f02-7f03 r--s 00000000 fe:00 13   /usr/lib/gconv/gconv-modules.cache\n\
+                    7f03-7f04 rw-p 00000000 fe:00 14   /usr/lib/libc.so.6\n\
+                    7f04-7f05 rw-s 00000000 00:0e 15   anon_inode:[io_uring]\n\
+                    7f05-7f06 rw-s 00000000 00:01 16   /dev/zero (deleted)\n";
+        assert_eq!(Vec::from_iter(shared_memory(maps).map(|(_, inode)| inode)), ["11", "16"]);
+    }
+
+    #[test]
+    fn ties_join_through_others_and_never_across_users() {
+        let kin = |pid, user, ties: &[i32]| Kin {
+            who: Identity { pid, start: 0 },
+            user,
+            lineage: Vec::new(),
+            ranks: None,
+            is_fitted: false,
+            opts_out: false,
+            ties: ties.iter().copied().map(Tie::Launcher).collect(),
+        };
+        let all = [
+            kin(1, 7, &[10]),
+            kin(2, 7, &[20]),
+            kin(3, 8, &[10]),
+            kin(4, 7, &[10, 20]),
+            kin(5, 7, &[]),
+        ];
+        let pids = |cluster: &Vec<&Kin>| cluster.iter().map(|kin| kin.who.pid).collect::<Vec<_>>();
+        assert_eq!(
+            Vec::from_iter(cluster(&all).iter().map(pids)),
+            [vec![3], vec![1, 2, 4], vec![5]]
+        );
+    }
+}

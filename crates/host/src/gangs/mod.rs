@@ -1,0 +1,12 @@
+//! Finds gangs among running processes, and takes hold of them. A gang is the set of threads that may wait
+//! for each other by spinning: one process, or the ranks of one launch.
+
+pub(crate) mod activity;
+pub(crate) mod capture;
+pub(crate) mod caution;
+pub(crate) mod kin;
+pub(crate) mod remit;
+pub(crate) mod route;
+pub(crate) mod scout;
+pub(crate) mod sighting;
+pub(crate) mod width;

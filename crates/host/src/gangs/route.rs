@@ -1,0 +1,79 @@
+//! Chooses the gate by which a gang can be paused without its shell or its parents noticing.
+
+use procfs::process::Stat;
+use rustix::process::Signal;
+
+use super::kin::Kin;
+use crate::gate::gates::Gate;
+use crate::gate::{freezer, scope};
+use crate::groups::admission::shell_of;
+use crate::read::procs::Procs;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Route {
+    /// A cgroup is made for it, inside the one that it is in.
+    Freezer,
+    /// The same, once its user's manager has given it a scope.
+    Scope,
+    Signals,
+}
+
+/// A shell with job control ignores this signal, so that it can take the terminal back.
+fn controls_jobs(procs: &Procs, pid: i32) -> bool {
+    procs
+        .status(pid)
+        .is_some_and(|status| status.ignores(Signal::TTOU) && !status.ignores(Signal::CHILD))
+}
+
+fn heeds_hang_up(procs: &Procs, pid: i32) -> bool {
+    procs.status(pid).is_some_and(|status| !status.ignores(Signal::HUP))
+}
+
+/// What SIGSTOP would do to a process, if it would do harm. A job of ours is `anchored` against hang-ups.
+fn harm(procs: &Procs, stat: &Stat, anchored: bool) -> Option<&'static str> {
+    let shell = shell_of(procs, stat).filter(|shell| controls_jobs(procs, shell.pid));
+    let is_in_front = stat.tpgid == stat.pgrp;
+    match shell {
+        Some(shell) if shell.pid == stat.ppid && is_in_front => {
+            Some("it is a shell's foreground job, which a stop would send to the background")
+        }
+        Some(shell) if shell.pid == stat.ppid => {
+            Some("it is a shell's background job, and the shell would see each stop")
+        }
+        // In the foreground it would be hung up with its shell anyway.
+        Some(_) if !anchored && !is_in_front && heeds_hang_up(procs, stat.pid) => {
+            Some("it would be hung up if its shell exited during a stop")
+        }
+        _ => (stat.session == stat.pid && procs.holds_terminal(stat.ppid))
+            .then_some("its parent gives it a terminal, and may stop whenever it does"),
+    }
+}
+
+/// The error says why no gate is safe.
+pub(crate) fn choose(
+    procs: &Procs,
+    gate: Gate,
+    members: &[&Kin],
+    in_job: bool,
+) -> Result<Route, String> {
+    let stats: Vec<Stat> = members.iter().filter_map(|kin| procs.stat(kin.who.pid)).collect();
+    let may_freeze = matches!(gate, Gate::Auto | Gate::Freezer);
+    let can_nest = |stat: &Stat| {
+        let home = freezer::parent_for(procs, stat.pid);
+        // Inside a job that signals pause, a cgroup would be someone else's to make.
+        home.is_ok_and(|dir| !in_job || freezer::maker(&dir).is_some())
+    };
+    if may_freeze && stats.iter().all(can_nest) {
+        return Ok(Route::Freezer);
+    }
+    let Some(harm) = stats.iter().find_map(|stat| harm(procs, stat, in_job)) else {
+        return Ok(Route::Signals);
+    };
+    let can_move = |stat: &Stat| scope::can_leave_session(procs, stat.pid);
+    match may_freeze && !in_job && stats.iter().all(can_move) {
+        true => Ok(Route::Scope),
+        false => Err(format!(
+            "{harm}, and the freezer cannot be used for it; start it with `consolidator exec`"
+        )),
+    }
+}

@@ -1,0 +1,307 @@
+//! Looks for gangs. It only reads, and each step looks at fewer processes, more closely: which are busy,
+//! which belong together, which are wide and contended, and which of those may be paused.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::time::ClockId;
+use types::GroupId;
+
+use super::activity::Activity;
+use super::caution::{self, SERVING, Verdict};
+use super::kin::{self, Kin};
+use super::route::{self, Route};
+use super::sighting::{Brief, Findings, Sighting, Strays};
+use super::width::{Glimpse, SHORTEST, Width};
+use crate::groups::admission::holders;
+use crate::read::process::Identity;
+use crate::read::procs::Procs;
+use crate::read::sockets::Network;
+use crate::read::{cgroups, program};
+
+/// Looks are this far apart while something new is busy, and up to this far once all is as it was.
+const QUICK: Duration = SHORTEST;
+const SLOW: Duration = Duration::from_millis(500);
+/// Whatever has been found out about a process is checked again after as long as it has been known, within these bounds.
+const FIRST_CHECK: Duration = Duration::from_millis(100);
+const LATER_CHECKS: Duration = Duration::from_secs(4);
+/// Few launches are worth anything before they are this old, and most single threads have ended by then.
+const RANK_AGE: Duration = Duration::from_millis(100);
+/// A fitted process is given this long to narrow itself.
+const FITTING: Duration = Duration::from_secs(1);
+/// Whoever has been serving requests is taken for a server for this long.
+const SERVER_MEMORY: Duration = Duration::from_secs(60);
+/// Two gangs have four threads, some of which may be asleep. The one that counts them is runnable too.
+const CROWD: u32 = 4;
+/// Looking may take this part of each CPU's time, within bounds, and may save up this much.
+const SHARE: f64 = 0.005;
+const SHARES: (f64, f64) = (0.01, 0.25);
+const SAVINGS: Duration = Duration::from_millis(50);
+
+/// A finding that is kept until it is due for a check.
+#[derive(Debug)]
+struct Kept<T> {
+    value: T,
+    first: Instant,
+    due: Instant,
+}
+
+impl<T> Kept<T> {
+    fn renew(old: Option<Self>, read: impl FnOnce() -> Option<T>) -> Option<Self> {
+        let now = Instant::now();
+        let first = old.as_ref().map_or(now, |old| old.first);
+        let due = now + (now - first).clamp(FIRST_CHECK, LATER_CHECKS);
+        old.filter(|old| now < old.due).or_else(|| Some(Self { value: read()?, first, due }))
+    }
+}
+
+/// What is known of some processes that belong together.
+#[derive(Debug, Default)]
+struct Dossier {
+    glimpse: Option<Glimpse>,
+    width: Option<Width>,
+    /// Since when they have been wide and contended.
+    since: Option<Instant>,
+    verdict: Option<Kept<Verdict>>,
+    /// `None` inside if a daemon holds them.
+    route: Option<Kept<Option<Result<Route, String>>>>,
+    /// When they were first and last seen to serve requests.
+    served: Option<(Instant, Instant)>,
+}
+
+impl Dossier {
+    fn judge(&mut self, procs: &Procs, network: &mut Network, members: &[&Kin]) -> Verdict {
+        let now = Instant::now();
+        self.served.take_if(|(_, last)| now - *last > SERVER_MEMORY);
+        self.verdict = Kept::renew(self.verdict.take(), || {
+            let verdict = caution::judge(procs, network, members);
+            self.served = match self.served {
+                served if verdict == Verdict::Never(SERVING) => {
+                    Some((served.map_or(now, |(first, _)| first), now))
+                }
+                // One request, such as a notebook's cell, makes no server.
+                served => served.filter(|(first, last)| *last - *first > LATER_CHECKS / 2),
+            };
+            Some(if self.served.is_some() { Verdict::Never(SERVING) } else { verdict })
+        });
+        self.verdict.as_ref().map_or(Verdict::Free, |kept| kept.value)
+    }
+}
+
+/// Finds gangs among running processes. A look may block, so make it on a thread that can wait.
+#[derive(Debug)]
+pub struct Scout {
+    procs: Procs,
+    activity: Activity,
+    kin: BTreeMap<i32, Kept<Kin>>,
+    dossiers: BTreeMap<Vec<Identity>, Dossier>,
+    /// Those that were in a gang's cgroup at the last look.
+    strays: BTreeSet<i32>,
+    share: f64,
+    /// Until then, the looks so far have not been paid for.
+    paid: Instant,
+}
+
+fn identities(members: &[&Kin]) -> Vec<Identity> {
+    members.iter().map(|kin| kin.who).collect()
+}
+
+fn spent() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+}
+
+/// Whether enough threads want a CPU now for two gangs to contend. It costs next to nothing.
+pub fn is_crowded(proc_root: &Path) -> bool {
+    Procs::new(proc_root).runnable() >= CROWD
+}
+
+impl Scout {
+    /// A scout for a machine of this many CPUs.
+    pub fn new(proc_root: &Path, cpus: usize) -> Self {
+        let (procs, (activity, kin, dossiers, strays)) =
+            (Procs::new(proc_root), Default::default());
+        let share = (SHARE * cpus as f64).clamp(SHARES.0, SHARES.1);
+        let paid = Instant::now().checked_sub(SAVINGS.div_f64(share)).unwrap_or_else(Instant::now);
+        Self { procs, activity, kin, dossiers, strays, share, paid }
+    }
+
+    /// A gang is found once two looks have seen it.
+    pub fn look(&mut self, brief: &Brief) -> Findings {
+        let (began, mut findings) = (spent(), Findings::default());
+        let busy = self.activity.busy(&self.procs);
+        let youngest = busy.values().map(Instant::elapsed).min();
+        findings.rest = youngest.map_or(SLOW, |age| age / 10).clamp(QUICK, SLOW);
+        let held: BTreeMap<i32, GroupId> = brief
+            .gangs
+            .iter()
+            .flat_map(|(id, gang)| gang.members.iter().map(|who| (who.pid, *id)))
+            .collect();
+        findings.strays = self.find_strays(brief, &held);
+        let mut kin = std::mem::take(&mut self.kin);
+        kin.retain(|pid, _| self.activity.is_warm(*pid) || held.contains_key(pid));
+        for &pid in busy.keys().chain(held.keys()).filter(|pid| !self.strays.contains(pid)) {
+            let old = kin.remove(&pid);
+            let is_ripe = || {
+                busy.get(&pid).is_none_or(|spell| spell.elapsed() >= RANK_AGE)
+                    || self.procs.stat(pid).is_some_and(|stat| stat.num_threads > 1)
+            };
+            if old.is_some() || is_ripe() {
+                kin.extend(
+                    Kept::renew(old, || Kin::read(&self.procs, pid)).map(|kept| (pid, kept)),
+                );
+            }
+        }
+        let (mut network, mut realms) = (Network::default(), BTreeMap::<_, Vec<_>>::new());
+        let mut dossiers = BTreeMap::new();
+        for members in kin::cluster(kin.values().map(|kept| &kept.value)) {
+            let key = identities(&members);
+            dossiers.extend(self.dossiers.remove_entry(&key));
+            let gangs: BTreeSet<GroupId> =
+                key.iter().filter_map(|who| held.get(&who.pid).copied()).collect();
+            let job = members[0].lineage.iter().find_map(|pid| brief.jobs.get(pid).copied());
+            if let Some(&id) = gangs.first() {
+                let dossier = dossiers.entry(key.clone()).or_default();
+                match dossier.judge(&self.procs, &mut network, &members) {
+                    _ if !key.iter().all(|who| brief.gangs[&id].members.contains(who)) => {
+                        findings.release.extend(
+                            gangs.iter().map(|id| (*id, "more processes have joined it".into())),
+                        );
+                    }
+                    Verdict::Never(reason) => findings.release.push((id, reason.into())),
+                    Verdict::Briefly => findings.answering.push(id),
+                    Verdict::Free => {}
+                }
+            } else if key.iter().any(|who| busy.contains_key(&who.pid))
+                && (job.is_some() || brief.remits.iter().any(|remit| remit.covers(members[0])))
+            {
+                realms.entry(job).or_default().push(members);
+            }
+        }
+        self.dossiers = dossiers;
+        for (job, clusters) in realms {
+            self.search(brief, job, &clusters, &mut network, &mut findings);
+        }
+        self.kin = kin;
+        let now = Instant::now();
+        let saved = now.checked_sub(SAVINGS.div_f64(self.share)).unwrap_or(now);
+        self.paid = self.paid.max(saved) + spent().saturating_sub(began).div_f64(self.share);
+        findings.rest = findings.rest.max(self.debt());
+        findings
+    }
+
+    /// How long the next look must wait at least, so that looking stays within its share of the machine.
+    pub fn debt(&self) -> Duration {
+        self.paid.saturating_duration_since(Instant::now())
+    }
+
+    /// Those that have been in a gang's cgroup for two looks. Most children end sooner, and a move is slow.
+    fn find_strays(&mut self, brief: &Brief, held: &BTreeMap<i32, GroupId>) -> Strays {
+        let dirs = brief.gangs.values().flat_map(|gang| &gang.cgroups);
+        let inside = dirs
+            .flat_map(|dir| cgroups::listed(dir).into_iter().map(move |pid| (pid, dir.clone())));
+        let mut strays: Vec<_> = inside.filter(|(pid, _)| !held.contains_key(pid)).collect();
+        let before =
+            std::mem::replace(&mut self.strays, strays.iter().map(|(pid, _)| *pid).collect());
+        strays.retain(|(pid, _)| before.contains(pid));
+        Strays(strays)
+    }
+
+    /// Looks among the busy processes of one job, or without one, among all the others.
+    fn search(
+        &mut self,
+        brief: &Brief,
+        job: Option<GroupId>,
+        clusters: &[Vec<&Kin>],
+        network: &mut Network,
+        findings: &mut Findings,
+    ) {
+        let held = brief.gangs.values().filter(|gang| gang.job == job).count();
+        let others = held + usize::from(job.is_none() && brief.has_rivals);
+        if others + clusters.len() < 2 {
+            return;
+        }
+        let wide: Vec<_> =
+            clusters.iter().filter(|members| self.measure(members, &mut findings.rest)).collect();
+        if others + wide.len() < 2 {
+            return;
+        }
+        let sightings =
+            wide.into_iter().filter_map(|members| self.examine(brief, job, members, network));
+        let (left, free): (Vec<_>, Vec<_>) = sightings.partition(|seen| seen.objection().is_some());
+        findings.left.extend(left);
+        if others + free.len() >= 2 {
+            findings.gangs.extend(free);
+        }
+    }
+
+    /// Returns whether they are wide and contended. If they may be about to be, the `rest` is cut short.
+    fn measure(&mut self, members: &[&Kin], rest: &mut Duration) -> bool {
+        let pids = || members.iter().map(|kin| kin.who.pid);
+        if members.len() == 1
+            && self.procs.stat(members[0].who.pid).is_none_or(|stat| stat.num_threads == 1)
+        {
+            return false;
+        }
+        let dossier = self.dossiers.entry(identities(members)).or_default();
+        if dossier.glimpse.as_ref().is_none_or(|last| last.at.elapsed() >= SHORTEST) {
+            let now = Glimpse::take(&self.procs, pids());
+            let width = dossier.glimpse.as_ref().map(|before| now.since(before));
+            let is_gang =
+                width.as_ref().is_some_and(|width| width.may_spin() && width.is_contended());
+            // A long time since the last look may hide that they have just grown wide.
+            let is_stale =
+                dossier.glimpse.as_ref().is_none_or(|before| now.at - before.at > 4 * QUICK);
+            if now.looks_wide() && !is_gang && is_stale {
+                *rest = QUICK;
+            }
+            dossier.since = dossier.since.or(Some(now.at)).filter(|_| is_gang);
+            (dossier.glimpse, dossier.width) = (Some(now), width);
+        }
+        let is_fitted = members.iter().any(|kin| kin.is_fitted);
+        dossier.since.is_some_and(|since| !is_fitted || since.elapsed() >= FITTING)
+    }
+
+    /// `None` if they are in some daemon's group, which takes precedence.
+    fn examine(
+        &mut self,
+        brief: &Brief,
+        job: Option<GroupId>,
+        members: &[&Kin],
+        network: &mut Network,
+    ) -> Option<Sighting> {
+        let (procs, first, key) = (&self.procs, members[0], identities(members));
+        let pids: Vec<i32> = key.iter().map(|who| who.pid).collect();
+        let remits: Vec<usize> = (0..brief.remits.len())
+            .filter(|at| job.is_none() && brief.remits[*at].covers(first))
+            .collect();
+        let dossier = self.dossiers.get_mut(&key)?;
+        dossier.route = Kept::renew(dossier.route.take(), || {
+            let us = std::process::id() as i32;
+            let is_held = holders(procs, &pids, &[]).any(|daemon| job.is_none() || daemon != us);
+            let objections = remits.iter().map(|at| brief.remits[*at].objection(procs, first));
+            Some((!is_held).then(|| match objections.min().flatten() {
+                Some(objection) => Err(objection.to_owned()),
+                None => route::choose(procs, brief.gate, members, job.is_some()),
+            }))
+        });
+        let route = dossier.route.as_ref()?.value.clone()?;
+        let verdict = dossier.judge(procs, network, members);
+        let Width { wanted, got, allowed, .. } = dossier.width.clone()?;
+        Some(Sighting {
+            job,
+            remits,
+            user: first.user,
+            process: procs.name(pids[0])?,
+            program: program::of(procs, pids[0]),
+            are_ranks: first.ranks.is_some(),
+            wanted,
+            got,
+            allowed,
+            answers: verdict == Verdict::Briefly,
+            route: if let Verdict::Never(reason) = verdict { Err(reason.into()) } else { route },
+            members: key,
+            pids,
+        })
+    }
+}
