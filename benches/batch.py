@@ -82,6 +82,8 @@ class Batch:
     env: dict[str, str]
     began: float = field(default_factory=time.time)
     summaries: list[Path] = field(default_factory=list)
+    # What `auto` has printed.
+    lines: list[str] = field(default_factory=list)
 
     def start(self, argv: list[str], stdin: int | IO[bytes] = subprocess.DEVNULL) -> "Child":
         quiet = subprocess.DEVNULL

@@ -4,8 +4,10 @@
 import argparse
 import shutil
 
+import bystanders
 import finish
 import fitting
+import gangs
 import meter
 import overhead
 import runner
@@ -18,6 +20,10 @@ from strategies import STRATEGIES
 PARTS = {
     "finish": finish.main,
     "fit": fitting.main,
+    "inside": gangs.inside,
+    "users": gangs.users,
+    "bystanders": bystanders.throughput,
+    "watching": bystanders.watching,
     "starts": starts.main,
     "sweep": runner.sweep,
     "trivial": runner.trivial,

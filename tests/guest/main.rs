@@ -1,6 +1,7 @@
 //! Tests that need systemd, pure cgroup v2 and a machine of their own. `tests/guest/run` boots one.
 #![allow(clippy::unwrap_used)]
 
+mod auto;
 #[path = "../../benches/hooks.rs"]
 mod bench;
 mod containers;

@@ -9,6 +9,7 @@ mod errors;
 mod experiments;
 mod fit;
 mod gains;
+mod gangs;
 mod groups;
 mod isolation;
 mod jobs;

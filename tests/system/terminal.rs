@@ -264,3 +264,37 @@ fn top_scrolls_to_the_jobs_that_wait() {
     terminal.tmux(&["send-keys", "End"]);
     terminal.shows("sleep 660", 1);
 }
+
+#[test]
+fn a_foreground_gang_is_frozen_unnoticed_or_else_left_with_the_reason() {
+    use crate::gangs::support::{auto, barrier, family, holding};
+    let _machine = own_machine();
+    for mut terminal in Terminal::each(BASH).filter(|_| crate::scheduling::can_run(false)) {
+        let config = terminal.0.read("config.toml");
+        terminal.0.write("config.toml", config.lines().next().unwrap());
+        kill(terminal.0.status()["daemon_pid"].as_u64().unwrap() as u32, Signal::SIGHUP);
+        terminal.enter(&format!("echo $$ >shell; {}", barrier("front")));
+        let rival = family(&mut terminal.0, &[barrier("rival")]);
+        terminal.0.ok(&format!("register rival --pid {rival}"));
+        let [shell, front] = ["shell", "front"].map(|name| terminal.0.pid_in(name));
+        auto(&mut terminal.0, shell);
+        if config.contains("freezer") {
+            terminal.press_in_pause("C-z", front);
+            terminal.shows("Stopped", 1);
+            terminal.enter("fg");
+            see_turns(front, 2);
+            assert_eq!(terminal.screen().matches("Stopped").count(), 1);
+        } else {
+            let status = terminal.0.status_when("the reason", |status| {
+                !holding(&status["left_alone"], front).is_null()
+            });
+            assert!(status["left_alone"][0]["reason"].as_str().unwrap().contains("foreground job"));
+            assert!(
+                status["gangs"].as_array().unwrap().is_empty()
+                    && !terminal.screen().contains("Stopped")
+            );
+        }
+        terminal.tmux(&["send-keys", "C-c"]);
+        until("the job to end", || !is_alive(front));
+    }
+}

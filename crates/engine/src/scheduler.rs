@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use types::{GroupId, Machine, Plan, Sample};
+use types::{Cpus, GroupId, Machine, Plan, Sample};
 
 use crate::decide::planner::Planner;
 use crate::decide::survey::Survey;
@@ -66,6 +66,11 @@ impl Engine {
     /// The groups that compete for CPUs and could take turns, ascending.
     pub fn contending(&self) -> &[GroupId] {
         &self.planner.contending
+    }
+
+    /// The CPU time that a group gets or waits for, without its gangs.
+    pub fn demand(&self, id: GroupId) -> Option<Cpus> {
+        self.known.scene.groups.get(&id)?.demand
     }
 
     /// The groups that are busy, and could take turns if they had to.

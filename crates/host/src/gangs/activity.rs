@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::read::process::cpu_time;
+use crate::read::process::{cpu_time, thread_time};
 use crate::read::procs::Procs;
 
 /// Sweeps are this far apart at least, and take at most this part of the time.
@@ -39,6 +39,7 @@ impl Activity {
     /// The processes that have used a CPU since the last call, and when each one's spell began.
     pub fn busy(&mut self, procs: &Procs) -> BTreeMap<i32, Instant> {
         let (now, (_, last_pid)) = (Instant::now(), procs.load());
+        let spent = thread_time();
         let before = std::mem::replace(&mut self.last_pid, last_pid);
         let is_first = self.next_sweep.is_none();
         let sweeps = self.next_sweep.is_none_or(|due| now >= due)
@@ -52,7 +53,8 @@ impl Activity {
         let busy = pids.into_iter().filter_map(|pid| Some((pid, self.read(pid, now, is_first)?)));
         let busy = busy.collect();
         if sweeps {
-            self.next_sweep = Some(now + SWEEP_EVERY.max(now.elapsed().div_f64(SWEEP_SHARE)));
+            self.next_sweep =
+                Some(now + SWEEP_EVERY.max((thread_time() - spent).div_f64(SWEEP_SHARE)));
         }
         busy
     }

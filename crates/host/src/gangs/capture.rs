@@ -119,6 +119,7 @@ fn take_hold(roster: &mut Roster, gang: &mut Group) -> io::Result<()> {
     }
     let Some(job) = gang.job else { return Ok(()) };
     let job = groups.get_mut(&job).ok_or(io::ErrorKind::NotFound)?;
+    gang.family.user = job.family.user;
     // From now on the job is not paused as a whole, and the time of this gang is not its own.
     job.resume(procs, log)?;
     job.read(procs, scanner, true, false);

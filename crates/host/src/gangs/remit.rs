@@ -50,10 +50,12 @@ impl Filter {
 }
 
 impl Remit {
-    /// Whether a process is looked at.
-    pub(crate) fn covers(&self, kin: &Kin) -> bool {
-        self.user.is_none_or(|uid| uid == kin.user)
-            && self.below.is_none_or(|pid| kin.lineage.contains(&pid))
+    /// Whether all of these processes are within it.
+    pub(crate) fn covers(&self, members: &[&Kin]) -> bool {
+        members.iter().all(|kin| {
+            self.user.is_none_or(|uid| uid == kin.user)
+                && self.below.is_none_or(|pid| kin.lineage.contains(&pid))
+        })
     }
 
     /// Why a process that it covers is left alone, if it is.

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use nix::time::ClockId;
 use types::GroupId;
 
 use super::activity::Activity;
@@ -15,7 +14,7 @@ use super::route::{self, Route};
 use super::sighting::{Brief, Findings, Sighting, Strays};
 use super::width::{Glimpse, SHORTEST, Width};
 use crate::groups::admission::holders;
-use crate::read::process::Identity;
+use crate::read::process::{Identity, thread_time};
 use crate::read::procs::Procs;
 use crate::read::sockets::Network;
 use crate::read::{cgroups, program};
@@ -107,10 +106,6 @@ fn identities(members: &[&Kin]) -> Vec<Identity> {
     members.iter().map(|kin| kin.who).collect()
 }
 
-fn spent() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
-}
-
 /// Whether enough threads want a CPU now for two gangs to contend. It costs next to nothing.
 pub fn is_crowded(proc_root: &Path) -> bool {
     Procs::new(proc_root).runnable() >= CROWD
@@ -128,7 +123,7 @@ impl Scout {
 
     /// A gang is found once two looks have seen it.
     pub fn look(&mut self, brief: &Brief) -> Findings {
-        let (began, mut findings) = (spent(), Findings::default());
+        let (began, mut findings) = (thread_time(), Findings::default());
         let busy = self.activity.busy(&self.procs);
         let youngest = busy.values().map(Instant::elapsed).min();
         findings.rest = youngest.map_or(SLOW, |age| age / 10).clamp(QUICK, SLOW);
@@ -173,7 +168,7 @@ impl Scout {
                     Verdict::Free => {}
                 }
             } else if key.iter().any(|who| busy.contains_key(&who.pid))
-                && (job.is_some() || brief.remits.iter().any(|remit| remit.covers(members[0])))
+                && (job.is_some() || brief.remits.iter().any(|remit| remit.covers(&members)))
             {
                 realms.entry(job).or_default().push(members);
             }
@@ -185,7 +180,9 @@ impl Scout {
         self.kin = kin;
         let now = Instant::now();
         let saved = now.checked_sub(SAVINGS.div_f64(self.share)).unwrap_or(now);
-        self.paid = self.paid.max(saved) + spent().saturating_sub(began).div_f64(self.share);
+        let cost = thread_time().saturating_sub(began).div_f64(self.share);
+        // No process, however large, may keep the held gangs from being checked.
+        self.paid = (self.paid.max(saved) + cost).min(now + LATER_CHECKS);
         findings.rest = findings.rest.max(self.debt());
         findings
     }
@@ -193,6 +190,13 @@ impl Scout {
     /// How long the next look must wait at least, so that looking stays within its share of the machine.
     pub fn debt(&self) -> Duration {
         self.paid.saturating_duration_since(Instant::now())
+    }
+
+    /// Takes in that a gang could not be taken. For a while it is reported as left alone for this reason.
+    pub fn give_up(&mut self, seen: &Sighting, reason: &str) {
+        let (first, value) = (Instant::now(), Some(Err(reason.into())));
+        let route = Some(Kept { value, first, due: first + LATER_CHECKS });
+        self.dossiers.entry(seen.members.clone()).or_default().route = route;
     }
 
     /// Those that have been in a gang's cgroup for two looks. Most children end sooner, and a move is slow.
@@ -273,13 +277,15 @@ impl Scout {
         let (procs, first, key) = (&self.procs, members[0], identities(members));
         let pids: Vec<i32> = key.iter().map(|who| who.pid).collect();
         let remits: Vec<usize> = (0..brief.remits.len())
-            .filter(|at| job.is_none() && brief.remits[*at].covers(first))
+            .filter(|at| job.is_none() && brief.remits[*at].covers(members))
             .collect();
         let dossier = self.dossiers.get_mut(&key)?;
         dossier.route = Kept::renew(dossier.route.take(), || {
             let us = std::process::id() as i32;
             let is_held = holders(procs, &pids, &[]).any(|daemon| job.is_none() || daemon != us);
-            let objections = remits.iter().map(|at| brief.remits[*at].objection(procs, first));
+            let objections = remits
+                .iter()
+                .map(|at| members.iter().find_map(|kin| brief.remits[*at].objection(procs, kin)));
             Some((!is_held).then(|| match objections.min().flatten() {
                 Some(objection) => Err(objection.to_owned()),
                 None => route::choose(procs, brief.gate, members, job.is_some()),

@@ -95,8 +95,12 @@ impl Door<'_> {
     /// systemd's wish to be the only writer. So does a shell's `foreground` job, which nothing else can pause.
     fn check_freezer(&self, pid: i32, foreground: bool) -> io::Result<()> {
         let dir = freezer::parent_for(&self.roster.procs, pid)?;
+        let procs = &self.roster.procs;
+        let is_theirs = |pid: &i32| {
+            self.user.zip(procs.status(*pid)).is_none_or(|(uid, status)| uid == status.real_uid)
+        };
         let fault = match self.user {
-            _ if foreground => return Ok(()),
+            _ if foreground && procs.tree(pid, &[]).iter().all(is_theirs) => return Ok(()),
             Some(uid) if cgroups::owner(&dir) != Some(uid) => "is not yours",
             _ if self.gate != Gate::Freezer && !cgroups::is_delegated(&dir) => "is systemd's",
             _ => return Ok(()),

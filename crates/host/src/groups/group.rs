@@ -15,6 +15,7 @@ use crate::gate::stops::Stops;
 use crate::limit::cookies;
 use crate::limit::limits::Limits;
 use crate::members::family::Family;
+use crate::read::cgroups;
 use crate::read::files::Scanner;
 use crate::read::process::Identity;
 use crate::read::procs::Procs;
@@ -155,7 +156,10 @@ impl Group {
         }
         if let Some((moved, changes)) = self.moved.take() {
             // Children born since have inherited the new CPUs, and go back too.
-            self.pids().iter().try_for_each(|&pid| affinity::undo(procs, pid, &moved).map(drop))?;
+            let mut pids = self.pids();
+            pids.extend(&self.family.lent);
+            pids.extend(self.freezers.iter().flat_map(|freezer| cgroups::processes(&freezer.dir)));
+            pids.iter().try_for_each(|&pid| affinity::undo(procs, pid, &moved).map(drop))?;
             log.settle(&changes);
         }
         let Some(wanted) = wanted else { return Ok(()) };

@@ -82,6 +82,11 @@ pub(crate) fn cpu_time(pid: i32) -> Option<Duration> {
     Some(clock.ok()?.now().ok()?.into())
 }
 
+/// The CPU time of the calling thread.
+pub(crate) fn thread_time() -> Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+}
+
 /// ESRCH, or what `pidfd_open` says of a PID that is only a thread's.
 pub(crate) fn is_gone(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::SRCH | Errno::INVAL | Errno::NOENT))

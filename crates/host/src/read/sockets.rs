@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
-use procfs::net::{TcpNetEntry, TcpState, UnixNetEntry};
+use procfs::net::{TcpNetEntry, TcpState, UdpNetEntry, UnixNetEntry, UnixState};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 use super::procs::Procs;
@@ -23,7 +23,7 @@ const LONGEST_PART: usize = 32 << 10;
 /// What some processes do with sockets. Connections among themselves do not count.
 #[derive(Debug, Default)]
 pub(crate) struct Sockets {
-    /// They hold a TCP socket that listens.
+    /// They hold a TCP or UDP socket that waits for clients.
     pub listen: bool,
     /// They hold a connection that was accepted.
     pub have_clients: bool,
@@ -36,6 +36,7 @@ pub(crate) struct Sockets {
 /// The sockets of one network namespace.
 struct Tables {
     tcp: Vec<TcpNetEntry>,
+    udp: Vec<UdpNetEntry>,
     unix: Vec<UnixNetEntry>,
 }
 
@@ -78,7 +79,7 @@ fn silences(family: u8, socket_id: SocketId) -> io::Result<BTreeMap<u64, Duratio
     }
 }
 
-fn inode(file: &PathBuf) -> Option<u64> {
+fn inode(file: &Path) -> Option<u64> {
     file.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
@@ -90,7 +91,7 @@ fn plain(address: SocketAddr) -> SocketAddr {
 impl Network {
     /// `files` are the open files of processes that are all in the network namespace of `pid`.
     pub fn sockets(&mut self, procs: &Procs, pid: i32, files: &[PathBuf]) -> Sockets {
-        let inodes: BTreeSet<u64> = files.iter().filter_map(inode).collect();
+        let inodes: BTreeSet<u64> = files.iter().filter_map(|file| inode(file)).collect();
         let dir = procs.root().join(pid.to_string());
         let process = procfs::process::Process::new_with_root(dir.clone());
         let Some(process) = process.ok().filter(|_| !inodes.is_empty()) else {
@@ -98,9 +99,10 @@ impl Network {
         };
         let read = || Tables {
             tcp: [process.tcp(), process.tcp6()].into_iter().flatten().flatten().collect(),
+            udp: [process.udp(), process.udp6()].into_iter().flatten().flatten().collect(),
             unix: process.unix().unwrap_or_default(),
         };
-        let Tables { tcp, unix } =
+        let Tables { tcp, udp, unix } =
             self.tables.entry(dir.join("ns/net").read_link().ok()).or_insert_with(read);
         let listens = |socket: &&TcpNetEntry| socket.state == TcpState::Listen;
         let ports: BTreeSet<u16> =
@@ -126,13 +128,22 @@ impl Network {
             let silence = self.silences.get_or_insert_with(both).get(&socket.inode);
             socket.rx_queue > 0 || silence.map_or(is_remote, |silence| *silence < LATELY)
         };
-        // Of a Unix connection's two ends, only the accepted one has the listener's name.
-        let served = unix.iter().filter(|socket| inodes.contains(&socket.inode));
-        let names: Vec<PathBuf> = served.filter_map(|socket| socket.path.clone()).collect();
+        // Of a Unix connection's two ends, only the accepted one has the listener's name. The kernel keeps
+        // no times for it, so it is taken to be in use.
+        let served =
+            || unix.iter().filter(|socket| inodes.contains(&socket.inode) && socket.path.is_some());
+        let names: Vec<PathBuf> = served().filter_map(|socket| socket.path.clone()).collect();
+        let open = || {
+            udp.iter().filter(|socket| {
+                inodes.contains(&socket.inode) && socket.remote_address.port() == 0
+            })
+        };
         Sockets {
-            listen: theirs().any(|socket| listens(&socket)),
+            listen: theirs().any(|socket| listens(&socket)) || open().next().is_some(),
             have_clients: !names.is_empty() || theirs().any(|socket| is_accepted(&socket)),
-            are_asked: theirs().filter(is_accepted).any(&mut is_asked),
+            are_asked: served().any(|socket| socket.state == UnixState::CONNECTED)
+                || open().any(|socket| socket.rx_queue > 0)
+                || theirs().filter(is_accepted).any(&mut is_asked),
             names,
         }
     }

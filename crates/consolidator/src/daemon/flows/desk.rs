@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
 use engine::{Event, GroupId, Listing, Protection};
-use host::{Finder, Findings};
+use host::{Finder, Findings, Sighting};
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
@@ -48,8 +48,8 @@ pub enum Job {
     Chores(OwnedSemaphorePermit),
     /// A group has ended, and may have left a cgroup behind.
     Tidy,
-    /// What the scout has found for these watches. The answer says whether every gang could be taken.
-    Gangs(Box<Findings>, Vec<Watch>, oneshot::Sender<bool>),
+    /// What the scout has found for these watches. The answer has the gangs that could not be taken, and why.
+    Gangs(Box<Findings>, Vec<Watch>, oneshot::Sender<Vec<(Sighting, String)>>),
 }
 
 pub struct Desk {
@@ -190,10 +190,7 @@ impl Desk {
     }
 
     async fn follow_config(&mut self) {
-        self.shared.edit(|daemon| {
-            let remit = daemon.setup.config.auto.then(|| daemon.setup.remit.clone());
-            daemon.set_watch(None, remit);
-        });
+        self.shared.edit(Daemon::renew_watches);
         self.shared.stirred.notify_one();
         if let Err(error) = restart::save_rules(&self.shared, &mut self.store).await {
             tracing::warn!("{error:#}");

@@ -1,10 +1,9 @@
 //! Makes groups of the gangs that the scout finds, and lets them go when turns no longer serve them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use engine::{Class, Event, Gang, GroupId, GroupSpec, SearchMode, Secure, Shuffle};
+use engine::{Class, Cpus, Event, Gang, GroupId, GroupSpec, SearchMode, Secure, Shuffle};
 use host::{Findings, Sighting};
 
 use super::groups;
@@ -21,6 +20,11 @@ pub const BRIEF_PAUSE: Duration = Duration::from_millis(200);
 /// A gang is let go when it has had no other to take turns with for this long.
 const UNNEEDED: Duration = Duration::from_secs(3);
 
+/// What is left of a split job is never paused. If it wants this many CPUs while others compete for them,
+/// the job stays whole for this long.
+const BUSY_REST: Cpus = Cpus(0.9);
+const WHOLE_FOR: Duration = Duration::from_secs(30);
+
 /// Why no gangs are looked for at present, if none are.
 pub fn obstacle(daemon: &Daemon) -> Option<&'static str> {
     let (config, mut groups) = (&daemon.setup.config, daemon.registry.groups.values());
@@ -36,11 +40,20 @@ pub fn obstacle(daemon: &Daemon) -> Option<&'static str> {
     }
 }
 
+/// A note of that. Only operators learn the reason, as it could tell a tenant who is beside it.
+pub fn warning(daemon: &Daemon, user: Option<u32>) -> Option<String> {
+    let why = obstacle(daemon)?;
+    Some(user.map_or(format!("no gangs are looked for while {why}"), |_| {
+        "no gangs are looked for at present".into()
+    }))
+}
+
 /// Whether a job's gangs may take turns. What measures, limits or exempts it does so for the whole.
 pub fn may_split(daemon: &Daemon, id: GroupId) -> bool {
     daemon.registry.groups.get(&id).is_some_and(
-        |Registered { spec, has_gangs, progress, .. }| {
+        |Registered { spec, has_gangs, whole_until, progress, .. }| {
             *has_gangs
+                && whole_until.is_none_or(|until| Instant::now() >= until)
                 && progress.is_none()
                 && !spec.never_pause
                 && !spec.spans_nodes
@@ -50,15 +63,15 @@ pub fn may_split(daemon: &Daemon, id: GroupId) -> bool {
     )
 }
 
-pub fn let_all_go(daemon: &mut Daemon, why: &str) {
+fn let_all_go(daemon: &mut Daemon) {
     let all: Vec<GroupId> = daemon.registry.gangs().map(|(id, _)| id).collect();
-    all.into_iter().for_each(|id| daemon.let_go(id, Some(why)));
+    all.into_iter().for_each(|id| daemon.let_go(id, Some("no gangs are looked for at present")));
 }
 
 /// Lets go of the gangs that are no longer needed. Call it every second or so.
 pub fn review(daemon: &mut Daemon) {
-    if let Some(obstacle) = obstacle(daemon) {
-        return let_all_go(daemon, obstacle);
+    if obstacle(daemon).is_some() {
+        return let_all_go(daemon);
     }
     let contending: BTreeSet<GroupId> =
         daemon.decider.engine().contending().iter().copied().collect();
@@ -69,6 +82,15 @@ pub fn review(daemon: &mut Daemon) {
         .iter()
         .filter(|(id, _)| contending.contains(id))
         .for_each(|(_, job)| *rivals.entry(*job).or_default() += 1);
+    for (job, own) in rivals.iter().filter_map(|(job, own)| Some(((*job)?, *own))) {
+        if contending.len() > own && daemon.decider.engine().demand(job) >= Some(BUSY_REST) {
+            daemon
+                .registry
+                .groups
+                .entry(job)
+                .and_modify(|job| job.whole_until = Some(Instant::now() + WHOLE_FOR));
+        }
+    }
     for (id, job) in gangs {
         let is_allowed = job.is_none_or(|job| may_split(daemon, job));
         let is_paused = daemon.enforcer.paused().contains(&id);
@@ -173,11 +195,15 @@ fn enter(
     Ok(())
 }
 
-/// Acts on what a look has found. `watches` are those whose remits it was given. Returns whether every
-/// gang could be taken.
-pub async fn follow(shared: &Shared, findings: Findings, watches: Vec<Watch>) -> bool {
+/// Acts on what a look has found. `watches` are those whose remits it was given. Returns the gangs that
+/// could not be taken, and why.
+pub async fn follow(
+    shared: &Shared,
+    findings: Findings,
+    watches: Vec<Watch>,
+) -> Vec<(Sighting, String)> {
     let Findings { mut gangs, release, answering, strays, .. } = findings;
-    let count = gangs.len();
+    let mut failed = Vec::new();
     shared.edit(|daemon| {
         release.iter().for_each(|(id, why)| daemon.let_go(*id, Some(why)));
         for id in answering {
@@ -188,12 +214,8 @@ pub async fn follow(shared: &Shared, findings: Findings, watches: Vec<Watch>) ->
             shorten_pauses(&mut spec);
             daemon.respecify([(id, spec)]);
         }
-        for seen in gangs
-            .extract_if(.., |seen| !daemon.registry.has_room_for_gang(seen.user))
-            .collect::<Vec<_>>()
-        {
-            leave_alone(daemon, &seen, &watches, "there are too many gangs already");
-        }
+        let surplus = gangs.extract_if(.., |seen| !daemon.registry.has_room_for_gang(seen.user));
+        failed.extend(surplus.map(|seen| (seen, "there are too many gangs already".to_owned())));
     });
     // A gang may still be in the cgroup that it had before it was let go.
     groups::tidy(shared).await;
@@ -205,38 +227,23 @@ pub async fn follow(shared: &Shared, findings: Findings, watches: Vec<Watch>) ->
     })
     .await;
     let mut captures = Vec::new();
-    shared.edit(|daemon| {
-        for (outcome, seen) in ready {
-            match outcome {
-                Ok(()) => captures.push((daemon.host.begin_capture(&seen, is_dry), seen)),
-                Err(error) => leave_alone(
-                    daemon,
-                    &seen,
-                    &watches,
-                    &format!("systemd gave it no scope: {error}"),
-                ),
-            }
+    for (outcome, seen) in ready {
+        match outcome {
+            Ok(()) => captures
+                .push((shared.edit(|daemon| daemon.host.begin_capture(&seen, is_dry)), seen)),
+            Err(error) => failed.push((seen, format!("systemd gave it no scope: {error}"))),
         }
-    });
+    }
     let captures = aside::run(move || {
         captures.iter_mut().for_each(|(capture, _)| capture.enclose());
         captures
     })
     .await;
-    let mut taken = 0;
-    shared.edit(|daemon| {
-        for (capture, seen) in captures {
-            match enter(daemon, &seen, capture, &watches) {
-                Err(error)
-                    if error.kind() != ErrorKind::NotFound
-                        && daemon.host.process_name(seen.pids[0]).is_some() =>
-                {
-                    leave_alone(daemon, &seen, &watches, &format!("it cannot be held: {error}"));
-                }
-                _ => taken += 1,
-            }
+    for (capture, seen) in captures {
+        if let Err(error) = shared.edit(|daemon| enter(daemon, &seen, capture, &watches)) {
+            failed.push((seen, format!("it cannot be held: {error}")));
         }
-    });
+    }
     groups::tidy(shared).await;
-    taken == count
+    failed
 }

@@ -48,9 +48,12 @@ pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Ve
     shared.edit(|daemon| {
         let is_secure = entry.spec.secure != Secure::Off;
         let all = daemon.registry.gangs().map(|(id, _)| id).collect();
-        let gangs =
-            if is_secure { all } else { daemon.host.gangs_in_the_way(&entry.targets) };
-        gangs.into_iter().for_each(|id| daemon.let_go(id, Some("a registration takes precedence")));
+        let gangs = if is_secure { all } else { daemon.host.gangs_in_the_way(&entry.targets) };
+        for id in gangs {
+            if daemon.registry.groups[&id].is_seen_by(entry.by) {
+                daemon.let_go(id, Some("a registration takes precedence"));
+            }
+        }
     });
     // One of these processes may still be in the cgroup of a group that has just been let go.
     tidy(shared).await;

@@ -48,8 +48,8 @@ fn notes(daemon: &Daemon, user: Option<u32>) -> Vec<String> {
         let causes = standing.refused.values().take(SHOWN_REFUSALS);
         notes.extend(causes.map(|(_, cause)| format!("rule {}: {cause}", standing.rule.name)));
     }
-    let obstacle = gangs::obstacle(daemon).filter(|_| daemon.lookout.watches().next().is_some());
-    notes.extend(obstacle.map(|why| format!("no gangs are looked for while {why}")));
+    notes
+        .extend(gangs::warning(daemon, user).filter(|_| daemon.lookout.watches().next().is_some()));
     notes.extend(user.is_none().then(|| operators_notes(daemon)).into_iter().flatten());
     notes
 }

@@ -102,8 +102,7 @@ fn handle(
             // An operator who names a process means all that is below it, whoever's it is.
             (remit.user, remit.below) = (user.or(below.is_none().then_some(uid)), below);
             daemon.set_watch(Some(connection), Some(remit));
-            let obstacle =
-                gangs::obstacle(daemon).map(|why| format!("no gangs are looked for while {why}"));
+            let obstacle = gangs::warning(daemon, user);
             Done(obstacle.into_iter().chain(daemon.readers.instruments.blind()).collect())
         }
         Request::News => Done(daemon.lookout.take_news(connection).into()),

@@ -19,8 +19,6 @@ use crate::daemon::parts::lookout::Watch;
 /// gone, and ever more seldom, up to this.
 const SOON: Duration = Duration::from_millis(20);
 const SELDOM: Duration = Duration::from_millis(500);
-/// The wait after a gang could not be taken.
-const RETRY: Duration = Duration::from_secs(1);
 
 fn brief(daemon: &Daemon) -> (Brief, Vec<Watch>) {
     let mut brief = daemon.host.brief();
@@ -82,10 +80,10 @@ pub async fn run(shared: Rc<Shared>, desk: mpsc::UnboundedSender<Job>) {
             };
             findings.answering.retain(is_slow);
             if !findings.is_empty() {
-                let (done, taken) = oneshot::channel();
+                let (done, failed) = oneshot::channel();
                 let Ok(()) = desk.send(Job::Gangs(findings.into(), watches, done)) else { return };
-                if taken.await != Ok(true) {
-                    sleep(RETRY).await;
+                for (seen, reason) in failed.await.unwrap_or_default() {
+                    scout.iter_mut().for_each(|scout| scout.give_up(&seen, &reason));
                 }
             }
             // No stir may cut short the rest that pays for the looks.

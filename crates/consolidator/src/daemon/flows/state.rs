@@ -224,6 +224,17 @@ impl Daemon {
         self.remove(id);
     }
 
+    /// Puts the config's `auto` in force, and its lists for every watch.
+    pub fn renew_watches(&mut self) {
+        self.set_watch(None, self.setup.config.auto.then(|| self.setup.remit.clone()));
+        let asked = self.lookout.watches().filter(|(watch, _)| watch.is_some());
+        for (watch, old) in asked.map(|(watch, old)| (watch, old.clone())).collect::<Vec<_>>() {
+            let mut remit = self.setup.remit.clone();
+            (remit.user, remit.below) = (old.user, old.below);
+            self.set_watch(watch, Some(remit));
+        }
+    }
+
     /// Begins, changes or ends a watch. The gangs that only its old remit covered are let go.
     pub fn set_watch(&mut self, watch: lookout::Watch, remit: Option<Remit>) {
         if !self.lookout.set(watch, remit) {
@@ -247,6 +258,10 @@ impl Daemon {
         // A short job may have come and gone between two chores.
         self.watch_isolation();
         self.look_back(id, true);
+        if self.registry.groups.get(&id).is_some_and(|group| group.found.is_some()) {
+            let last = self.host.read(id, false, false).map(|reading| reading.cpu);
+            self.registry.charge_job(id, last.unwrap_or_default());
+        }
         if let Some(group) = self.registry.groups.remove(&id) {
             if group.found.is_none() {
                 tracing::info!("{} has left", group.spec.name);

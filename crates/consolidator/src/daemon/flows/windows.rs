@@ -86,9 +86,12 @@ fn sample(daemon: &mut Daemon) -> Sample {
         sample.groups.insert(id, reading);
     }
     // A job's clocks count its gangs' time too.
-    for (id, job) in registry.gangs().filter_map(|(id, found)| Some((id, found.job?))) {
-        let taken = sample.groups.get(&id).map(|reading| reading.cpu).unwrap_or_default();
-        sample.groups.entry(job).and_modify(|rest| rest.cpu = rest.cpu.saturating_sub(taken));
+    for (id, reading) in &sample.groups {
+        registry.charge_job(*id, reading.cpu);
+    }
+    for (id, reading) in &mut sample.groups {
+        let taken = registry.groups.get_mut(id).map(|job| std::mem::take(&mut job.gangs_cpu));
+        reading.cpu = reading.cpu.saturating_sub(taken.unwrap_or_default());
     }
     sample.pauses = enforcer.confirm(host, plan);
     // The engine learns no speeds from a sample that lacks its window's tag.

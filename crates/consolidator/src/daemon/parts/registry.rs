@@ -1,7 +1,7 @@
 //! The groups by name: whose each one is, and how many there may be.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use engine::{GroupId, GroupSpec, SearchMode};
 use host::Root;
@@ -53,6 +53,10 @@ pub struct Registered {
     pub company: u64,
     /// The gangs inside it may take turns with each other.
     pub has_gangs: bool,
+    /// For now they may not, since too much of the job was outside them.
+    pub whole_until: Option<Instant>,
+    /// CPU time of its gangs that has yet to be taken off its own.
+    pub gangs_cpu: Duration,
     /// It is a gang, which nobody registered.
     pub found: Option<Found>,
 
@@ -118,6 +122,13 @@ impl Registry {
 
     pub fn gangs_of(&self, job: GroupId) -> Vec<GroupId> {
         self.gangs().filter(|(_, found)| found.job == Some(job)).map(|(id, _)| id).collect()
+    }
+
+    /// If this group is a gang inside a job, notes that this much of the job's time was the gang's.
+    pub fn charge_job(&mut self, id: GroupId, cpu: Duration) {
+        if let Some(job) = self.groups.get(&id).and_then(|gang| gang.found.as_ref()?.job) {
+            self.groups.entry(job).and_modify(|job| job.gangs_cpu += cpu);
+        }
     }
 
     pub fn has_room_for_gang(&self, owner: u32) -> bool {
