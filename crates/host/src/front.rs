@@ -209,6 +209,10 @@ impl Host {
     pub fn is_alive(&mut self, id: GroupId) -> bool {
         self.roster.update(id);
         let Roster { groups, log, leftovers, .. } = &mut self.roster;
+        // An ended gang keeps its cgroup until it is released, so that its last CPU time can be read.
+        if let Some(gang) = groups.get(&id).filter(|group| group.family.is_gang) {
+            return !gang.all_pids().is_empty();
+        }
         let is_split = groups.get(&id).is_some_and(|group| !group.family.lent.is_empty());
         let alive =
             is_split || groups.get_mut(&id).is_some_and(|group| group.prune(log, leftovers));
