@@ -153,6 +153,7 @@ def batch(mix: Mix, seconds: float, rates: dict[str, float], limit: float) -> It
             signal.setitimer(signal.ITIMER_REAL, 0)
             while left := descendants(os.getpid()):
                 send(left, signal.SIGKILL)
-                with contextlib.suppress(ChildProcessError):
-                    os.wait()
+                for pid in left:
+                    with contextlib.suppress(ChildProcessError):
+                        os.waitpid(pid, 0)
             subprocess.run([BINARY, "restore"], env=env, check=False, capture_output=True)

@@ -23,5 +23,5 @@ pub use policy::exposure::Exposure;
 pub use scheduler::Engine;
 pub use types::{
     CacheCounts, Core, CpuSet, Cpus, GroupId, Joules, Machine, Move, Place, Plan, Profile, Reading,
-    Sample, Share, Speed, Topology, Watts, Ways,
+    Sample, Share, Speed, Strain, Topology, Watts, Ways,
 };

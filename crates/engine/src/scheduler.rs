@@ -294,7 +294,10 @@ impl Engine {
             Event::Suspect(id, penalised) => {
                 known.scene.groups.entry(id).and_modify(|group| group.penalised = penalised);
             }
-            Event::Topology(topology) => self.policies.topology = topology,
+            Event::Topology(topology) => {
+                known.forecast.learn_topology(&topology);
+                self.policies.topology = topology;
+            }
             Event::Protection(settings) => self.policies.settings = *settings,
             Event::Settings(settings) => {
                 if !settings.spread || settings.dry_run {
@@ -380,7 +383,7 @@ impl Engine {
             self.planner.next_cycle(self.now, &mut self.known)
         };
         let (scene, sanitising) = (&self.known.scene, self.policies.sanitising);
-        let all = tenants::surround(scene, &self.planner.study.rota, commons, sanitising);
+        let all = tenants::surround(self.now, scene, &self.planner.study.rota, commons, sanitising);
         let timetable = table::fit(self.now, scene, all);
         self.cramped = tenants::is_cramped(&timetable, sanitising);
         timetable

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use types::{GroupId, Plan, Reading, Sample, Topology};
+use types::{CpuSet, GroupId, Plan, Reading, Sample, Strain, Topology};
 
 use crate::discover::finder::Match;
 use crate::discover::target::{Root, Target};
@@ -14,6 +14,7 @@ use crate::gangs::sighting::{Brief, Sighting};
 use crate::gate::gates::{Gate, Gates};
 use crate::gate::leftovers::Leftovers;
 use crate::gate::{freezer, salvage};
+use crate::groups::cages::{self, Caging};
 use crate::groups::enrolment::Enrolment;
 use crate::groups::group::Group;
 use crate::groups::handover::{Handovers, Isolation};
@@ -146,6 +147,23 @@ impl Host {
         capture::in_the_way(&self.roster, targets)
     }
 
+    /// Call from time to time. While tenants are kept `apart`, it begins to put the processes that signals
+    /// pause where the freezer can, unless the gate forbids that. Otherwise it takes them out again.
+    pub fn begin_caging(&mut self, apart: bool) -> Option<Caging> {
+        if apart && matches!(self.gates.choice, Gate::Auto | Gate::Freezer) {
+            return Caging::begin(&mut self.roster);
+        }
+        cages::open(&mut self.roster);
+        self.tidy();
+        None
+    }
+
+    /// The second half of that.
+    pub fn finish_caging(&mut self, caging: Caging) {
+        caging.finish(&mut self.roster);
+        self.tidy();
+    }
+
     /// Resumes a group, undoes every change to it, and forgets it.
     pub fn release(&mut self, id: GroupId) {
         self.shares.unlimit(&mut self.roster, id);
@@ -247,11 +265,14 @@ impl Host {
         Some(groups.get_mut(&id)?.read(procs, scanner, plain, closely))
     }
 
+    /// What a service has had to put up with on these CPUs since the last call. `None` at the first.
+    pub fn strain(&mut self, id: GroupId, cpus: &CpuSet) -> Option<Strain> {
+        self.roster.strain(id, cpus)
+    }
+
     /// Whether a pause is holding. `None` if there is none, or it is too young to tell.
     pub fn confirm(&mut self, id: GroupId) -> Option<bool> {
-        let held =
-            self.roster.groups.get_mut(&id)?.confirm(&self.roster.procs, &mut self.roster.log);
-        if self.isolation.late.contains(&id) { Some(false) } else { held }
+        self.roster.groups.get_mut(&id)?.confirm(&self.roster.procs, &mut self.roster.log)
     }
 
     /// Adds the work done on the groups' behalf to a sample. `helpers` has each group's, by name or PID.
@@ -287,6 +308,16 @@ impl Host {
     /// Why a group is not held to its CPUs, its cap and its ways, for each that it is not.
     pub fn limit_faults(&self, id: GroupId) -> [Option<&str>; 3] {
         self.shares.faults(&self.roster, id)
+    }
+
+    /// Has unregistered work kept off reserved cores too, from the next [`Self::apply`] on.
+    pub fn set_exclusive(&mut self, exclusive: bool) {
+        self.shares.surroundings.exclusive = exclusive;
+    }
+
+    /// What keeps that, or the low weight of batch work, from having its full effect.
+    pub fn notes(&self) -> Vec<String> {
+        self.shares.surroundings.notes()
     }
 
     /// What has been done to keep tenants apart.

@@ -16,6 +16,8 @@ use types::{CpuSet, Cpus, GroupId, Speed};
 /// Prior variances of offset, cliff, slope and sensitivity.
 const PRIOR: [f64; 4] = [0.003, 0.3, 0.1, 0.02];
 const PAIR_PRIOR: f64 = 0.2;
+/// What a pair is expected to lose for each level at which it cannot be apart. It only decides between slots that are otherwise alike.
+const NEARNESS: f64 = 0.03;
 /// Variance of one reading of ln(speed), and what oversubscription adds to it.
 const NOISE: f64 = 0.005;
 const CROWDED_NOISE: f64 = 0.02;
@@ -40,6 +42,8 @@ pub struct Model {
     cursor: usize,
     cpus: usize,
     capacity: Cpus,
+    /// The caches, and the NUMA nodes, where there are several.
+    levels: Vec<Vec<CpuSet>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,6 +59,10 @@ struct Row {
     pair: Vec<f64>,
     /// By column: the part of each group's load that falls on one of this group's CPUs.
     overlap: Vec<f64>,
+    /// By column: the part of `pair` that is expected from where the two can run.
+    nearness: Vec<f64>,
+    /// By level: the domains that it may use, and how many of them it needs.
+    reach: Vec<(CpuSet, usize)>,
 }
 
 /// One group's speed in one window.
@@ -79,12 +87,58 @@ impl Model {
     /// An empty model of a machine with this many CPUs.
     pub fn new(cpus: usize) -> Self {
         let (columns, rows, windows) = Default::default();
-        Self { columns, rows, windows, cursor: 0, cpus, capacity: Cpus(cpus as f64) }
+        Self {
+            columns,
+            rows,
+            windows,
+            cursor: 0,
+            cpus,
+            capacity: Cpus(cpus as f64),
+            levels: Vec::new(),
+        }
     }
 
     /// Says how much of the machine's `cpus` is left for the groups, after quota and other load.
     pub fn set_capacity(&mut self, cpus: usize, capacity: Cpus) {
         (self.cpus, self.capacity) = (cpus, capacity);
+    }
+
+    /// Says which CPUs share a cache or a node, as one list of domains for each. Of slots that are otherwise
+    /// alike, those whose groups fit on separate ones are then expected to do best.
+    pub fn set_domains(&mut self, mut levels: Vec<Vec<CpuSet>>) {
+        levels.retain(|domains| domains.len() > 1);
+        self.levels = levels;
+    }
+
+    /// Brings up to date what is expected of a group beside each other one.
+    fn place(&mut self, column: usize) {
+        let Row { solo, allowed, .. } = &self.rows[column];
+        let reach = |domains: &Vec<CpuSet>| {
+            let usable: CpuSet = (0..)
+                .zip(domains)
+                .filter(|(_, cpus)| cpus.shared(allowed) > 0)
+                .map(|(at, _)| at)
+                .collect();
+            let needed = (solo - ROUNDING) * usable.len() as f64 / allowed.len().max(1) as f64;
+            (usable, needed.ceil().max(1.0) as usize)
+        };
+        let reach: Vec<(CpuSet, usize)> = self.levels.iter().map(reach).collect();
+        if reach == self.rows[column].reach {
+            return;
+        }
+        self.rows[column].reach = reach;
+        for other in (0..self.rows.len()).filter(|other| *other != column) {
+            let levels = self.rows[column].reach.iter().zip(&self.rows[other].reach);
+            let meet =
+                |((ours, we_need), (theirs, they_need)): &(&(CpuSet, usize), &(CpuSet, usize))| {
+                    we_need + they_need > ours.len() + theirs.len() - ours.shared(theirs)
+                };
+            let expected = -NEARNESS * levels.filter(meet).count() as f64;
+            for (row, mate) in [(column, other), (other, column)] {
+                let row = &mut self.rows[row];
+                row.pair[mate] += expected - std::mem::replace(&mut row.nearness[mate], expected);
+            }
+        }
     }
 
     /// Adds a group, or updates what it uses alone and where it may run.
@@ -98,13 +152,14 @@ impl Model {
         self.rows.resize_with(width, Row::default);
         self.rows[column].solo = solo.0;
         if self.rows[column].allowed == *allowed && !allowed.is_empty() {
-            return;
+            return self.place(column);
         }
         self.rows[column].narrowness = 1.0 / allowed.len().max(1) as f64;
         self.rows[column].allowed = allowed.clone();
         for row in &mut self.rows {
             row.pair.resize(width, 0.0);
             row.overlap.resize(width, 0.0);
+            row.nearness.resize(width, 0.0);
         }
         for other in 0..width {
             let theirs = &self.rows[other].allowed;
@@ -113,6 +168,7 @@ impl Model {
             self.rows[other].overlap[column] = overlap;
             self.rows[column].overlap[other] = overlap;
         }
+        self.place(column);
     }
 
     /// Expects a group to get `2^-spin` of its share's worth at twice the load that fits. Half of that loss
@@ -135,10 +191,11 @@ impl Model {
                 reading.target -= self.rows[reading.column].pair[column] * gone.share;
             }
         }
-        self.rows.iter_mut().for_each(|row| row.pair[column] = 0.0);
+        self.rows.iter_mut().for_each(|row| (row.pair[column], row.nearness[column]) = (0.0, 0.0));
         let row = &mut self.rows[column];
-        (row.allowed, row.ran_alone, row.spin, row.own) = Default::default();
+        (row.allowed, row.ran_alone, row.spin, row.own, row.reach) = Default::default();
         row.pair.fill(0.0);
+        row.nearness.fill(0.0);
     }
 
     /// Learns from one window in which exactly these groups ran. Unknown groups are ignored.

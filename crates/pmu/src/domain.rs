@@ -13,7 +13,9 @@ pub enum EnergyError {
     #[error("no RAPL events in perf and no powercap zones; most virtual machines have none")]
     Absent,
     /// A source could not be read.
-    #[error("cannot read energy from {0}: {1}; run as root or grant CAP_PERFMON")]
+    #[error(
+        "cannot read energy from {0}: {1}; run as root, or for perf's events, grant CAP_PERFMON"
+    )]
     Unreadable(PathBuf, io::Error),
     /// A source reads, but does not count.
     #[error("the RAPL counters do not advance; a hypervisor or the firmware is hiding them")]

@@ -1,5 +1,6 @@
 //! The machine's energy use: from perf's `power` PMU, else from powercap.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -115,8 +116,18 @@ fn open_perf(sys_root: &Path, all: bool) -> Result<Source, EnergyError> {
         let config = code.ok_or_else(|| unreadable(io::ErrorKind::InvalidData.into()))?;
         let event =
             DynamicPmu { ty: read(&pmu.join("type"))?, config, config1: 0, config2: 0, config3: 0 };
-        // The mask names one CPU in each package.
         let cpus = read::<CpuSet>(&pmu.join("cpumask"))?;
+        // The mask names one CPU in each die. Some dies repeat their package's count and some have their
+        // own, which only powercap's readings can tell.
+        let package = |cpu| {
+            read::<u32>(
+                &sys_root.join(format!("devices/system/cpu/cpu{cpu}/topology/physical_package_id")),
+            )
+        };
+        let packages: Vec<u32> = cpus.iter().flat_map(package).collect();
+        if packages.len() > BTreeSet::from_iter(&packages).len() {
+            return Err(unreadable(io::Error::other("it counts by die, and may repeat a package")));
+        }
         // There is one psys, whichever package it is read on.
         for (package, cpu) in
             cpus.iter().enumerate().take(if domain == "psys" { 1 } else { usize::MAX })
@@ -249,6 +260,19 @@ mod tests {
         let used = energy.take().unwrap().0;
         assert_eq!(energy.source(), "perf");
         assert!((2.9 * SETTLE.as_secs_f64()..3.0 * outer.elapsed().as_secs_f64()).contains(&used));
+    }
+
+    #[test]
+    fn perf_is_not_used_where_it_counts_one_package_several_times() {
+        let root = tree(&[]);
+        for (name, text) in [("type", "1"), ("cpumask", "0,8"), ("events/energy-pkg", "event=0x00")]
+        {
+            write(&root, &format!("bus/event_source/devices/power/{name}"), text);
+        }
+        for cpu in [0, 8] {
+            write(&root, &format!("devices/system/cpu/cpu{cpu}/topology/physical_package_id"), 0);
+        }
+        assert!(Energy::open(root.path()).err().unwrap().to_string().contains("counts by die"));
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod group;
 mod maps;
 mod places;
 mod powercap;
+mod rings;
 mod sampler;
 mod selftest;
 mod stores;

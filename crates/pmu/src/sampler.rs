@@ -4,7 +4,7 @@
 //! a bounded number of its threads. Without counters there is only the clock, and with privilege
 //! that is sampled on each CPU, which sees every process however short.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,6 +15,7 @@ use types::{CpuSet, GroupId, Place};
 
 use crate::group;
 use crate::places::{Entry, Places, Taken};
+use crate::rings::{Allowance, FOR_SAMPLES};
 use crate::stream::{Health, Item, Reach, Recipe, Stream, time_event};
 use crate::topdown::Core;
 
@@ -22,10 +23,12 @@ use crate::topdown::Core;
 /// small ring holds over 300 ms of one CPU. A longer window is judged by its first part.
 const CPU_RING: u64 = 512 << 10;
 const SMALL_RING: u64 = 64 << 10;
-/// The threads sampled at once. Their rings stay within the default locked-memory limit of 8 MiB.
+/// The threads sampled at once, and the cgroups.
 const MOST_THREADS: usize = 96;
-/// The cgroups sampled at once. Their rings stay within the 516 KiB that perf allows for each CPU.
 const MOST_CGROUPS: usize = 7;
+/// The streams that are opened on CPUs, for all of them or for cgroups. Each takes descriptors, locked
+/// memory, time to open, and two calls in each measured window.
+const MOST_ON_CPUS: usize = 256;
 
 /// What a sampler's events are attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +98,15 @@ pub struct Sampler {
     active: Vec<(Key, Option<GroupId>)>,
     places: Places,
     health: Health,
+    /// The size of each ring.
+    ring: u64,
+    /// The groups that had no stream in the last window, for want of room.
+    left_out: usize,
+}
+
+/// The cgroups that can be sampled at once, each on every one of so many CPUs.
+fn most_cgroups(cpus: usize) -> usize {
+    MOST_CGROUPS.min(MOST_ON_CPUS / cpus.max(1))
 }
 
 impl Sampler {
@@ -137,7 +149,14 @@ impl Sampler {
     ) -> Result<Self, SamplerError> {
         let (streams, active, health) = Default::default();
         let (cpus, places) = (cpus.clone(), Places::new(proc_root));
+        let (count, wanted) = match scope {
+            Scope::Cpus => (cpus.len().min(MOST_ON_CPUS), CPU_RING),
+            Scope::Groups => (MOST_THREADS + most_cgroups(cpus.len()) * cpus.len(), SMALL_RING),
+            Scope::Threads => (MOST_THREADS, SMALL_RING),
+        };
         let mut sampler = Self {
+            ring: Allowance::ours().ring(FOR_SAMPLES, count, wanted),
+            left_out: 0,
             scope,
             cpus,
             period,
@@ -149,7 +168,9 @@ impl Sampler {
             health,
         };
         if scope == Scope::Cpus {
-            for key in sampler.cpus.iter().map(|cpu| (Subject::Cpu(cpu), 0)).collect::<Vec<Key>>() {
+            let sampled =
+                sampler.cpus.iter().step_by(sampler.cpus.len().div_ceil(MOST_ON_CPUS).max(1));
+            for key in sampled.map(|cpu| (Subject::Cpu(cpu), 0)).collect::<Vec<Key>>() {
                 sampler.streams.insert(key.clone(), sampler.stream(&key)?);
             }
         } else {
@@ -180,6 +201,21 @@ impl Sampler {
         self.health
     }
 
+    /// How it measures less than it would with more room, if it does.
+    pub fn shortfall(&self) -> Option<String> {
+        match self.scope {
+            _ if self.left_out > 0 => {
+                Some(format!("{} groups were not sampled, since at most {MOST_THREADS} threads are at once", self.left_out))
+            }
+            Scope::Cpus if self.streams.len() < self.cpus.len() => {
+                Some(format!("only {} of the {} CPUs are sampled", self.streams.len(), self.cpus.len()))
+            }
+            _ => (self.ring < SMALL_RING).then(|| {
+                "only the start of a window is sampled, for want of locked memory; raise its limit (ulimit -l)".into()
+            }),
+        }
+    }
+
     /// Changes the CPU time between samples, even within a window.
     pub fn set_period(&mut self, period: Duration) {
         self.period = period;
@@ -191,21 +227,21 @@ impl Sampler {
 
     fn stream(&self, (subject, recipe): &Key) -> io::Result<Stream> {
         let kernel = self.scope != Scope::Threads;
-        let open = |target, bytes, forks| {
+        let open = |target, forks| {
             Stream::open(
                 &self.recipes[*recipe],
                 target,
                 self.period,
-                Reach { bytes, kernel, forks },
+                Reach { bytes: self.ring, kernel, forks },
             )
         };
         match subject {
-            Subject::Cpu(cpu) => open((Proc::ALL, Cpu(*cpu)).into(), CPU_RING, true),
-            Subject::Thread(tid) => open((Proc(*tid), Cpu::ALL).into(), SMALL_RING, false),
+            Subject::Cpu(cpu) => open((Proc::ALL, Cpu(*cpu)).into(), true),
+            Subject::Thread(tid) => open((Proc(*tid), Cpu::ALL).into(), false),
             Subject::Cgroup(dir, _, cpu) => {
                 // It must stay open until the whole group has been.
                 let dir = File::open(dir)?;
-                open((Cgroup(&dir), Cpu(*cpu)).into(), SMALL_RING, true)
+                open((Cgroup(&dir), Cpu(*cpu)).into(), true)
             }
         }
     }
@@ -219,7 +255,7 @@ impl Sampler {
         for target in targets {
             let room = self.scope == Scope::Groups
                 && !self.no_cgroups
-                && wanted.len() < MOST_CGROUPS * self.cpus.len();
+                && wanted.len() < most_cgroups(self.cpus.len()) * self.cpus.len();
             let inode = |dir: &PathBuf| {
                 std::fs::metadata(dir).ok().map(|dir| std::os::unix::fs::MetadataExt::ino(&dir))
             };
@@ -263,10 +299,19 @@ impl Sampler {
         let owned = targets.iter().flat_map(|t| t.pids.iter().map(|&pid| (pid, t.id)));
         self.places.owners = owned.collect();
         let wanted = self.wanted(targets);
+        let served: BTreeSet<GroupId> = wanted.iter().filter_map(|(_, id)| *id).collect();
+        let lacks = |target: &&Target| {
+            self.scope != Scope::Cpus && !target.threads.is_empty() && !served.contains(&target.id)
+        };
+        self.left_out = targets.iter().filter(lacks).count();
         // Closing the last event makes the kernel patch its own code, so streams are kept.
         let mut spare = std::mem::take(&mut self.streams);
         self.streams.extend(wanted.iter().filter_map(|(key, _)| spare.remove_entry(key)));
-        let cgroups = if self.scope == Scope::Groups { MOST_CGROUPS * self.cpus.len() } else { 0 };
+        let cgroups = if self.scope == Scope::Groups {
+            most_cgroups(self.cpus.len()) * self.cpus.len()
+        } else {
+            0
+        };
         self.streams
             .extend(spare.into_iter().take((MOST_THREADS + cgroups).saturating_sub(wanted.len())));
         let mut outcome = Ok(());

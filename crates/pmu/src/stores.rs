@@ -11,14 +11,14 @@ use shim::{Rings, Shim, Source, What};
 
 use crate::description::Code;
 use crate::group::{self, Events, PAGE_FAULTS};
+use crate::rings;
 
 /// `PERF_TYPE_RAW`.
 const STORES: Code = Code { pmu: 4, config: [shim::ALL_STORES, 0, 0] };
 /// A prime, so that it does not keep step with a loop.
 const STORE_PERIOD: u64 = 20_011;
 const SHIM_RECORDS: u32 = 1 << 16;
-/// A thread's ring has two to this power of pages.
-const RING_ORDER: u8 = 6;
+const RING_BYTES: u64 = 256 << 10;
 
 /// What is sampled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +73,10 @@ impl Stores {
     fn due(&self, tid: u32) -> u64 {
         let events = match &self.route {
             Route::Shim(shim, ..) => shim.events(tid as i32).ok(),
-            Route::Perf(streams) => group::read(&streams[&tid].1).ok().map(|all| all.counts[0]),
+            // On a hybrid CPU the event does not run on the small cores, whose stores are taken to be as frequent.
+            Route::Perf(streams) => group::read(&streams[&tid].1).ok().map(|all| {
+                (all.counts[0] as f64 * all.enabled.div_duration_f64(all.running).max(1.0)) as u64
+            }),
         };
         events.unwrap_or(0) / self.period()
     }
@@ -129,7 +132,8 @@ impl Stores {
                 }
                 let code = if precise { STORES } else { PAGE_FAULTS };
                 let group = group::open(&[code], (Proc(tid), Cpu::ALL).into(), options)?;
-                let ring = group.leader().sampler(RING_ORDER)?;
+                let ring =
+                    group.leader().sampler(rings::order(RING_BYTES)).map_err(rings::no_room)?;
                 group.leader().enable()?;
                 streams.insert(tid, (ring, group));
                 Ok(())

@@ -12,6 +12,7 @@ use types::CpuSet;
 
 use crate::description::Code;
 use crate::group::{self, CPU_CLOCK, Events, Totals};
+use crate::rings;
 use crate::topdown::formula::Formula;
 use crate::topdown::{Core, Layout};
 
@@ -169,12 +170,8 @@ impl Stream {
         options.wake_up.on = WakeUpOn::Bytes(u32::MAX);
         let codes: Vec<Code> = recipe.layout.iter().map(|(_, code)| *code).collect();
         let group = group::open(&codes, target, options)?;
-        let pages = reach.bytes.div_ceil(procfs::page_size()).next_power_of_two();
-        // The kernel's answer is EPERM, which would pass for a thread that we may not observe.
-        let no_room = |error| {
-            io::Error::new(io::ErrorKind::OutOfMemory, format!("cannot map a ring: {error}"))
-        };
-        let ring = group.leader().sampler(pages.ilog2() as u8).map_err(no_room)?;
+        let order = rings::order(reach.bytes);
+        let ring = group.leader().sampler(order).map_err(rings::no_room)?;
         let zeros = vec![0; codes.len()];
         Ok(Self {
             ring,
@@ -182,7 +179,7 @@ impl Stream {
             last: zeros.clone(),
             growth: zeros,
             gap: false,
-            bytes: pages * procfs::page_size(),
+            bytes: procfs::page_size() << order,
             marked: Totals::default(),
         })
     }

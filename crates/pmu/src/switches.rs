@@ -10,9 +10,9 @@ use perf_event_open::sample::record::ctx::Switch;
 use types::CpuSet;
 
 use crate::group::{self, DUMMY, Events};
+use crate::rings::{self, Allowance, FOR_SWITCHES};
 
-/// A ring has two to this power of pages.
-const RING_ORDER: u8 = 6;
+const RING_BYTES: u64 = 256 << 10;
 
 /// A reader of switch records.
 pub struct Switches {
@@ -24,13 +24,14 @@ pub struct Switches {
 impl Switches {
     /// It needs CAP_PERFMON.
     pub fn open(cpus: &CpuSet) -> io::Result<Self> {
+        let order = rings::order(Allowance::ours().ring(FOR_SWITCHES, cpus.len(), RING_BYTES));
         let open = |cpu| {
             let mut options = Opts { enable: true, record_id_all: true, ..Opts::default() };
             (options.record_id_format.task, options.record_id_format.time) = (true, true);
             (options.extra_record.ctx_switch, options.wake_up.on) =
                 (true, WakeUpOn::Bytes(u32::MAX));
             let group = group::open(&[DUMMY], (Proc::ALL, Cpu(cpu)).into(), options)?;
-            Ok((cpu, group.leader().sampler(RING_ORDER)?, group))
+            Ok((cpu, group.leader().sampler(order).map_err(rings::no_room)?, group))
         };
         Ok(Self { rings: cpus.iter().map(open).collect::<io::Result<_>>()?, lost: 0 })
     }

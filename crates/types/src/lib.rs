@@ -15,6 +15,6 @@ pub use counts::CacheCounts;
 pub use cpuset::{CpuListError, CpuSet};
 pub use plan::{Move, Plan, Share};
 pub use profile::{Place, Profile};
-pub use sample::{Machine, Reading, Sample};
+pub use sample::{Machine, Reading, Sample, Strain};
 pub use topology::{Core, Topology, Ways};
 pub use units::{Cpus, GroupId, Joules, Speed, Watts};

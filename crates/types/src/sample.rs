@@ -65,6 +65,21 @@ pub struct Reading {
     pub forks: Option<u32>,
 }
 
+/// What a service had to put up with, between two readings of its latency.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Strain {
+    /// The time between the two.
+    pub span: Duration,
+    /// The CPU time of its threads.
+    pub ran: Duration,
+    /// The time that they waited for a CPU.
+    pub waited: Duration,
+    /// The machine's CPU time that went to no group: to a hypervisor, or to unregistered processes.
+    pub lost: Duration,
+}
+
 /// The measurements of one window.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -12,12 +12,15 @@ pub struct Core {
     pub cpus: CpuSet,
     /// Names its last-level cache.
     pub cache: u32,
+    /// Its NUMA node.
+    #[serde(default)]
+    pub node: u32,
 }
 
 impl Core {
-    /// A core of these CPUs, on this cache.
+    /// A core of these CPUs, on this cache and the first node.
     pub fn new(cpus: CpuSet, cache: u32) -> Self {
-        Self { cpus, cache }
+        Self { cpus, cache, node: 0 }
     }
 }
 
@@ -31,6 +34,9 @@ pub struct Ways {
     pub least: u32,
     /// How many masks there may be, the default one apart.
     pub masks: u32,
+    /// The mask of those that devices may fill too, whoever has them.
+    #[serde(default)]
+    pub shareable: u64,
 }
 
 /// The machine's cores and caches.

@@ -13,7 +13,7 @@ pub fn is_path(what: &str) -> bool {
     what.contains('/') || std::fs::metadata(what).is_ok_and(|file| !file.is_dir())
 }
 
-/// The process that listens. It need not accept us, so this works while the socket is in use.
+/// The process that listens. It need not accept us, so this works while one other client has the socket.
 fn listener(path: &Path) -> rustix::io::Result<i32> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
@@ -26,7 +26,12 @@ pub fn identify(path: &Path) -> anyhow::Result<(i32, Option<PathBuf>)> {
     let shown = path.display();
     let is_socket = std::fs::metadata(path).is_ok_and(|file| file.file_type().is_socket());
     let pid = match is_socket {
-        true => listener(path).map_err(|e| bad(format!("cannot connect to {shown}: {e}")))?,
+        true => listener(path).map_err(|error| match error {
+            rustix::io::Errno::AGAIN => {
+                bad(format!("{shown} is busy; give QEMU's pidfile instead"))
+            }
+            _ => bad(format!("cannot connect to {shown}: {error}")),
+        })?,
         false => read_text(path)?.trim().parse().map_err(|_| {
             bad(format!("{shown} holds no PID; give QEMU's -pidfile or its QMP socket"))
         })?,

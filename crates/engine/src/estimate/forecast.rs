@@ -1,7 +1,9 @@
 //! Predicts slots that have never run, and keeps track of how wrong those predictions are.
 
+use std::collections::BTreeMap;
+
 use partitioner::Model;
-use types::Machine;
+use types::{Core, CpuSet, Machine, Topology};
 
 use super::average::Average;
 use crate::input::tuning::{MEMORY, MODEL_ERROR, NOISE, SURE};
@@ -24,6 +26,18 @@ impl Forecast {
         model.set_capacity(machine.cpus.len(), machine.capacity);
         let (power, misses, noise) = Default::default();
         Self { model, power, error: MODEL_ERROR.powi(2), misses, noise }
+    }
+
+    pub fn learn_topology(&mut self, topology: &Topology) {
+        let domains = |of: fn(&Core) -> u32| {
+            let mut all: BTreeMap<u32, CpuSet> = BTreeMap::new();
+            topology
+                .cores
+                .iter()
+                .for_each(|core| all.entry(of(core)).or_default().extend(core.cpus.iter()));
+            all.into_values().collect()
+        };
+        self.model.set_domains(vec![domains(|core| core.cache), domains(|core| core.node)]);
     }
 
     /// The standard error of a prediction, as a part of it.

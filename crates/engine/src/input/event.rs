@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use types::{CpuSet, Cpus, GroupId, Machine, Sample, Topology};
+use types::{CpuSet, Cpus, GroupId, Machine, Sample, Strain, Topology};
 
 use super::protection::Protection;
 use super::settings::Settings;
@@ -19,6 +19,9 @@ pub struct Signal {
     pub latency: Option<Duration>,
     /// Requests a second. `None` if the source does not say.
     pub load: Option<f64>,
+    /// What the daemon saw meanwhile. Without it, every miss is blamed on batch work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strain: Option<Strain>,
 }
 
 /// What was learnt about one user's program at one width.

@@ -26,6 +26,7 @@ pub enum Shuffle {
 #[non_exhaustive]
 pub struct Protection {
     pub system_cpus: u32,
+    pub exclusive: bool,
     pub shuffle: Shuffle,
     pub accounting: bool,
     pub placement: bool,
@@ -53,6 +54,7 @@ impl Default for Protection {
     fn default() -> Self {
         Self {
             system_cpus: 1,
+            exclusive: false,
             shuffle: Shuffle::Off,
             accounting: false,
             placement: false,

@@ -193,14 +193,25 @@ fn choose(free: &[Core], own: &[Core], need: usize) -> Option<usize> {
     })
 }
 
-/// Masks are runs of ways, taken from the top down.
+/// How many ways stay common at least, and whether they are the top ones. They include all that devices share.
+pub(crate) fn common_run(ways: Ways) -> (u32, bool) {
+    let from_bottom = u64::BITS - ways.shareable.leading_zeros();
+    let from_top = ways.count.saturating_sub(ways.shareable.trailing_zeros());
+    (COMMON_WAYS.max(ways.least).max(from_bottom.min(from_top)), from_top < from_bottom)
+}
+
+/// Masks are runs of ways, taken from the end that is not common.
 fn divide_ways(ways: Ways, claims: &BTreeSet<Claim>, out: &mut Allotment) {
-    let mask = |from: u32, count: u32| (((1_u128 << count) - 1) << from) as u64;
+    let (common, on_top) = common_run(ways);
+    let mask = |from: u32, count: u32| {
+        let from = if on_top { ways.count.min(64) - from - count } else { from };
+        (((1_u128 << count) - 1) << from) as u64
+    };
     let mut wanted: Vec<(GroupId, u32)> = Vec::new();
     let mut left = ways.count.min(64);
     for Claim { want, group, .. } in claims {
         let (Want::NeedWays(count) | Want::Ways(count)) = *want else { continue };
-        let spare = left.saturating_sub(COMMON_WAYS.max(ways.least));
+        let spare = left.saturating_sub(common);
         let known = wanted.iter().position(|(other, _)| other == group);
         let least = if known.is_some() { 1 } else { ways.least.max(1) };
         let given = count.max(least).min(spare);
@@ -321,6 +332,9 @@ mod tests {
             assert!(mask.count_ones() >= ways.least.max(1));
             assert_eq!(mask.count_ones() + mask.leading_zeros() + mask.trailing_zeros(), 64);
         }
+        assert!(
+            all.shares.values().filter_map(|share| share.ways).all(|own| own & ways.shareable == 0)
+        );
         if !masks.is_empty() {
             assert_eq!(masks.iter().sum::<u64>(), (1 << ways.count) - 1);
             assert_eq!(masks.iter().map(|mask| mask.count_ones()).sum::<u32>(), ways.count);
@@ -333,7 +347,7 @@ mod tests {
         #[test]
         fn sets_are_never_empty_or_shared_and_masks_are_valid_in_any_order(
             (caches, cores, threads, system_cpus) in (1..4_u32, 1..5_u32, 1..3_u32, 1..4_u32),
-            (count, least, masks) in (0..21_u32, 0..3_u32, 0..5_u32),
+            (count, least, masks, io) in (0..21_u32, 0..3_u32, 0..5_u32, 0..3_usize),
             rounds in prop::collection::vec((
                 prop::collection::vec(1..24_u32, 0..4),
                 prop::collection::vec((0..6_u64, want()), 0..12)
@@ -343,6 +357,7 @@ mod tests {
             let mut topology = topology(caches, cores, threads);
             let ways = topology.ways.insert(Ways::default());
             (ways.count, ways.least, ways.masks) = (count, least, masks);
+            ways.shareable = [0, 3, 3 << count.saturating_sub(2)][io] & ((1 << count) - 1);
             let mut before = Allotment::default();
             for (barred, (claims, shuffled)) in rounds {
                 let cpus = (0..caches * cores * threads).filter(|cpu| !barred.contains(cpu)).collect();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use types::{Cpus, GroupId, Machine, Sample, Topology};
 
-use super::allocator::{Allotment, COMMON_WAYS, Claim, Stock, Want};
+use super::allocator::{Allotment, COMMON_WAYS, Claim, Stock, Want, common_run};
 use super::offload::{self, Account};
 use super::placement::Placement;
 use super::shuffle::Draw;
@@ -125,7 +125,7 @@ impl Policies {
         let cores = self.stock().spare_cores();
         let ways = self.topology.ways.map_or(0, |ways| {
             let common = reserved.common_ways.map_or(ways.count, u64::count_ones);
-            common.saturating_sub(COMMON_WAYS.max(ways.least))
+            common.saturating_sub(common_run(ways).0)
         });
         let cores = cores.iter().filter(|core| core.cpus.is_within(&reserved.pool)).count() as u32;
         let contested = busy_batch(scene) > 0;

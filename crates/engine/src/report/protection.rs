@@ -41,6 +41,8 @@ pub struct Protected {
     pub tenant: Option<String>,
     /// What it is held to. `None` if to nothing.
     pub share: Option<Share>,
+    /// It is secure, and gets no turn because a group of another tenant's cannot be paused.
+    pub waits_for_isolation: bool,
     /// `None` if it has no target.
     pub slo: Option<SloStatus>,
     /// The cap on its own and its offloaded work together.
@@ -69,11 +71,15 @@ impl View<'_> {
                 reason: controller.reason.into(),
             }
         });
+        let scene = &self.engine.known.scene;
+        let world = scene.groups[&id].world;
         Protected {
             class: spec.class,
             secure: spec.secure,
             tenant: spec.tenant.clone(),
             share: policies.allotment.shares.get(&id).cloned(),
+            waits_for_isolation: world.is_some()
+                && tenants::blocked(self.engine.now, scene).contains_key(&world),
             slo,
             cpu_cap: spec.cpu_cap,
             own_cpu_s: account.own,
@@ -97,6 +103,14 @@ impl View<'_> {
             })
             .collect();
         notes.extend(self.breaches());
+        let (scene, now) = (&self.engine.known.scene, self.engine.now);
+        let blocked = tenants::blocked(now, scene);
+        for (_, group) in self.groups() {
+            let Some(obstacle) = blocked.get(&group.world) else { continue };
+            let who = self.name(obstacle).unwrap_or("another user's group".into());
+            let cause = scene.groups[obstacle].escape(now).unwrap_or_default();
+            notes.push(format!("{} waits, since {who} cannot be paused: {cause}", group.spec.name));
+        }
         if self.engine.cramped {
             notes.push(
                 "sanitising takes over 2% of the time, as pause limits keep the slots short".into(),
@@ -118,9 +132,9 @@ impl View<'_> {
             }
             let strangers =
                 known.scene.groups.iter().filter(|(_, other)| other.world != secure.world);
-            for (id, other) in strangers.filter(|_| secure.world.is_some()) {
+            for (id, _) in strangers.filter(|_| secure.world.is_some()) {
                 let who = self.name(id).unwrap_or("another user's group".into());
-                let cause = other.escape(now).or(secure.escape(now));
+                let cause = secure.escape(now);
                 notes.extend(
                     cause.map(|cause| format!("{name} is not isolated from {who}: {cause}")),
                 );

@@ -84,6 +84,19 @@ pub(crate) fn worlds(scene: &Scene) -> BTreeMap<World, Vec<GroupId>> {
     worlds
 }
 
+/// The secure worlds that get no turn, each with a group of another world that cannot be paused.
+pub(crate) fn blocked(now: Duration, scene: &Scene) -> BTreeMap<World, GroupId> {
+    let secure = scene
+        .groups
+        .values()
+        .filter(|group| group.world.is_some() && group.spec.secure != Secure::Off);
+    let unheld: Vec<_> =
+        scene.groups.iter().filter(|(_, group)| group.escape(now).is_some()).collect();
+    let obstacle =
+        |world: World| Some((world, *unheld.iter().find(|(_, group)| group.world != world)?.0));
+    secure.filter_map(|group| obstacle(group.world)).collect()
+}
+
 /// A world's turn: a slot for each of its groups that is busy.
 pub(crate) fn turn(scene: &Scene, members: &[GroupId]) -> Duration {
     let busy = |id: &&GroupId| {
@@ -95,6 +108,7 @@ pub(crate) fn turn(scene: &Scene, members: &[GroupId]) -> Duration {
 
 /// Adds the other worlds' turns to a cycle of the commons. `sanitising` is what each of them costs.
 pub(crate) fn surround(
+    now: Duration,
     scene: &Scene,
     rota: &[GroupId],
     mut cycle: Timetable,
@@ -105,7 +119,9 @@ pub(crate) fn surround(
         return cycle;
     }
     let commons = worlds.remove(&None).unwrap_or_default();
-    cycle.retain(|_| !commons.is_empty());
+    let blocked = blocked(now, scene);
+    worlds.retain(|world, _| !blocked.contains_key(world));
+    cycle.retain(|_| !commons.is_empty() || worlds.is_empty());
     if let [only] = cycle.make_contiguous() {
         only.length = only.length.min(turn(scene, &commons));
     }
@@ -134,19 +150,22 @@ pub(crate) fn is_cramped(cycle: &Timetable, sanitising: Duration) -> bool {
 }
 
 /// Whom to pause so that one world runs alone, and when the first of those pauses must end. If a
-/// pause has reached its limit, that group's world runs instead of the one that was `planned`.
+/// pause has reached its limit, that group's world runs instead of the one that was `planned`. A
+/// world that is [`blocked`] waits, past any limit.
 pub(crate) fn rule(
     now: Duration,
     scene: &Scene,
     planned: World,
 ) -> (World, BTreeSet<GroupId>, Duration) {
-    let deadline = |group: &Group| scene.pause_deadline(now, group);
+    let blocked = blocked(now, scene);
+    let waits = |group: &Group| blocked.contains_key(&group.world);
+    let deadline =
+        |group: &Group| if waits(group) { Duration::MAX } else { scene.pause_deadline(now, group) };
     let outside = |world: World| {
-        scene
-            .groups
-            .iter()
-            .filter(move |(_, group)| group.world != world && group.escape(now).is_none())
+        let pausable = scene.groups.iter().filter(move |(_, group)| group.escape(now).is_none());
+        pausable.filter(move |(_, group)| group.world != world || waits(group))
     };
+    let planned = blocked.get(&planned).map_or(planned, |obstacle| scene.groups[obstacle].world);
     let gone = scene.groups.values().all(|group| group.world != planned);
     let urgent = outside(planned).map(|(_, group)| (deadline(group), group.world)).min();
     let overdue = urgent.filter(|(due, _)| gone || *due <= now + SLIVER);

@@ -12,12 +12,12 @@ use super::caution::{self, SERVING, Verdict};
 use super::kin::{self, Kin};
 use super::route::{self, Route};
 use super::sighting::{Brief, Findings, Sighting, Strays};
-use super::width::{Glimpse, SHORTEST, Width};
+use super::width::{Glimpse, SERVED, SHORTEST, Width};
 use crate::groups::admission::holders;
 use crate::read::process::{Identity, thread_time};
 use crate::read::procs::Procs;
 use crate::read::sockets::Network;
-use crate::read::{cgroups, program};
+use crate::read::{cgroups, machine, program};
 
 /// Looks are this far apart while something new is busy, and up to this far once all is as it was.
 const QUICK: Duration = SHORTEST;
@@ -266,7 +266,7 @@ impl Scout {
         dossier.since.is_some_and(|since| !is_fitted || since.elapsed() >= FITTING)
     }
 
-    /// `None` if they are in some daemon's group, which takes precedence.
+    /// `None` if they are in some daemon's group, which takes precedence, or are held back only by their quota.
     fn examine(
         &mut self,
         brief: &Brief,
@@ -283,6 +283,10 @@ impl Scout {
         dossier.route = Kept::renew(dossier.route.take(), || {
             let us = std::process::id() as i32;
             let is_held = holders(procs, &pids, &[]).any(|daemon| job.is_none() || daemon != us);
+            // One that gets all of its quota is not short of CPUs.
+            let got = dossier.width.as_ref().map_or(0.0, |width| width.got.0);
+            let is_held = is_held
+                || machine::own_quota(procs, pids[0]).is_some_and(|quota| got >= SERVED * quota);
             let objections = remits
                 .iter()
                 .map(|at| members.iter().find_map(|kin| brief.remits[*at].objection(procs, kin)));

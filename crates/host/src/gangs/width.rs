@@ -13,7 +13,7 @@ pub(crate) const SHORTEST: Duration = Duration::from_millis(20);
 /// With more CPUs than this, several threads are busy.
 const WIDE: f64 = 1.25;
 /// Those who get less than this part of what they want are contended.
-const SERVED: f64 = 0.85;
+pub(crate) const SERVED: f64 = 0.85;
 /// Threads that sleep after less CPU time than this do not spin while they wait, or not for long.
 const BRIEF_RUN: Duration = Duration::from_micros(250);
 

@@ -18,6 +18,9 @@ use crate::read::procs::{Procs, text};
 use crate::undo::log::{Change, UndoLog};
 use crate::write::cgroupfs;
 
+/// How long a switch waits for systemd to say whether an operator has frozen a unit. It takes about 1 ms.
+const SYSTEMD_PATIENCE: Duration = Duration::from_millis(15);
+
 /// Notices writes to `cgroup.freeze`. A freeze that someone asks for during ours changes no value,
 /// and must still outlast ours. One instance serves all, since a user may have only 128.
 #[derive(Debug)]
@@ -119,7 +122,7 @@ impl Foreign {
     pub fn thaw(&mut self, log: &mut UndoLog) -> io::Result<()> {
         self.note_rival(log);
         if self.frozen {
-            cgroupfs::thaw_theirs(&self.dir, self.inode)?;
+            cgroupfs::thaw_theirs(&self.dir, self.inode, SYSTEMD_PATIENCE)?;
             self.frozen = false;
             log.settle(&self.change());
         }

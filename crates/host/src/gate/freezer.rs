@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use crate::read::cgroups::{self, PREFIX};
 use crate::read::process::{Identity, Process};
-use crate::read::procs::Procs;
+use crate::read::procs::{Procs, text};
 use crate::undo::log::{Change, UndoLog};
 use crate::write::cgroupfs::{self, write};
 
@@ -35,6 +35,12 @@ pub fn freezer_of(proc_root: &Path, pid: i32) -> Option<PathBuf> {
 /// The cgroup of `pid`, if we may make a cgroup in it and move processes there.
 pub(crate) fn parent_for(procs: &Procs, pid: i32) -> io::Result<PathBuf> {
     let dir = procs.cgroup(pid, "").ok_or_else(|| io::Error::other("cgroup v2 is not mounted"))?;
+    if text(dir.join("cgroup.type")).is_some_and(|kind| kind == "domain threaded\n") {
+        return Err(io::Error::other(format!(
+            "{} has cgroups for threads, and takes no other",
+            dir.display()
+        )));
+    }
     for path in [&dir, &dir.join("cgroup.procs")] {
         rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(|error| {
             io::Error::other(format!("cannot write {}: {error}", path.display()))

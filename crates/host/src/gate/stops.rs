@@ -130,27 +130,24 @@ impl Stops {
         Ok(())
     }
 
-    /// Stops the members that have come since the pause began; and `again`, those that someone has
-    /// resumed.
+    /// Stops the members that have come since the pause began.
     pub fn catch_up(
         &mut self,
         procs: &Procs,
         family: &Family,
         log: &mut UndoLog,
-        again: bool,
     ) -> io::Result<()> {
         for member in family.pausable() {
             let change = Change::Stop(member.identity);
-            let logged = self.changes.contains(&change);
             let runs = |status: Status| !status.is_stopped() && status.state != 'Z';
-            if (again || !logged) && procs.status(member.identity.pid).is_some_and(runs) {
-                if !logged {
-                    log.record(std::slice::from_ref(&change))?;
-                    self.changes.push(change);
-                }
+            if !self.changes.contains(&change)
+                && procs.status(member.identity.pid).is_some_and(runs)
+            {
+                log.record(std::slice::from_ref(&change))?;
+                self.changes.push(change);
                 self.by_hand.insert(member.identity.pid);
                 // A stop may be under way. A second would stay pending, and pass for someone else's.
-                if logged || self.by_shim {
+                if self.by_shim {
                     member.process.signal(Signal::CONT)?;
                 }
                 member.process.signal(Signal::STOP)?;

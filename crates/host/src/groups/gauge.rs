@@ -39,6 +39,10 @@ pub(crate) struct Gauge {
     vms: Vec<i32>,
     /// The process of its busiest thread.
     busiest: Option<i32>,
+    /// Its own CPU quota, as of the last search.
+    quota: Option<f64>,
+    /// We have capped it since that search began, so what that finds may be our own doing.
+    pub is_capped: bool,
 }
 
 impl Default for Gauge {
@@ -54,6 +58,8 @@ impl Default for Gauge {
             scan: None,
             vms,
             busiest: None,
+            quota: None,
+            is_capped: false,
         }
     }
 }
@@ -62,7 +68,7 @@ impl Gauge {
     /// Starts a search of open files. The first reading after it has ended gives the result.
     pub fn scan(&mut self, scanner: &Scanner, mut pids: Vec<i32>) {
         pids.sort_by_key(|pid| Some(*pid) != self.busiest);
-        self.scan = Some(scanner.scan(pids));
+        (self.scan, self.is_capped) = (Some(scanner.scan(pids)), false);
         self.files_due = Instant::now() + self.born.elapsed().min(FILES_EVERY);
     }
 
@@ -88,6 +94,7 @@ impl Gauge {
         if let Some(kinds) = self.scan.as_ref().and_then(|scan| scan.try_recv().ok()) {
             (reading.gpu, reading.vm) = (Some(kinds.gpu), Some(!kinds.vms.is_empty()));
             reading.program = kinds.program;
+            self.quota = if self.is_capped { self.quota } else { kinds.quota };
             (self.vms, self.scan) = (kinds.vms, None);
         }
         reading.migrating =
@@ -131,9 +138,16 @@ impl Gauge {
         let mut allowed = CpuSet::default();
         busy.filter_map(|(_, tid, _)| affinity::of(*tid))
             .for_each(|set| allowed.extend(set.iter()));
-        let is_starved = waited >= STARVED * ran.iter().map(|(run, ..)| *run).sum::<Duration>();
-        let runnable =
-            || ran.iter().filter(|(_, tid, pid)| procs.is_runnable(*pid, *tid)).count() as u32;
+        let used: Duration = ran.iter().map(|(run, ..)| *run).sum();
+        // The kernel counts a throttled thread as waiting, though no free CPU would serve it.
+        if let Some(quota) = self.quota {
+            waited = waited.min(self.looked_at.elapsed().mul_f64(quota).saturating_sub(used));
+        }
+        let is_starved = waited >= STARVED * used;
+        let most = self.quota.map_or(u32::MAX, |quota| quota.ceil() as u32);
+        let runnable = || {
+            most.min(ran.iter().filter(|(_, tid, pid)| procs.is_runnable(*pid, *tid)).count() as u32)
+        };
         (waited, allowed, (is_starved && ran.len() <= MOST_COUNTED).then(runnable))
     }
 }

@@ -19,6 +19,7 @@ use crate::read::cgroups;
 use crate::read::files::Scanner;
 use crate::read::process::Identity;
 use crate::read::procs::Procs;
+use crate::read::strain::Marks;
 use crate::undo::knobs::Knobs;
 use crate::undo::log::{Change, UndoLog};
 use crate::write::affinity;
@@ -41,7 +42,13 @@ pub(crate) struct Group {
     pub job: Option<GroupId>,
     /// For a gang, the processes that it was made of.
     pub gang: Vec<Identity>,
+    /// While tenants are kept apart, the cgroups that hold the members of its family.
+    pub cages: Vec<Freezer>,
+    pub strain: Option<Marks>,
     moved: Option<(Move, Vec<Change>)>,
+    /// Its CPU time, and the part of that which readings have had.
+    cpu: Duration,
+    cpu_read: Duration,
 }
 
 impl Group {
@@ -103,6 +110,8 @@ impl Group {
     pub fn prune(&mut self, log: &mut UndoLog, leftovers: &mut Leftovers) -> bool {
         let empty = |freezer: &mut Freezer| freezer.root.has_ended() && freezer.pids().is_empty();
         leftovers.add(self.freezers.extract_if(.., empty));
+        // Its manager may be waiting to remove the cgroup that a cage is in.
+        leftovers.add(self.cages.extract_if(.., |cage| cage.pids().is_empty()));
         // An empty cgroup may fill again, so it is dropped only once it is thawed.
         self.foreigns.retain_mut(|foreign| foreign.is_populated() || foreign.thaw(log).is_err());
         !self.freezers.is_empty()
@@ -114,20 +123,27 @@ impl Group {
         let gathered = self.gather(procs);
         self.paused_at = Some(Instant::now());
         self.freeze(log)?;
+        self.note_caged();
         gathered?;
         self.stops.pause(procs, &self.family, log)
     }
 
+    /// Looks at which members are in its cages now, since children are born there.
+    pub fn note_caged(&mut self) {
+        self.family.caged = self.cages.iter().flat_map(Freezer::pids).collect();
+    }
+
     pub fn freeze(&mut self, log: &mut UndoLog) -> io::Result<()> {
-        if !self.freezers.is_empty() {
+        if !self.freezers.is_empty() || !self.cages.is_empty() {
             log.check()?;
         }
-        self.freezers.iter().try_for_each(|freezer| freezer.set(true))?;
+        self.freezers.iter().chain(&self.cages).try_for_each(|freezer| freezer.set(true))?;
         self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))
     }
 
     pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
-        let mut thawed: Vec<_> = self.freezers.iter().map(Freezer::thaw).collect();
+        let mut thawed: Vec<_> =
+            self.freezers.iter().chain(&self.cages).map(Freezer::thaw).collect();
         thawed.extend(self.foreigns.iter_mut().map(|foreign| foreign.thaw(log)));
         // Until every thaw has worked it is still paused, and the next plan tries again.
         log.failures += thawed.iter().filter(|thaw| thaw.is_err()).count() as u64;
@@ -138,7 +154,8 @@ impl Group {
 
     pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog) -> Option<bool> {
         let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
-        let ours = self.freezers.iter().map(|freezer| freezer.confirm(procs, age));
+        let ours =
+            self.freezers.iter().chain(&self.cages).map(|freezer| freezer.confirm(procs, age));
         let theirs = self.foreigns.iter_mut().map(|foreign| foreign.confirm(procs, log, age));
         let frozen: Option<Vec<bool>> = ours.chain(theirs).collect();
         Some(!frozen?.contains(&false) && self.stops.confirm(procs, &self.family))
@@ -188,7 +205,7 @@ impl Group {
         self.stops.notices.follow_up(procs, &self.family, log, SETTLED);
         self.stops.notices.forget(log);
         self.drop_cookie(procs, log);
-        leftovers.add(self.freezers);
+        leftovers.add(self.freezers.into_iter().chain(self.cages));
     }
 
     /// What it has done since the last call. `plain` says that its company is the same as then, and
@@ -200,16 +217,24 @@ impl Group {
         plain: bool,
         closely: bool,
     ) -> Reading {
-        let mut cpu = self.family.take_cpu(procs);
-        cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
-        cpu += self.foreigns.iter_mut().map(Foreign::take_cpu).sum();
+        let total = self.cpu_time(procs);
+        let cpu = total - std::mem::replace(&mut self.cpu_read, total);
         let pids = (closely || self.gauge.wants_look()).then(|| self.pids());
         let reading = self.gauge.read(procs, cpu, plain, pids.as_deref());
         if self.gauge.wants_scan() {
             let pids = pids.unwrap_or_else(|| self.pids());
             self.gauge.scan(scanner, pids);
         }
+        self.gauge.is_capped |= self.limits.in_force.cap.is_some();
         reading
+    }
+
+    /// All the CPU time that it has been seen to use.
+    pub fn cpu_time(&mut self, procs: &Procs) -> Duration {
+        self.cpu += self.family.take_cpu(procs);
+        self.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
+        self.cpu += self.foreigns.iter_mut().map(Foreign::take_cpu).sum();
+        self.cpu
     }
 
     /// Whether a process in this cgroup is one of the group's for that reason.

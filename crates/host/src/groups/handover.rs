@@ -29,7 +29,7 @@ const LOOK_EVERY: Duration = Duration::from_micros(100);
 pub struct Handovers {
     /// Times that a tenant was seen off the CPUs.
     pub confirmed: u64,
-    /// Times that one was not in the time allowed, or was found running in another's turn.
+    /// Times that one was found running in another's turn.
     pub breaches: u64,
     /// Times that the shim cleared up after one.
     pub sanitised: u64,
@@ -49,8 +49,6 @@ pub(crate) struct Isolation {
     pub handovers: Handovers,
     /// Those that are paused to keep tenants apart, and have been seen to be.
     settled: BTreeSet<GroupId>,
-    /// Those that have not, in the time allowed.
-    pub late: BTreeSet<GroupId>,
     traces: Traces,
     shim: Option<Shim>,
 }
@@ -81,7 +79,7 @@ fn is_quiet(procs: &Procs, group: &Group, strict: bool) -> bool {
             && procs.stat(*pid).is_some_and(|stat| stat.flags & libc::PF_EXITING as u32 != 0)
     });
     live.iter().copied().filter(|pid| !is_keeper(pid)).chain(ending).all(|pid| {
-        let frozen = !group.family.members.contains_key(&pid);
+        let frozen = !group.family.members.contains_key(&pid) || group.family.caged.contains(&pid);
         procs.threads(pid).into_iter().all(|tid| is_still(procs, pid, tid, frozen, strict))
     })
 }
@@ -99,19 +97,24 @@ impl Isolation {
         self.settled.remove(&id)
     }
 
-    /// Waits for the groups that are paused to keep tenants apart to leave the CPUs.
+    /// Waits for the groups that are paused to keep tenants apart to leave the CPUs. One that does not, or
+    /// has come back, is at fault.
     pub fn see_off(&mut self, roster: &mut Roster, isolated: &BTreeSet<GroupId>) {
-        let Isolation { settled, late, handovers, .. } = self;
-        late.retain(|id| isolated.contains(id));
+        let Isolation { settled, handovers, .. } = self;
         // Whoever may signal a process can lift its stop.
         let has_escaped = |id: &GroupId| {
-            let signalled = roster.groups.get(id).filter(|group| !group.family.members.is_empty());
-            !late.contains(id)
-                && signalled.is_some_and(|group| !is_quiet(&roster.procs, group, false))
+            let signalled =
+                roster.groups.get(id).filter(|group| group.family.pausable().next().is_some());
+            signalled.is_some_and(|group| !is_quiet(&roster.procs, group, false))
         };
         settled.retain(|id| isolated.contains(id));
-        let mut escaped: BTreeSet<GroupId> = settled.extract_if(.., has_escaped).collect();
+        let escaped: Vec<GroupId> = settled.extract_if(.., has_escaped).collect();
         handovers.breaches += escaped.len() as u64;
+        roster.faults.extend(
+            escaped
+                .into_iter()
+                .map(|id| (id, "something resumed it in another tenant's turn".into())),
+        );
         let sound = |id: &&GroupId| {
             roster.groups.contains_key(id) && roster.faults.iter().all(|(faulty, _)| faulty != *id)
         };
@@ -121,10 +124,9 @@ impl Isolation {
             roster.follow_forks();
             for id in &leaving {
                 roster.update(*id);
+                roster.groups.entry(*id).and_modify(Group::note_caged);
                 let Some(Group { stops, family, .. }) = roster.groups.get_mut(id) else { continue };
-                if let Err(error) =
-                    stops.catch_up(&roster.procs, family, &mut roster.log, escaped.remove(id))
-                {
+                if let Err(error) = stops.catch_up(&roster.procs, family, &mut roster.log) {
                     roster.faults.push((*id, error.to_string()));
                 }
             }
@@ -138,10 +140,10 @@ impl Isolation {
                     self.handovers.confirmed += 1;
                     break;
                 }
-                // The next tenant has a pause limit too.
                 false if began.elapsed() > PATIENCE => {
-                    self.handovers.breaches += 1;
-                    self.late.extend(loud);
+                    roster.faults.extend(
+                        loud.into_iter().map(|id| (id, "it did not leave the CPUs in time".into())),
+                    );
                     break;
                 }
                 false => std::thread::sleep(LOOK_EVERY),
@@ -218,36 +220,47 @@ impl Isolation {
         self.shim.take_if(|_| plan.shares.values().all(|share| !share.secret));
     }
 
-    /// The shim works on the CPU, and in the cache ways, of its caller. So we go to each CPU, and
-    /// join the resctrl group of the `ways`' owner.
+    /// The caches are cleared side by side, so the time does not grow with their number.
     fn clear(&mut self, shares: &Shares, cpus: &CpuSet, ways: Option<GroupId>) -> io::Result<()> {
         let class = ways.map(|id| shares.resctrl.class(&shares.name_for(id)));
-        let (sys_root, us) = (&shares.sys_root, rustix::thread::gettid().as_raw_pid());
         let shim = self.shim.take().map_or_else(Shim::open, Ok)?;
-        let (online, mut cores) =
-            (topology::cpus(sys_root, "online"), topology::read(sys_root).cores);
-        let home = affinity::of(0).filter(|home| !online.is_within(home));
-        cores.retain(|core| core.cpus.shared(cpus) > 0);
-        class.iter().try_for_each(|class| cgroupfs::write(class, "tasks", us))?;
-        let outcome = cores.iter().enumerate().try_for_each(|(at, core)| {
-            // Each write-back empties the shared cache too, so that is overwritten after the last.
-            let last = core
-                .cpus
-                .and(cpus)
-                .iter()
-                .last()
-                .filter(|_| cores[at + 1..].iter().all(|c| c.cache != core.cache));
-            core.cpus.and(cpus).iter().try_for_each(|cpu| {
-                let cache = topology::last_cache(sys_root, cpu).filter(|_| last == Some(cpu));
-                affinity::set(0, Some(&[cpu].into_iter().collect()))?;
-                shim.sanitise(cpu, cache.map_or(0, |cache| cache_bytes(&cache)))
-            })
-        });
-        self.shim = Some(shim);
-        let left = class
-            .iter()
-            .filter_map(|class| class.parent())
-            .try_for_each(|root| cgroupfs::write(root, "tasks", us));
-        affinity::set(0, home.as_ref()).and(left).and(outcome)
+        let mut caches: BTreeMap<u32, CpuSet> = BTreeMap::new();
+        for core in topology::read(&shares.sys_root).cores {
+            caches.entry(core.cache).or_default().extend(core.cpus.and(cpus).iter());
+        }
+        let (shim, sys_root, class) =
+            (&*self.shim.insert(shim), &*shares.sys_root, class.as_deref());
+        std::thread::scope(|scope| {
+            let start = |cpus| {
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, move || clear_cache(shim, sys_root, cpus, class))
+            };
+            let threads: Vec<_> =
+                caches.values().filter(|cpus| !cpus.is_empty()).map(start).collect();
+            let mut outcomes = threads.into_iter().map(|thread| {
+                thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            outcomes.try_for_each(|outcome| outcome)
+        })
     }
+}
+
+/// The shim works on the CPU, and in the cache ways, of its caller. So the calling thread goes to each of
+/// these CPUs of one cache, and joins the resctrl `class` of the ways' owner.
+fn clear_cache(
+    shim: &Shim,
+    sys_root: &Path,
+    cpus: &CpuSet,
+    class: Option<&Path>,
+) -> io::Result<()> {
+    class.iter().try_for_each(|class| {
+        cgroupfs::write(class, "tasks", rustix::thread::gettid().as_raw_pid())
+    })?;
+    // Each write-back empties the shared cache too, so that is overwritten after the last.
+    let last = cpus.iter().last();
+    cpus.iter().try_for_each(|cpu| {
+        let cache = topology::last_cache(sys_root, cpu).filter(|_| last == Some(cpu));
+        affinity::set(0, Some(&[cpu].into_iter().collect()))?;
+        shim.sanitise(cpu, cache.map_or(0, |cache| cache_bytes(&cache)))
+    })
 }

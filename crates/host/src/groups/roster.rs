@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use rustix::event::{Timespec, epoll};
-use types::GroupId;
+use types::{CpuSet, GroupId, Strain};
 
 use super::group::Group;
 use super::refusal::descriptor_hint;
@@ -17,6 +17,7 @@ use crate::members::forks::Forks;
 use crate::read::files::Scanner;
 use crate::read::process::Process;
 use crate::read::procs::Procs;
+use crate::read::strain::Marks;
 use crate::undo::lock::{Lock, UndoError};
 use crate::undo::log::UndoLog;
 
@@ -171,6 +172,20 @@ impl Roster {
             Some(Ok(_)) => self.take_deeds(id),
             _ => self.search(id),
         }
+    }
+
+    pub fn strain(&mut self, id: GroupId, cpus: &CpuSet) -> Option<Strain> {
+        // A job's clocks count its gangs' time too.
+        let whole = self.groups.iter_mut().filter(|(_, group)| group.job.is_none());
+        let times = whole.map(|(id, group)| (*id, group.cpu_time(&self.procs))).collect();
+        let service = self.groups.get_mut(&id)?;
+        let all = service.pids().into_iter().flat_map(|pid| self.procs.threads(pid));
+        let busiest = &service.gauge.threads;
+        let threads = busiest.iter().copied().chain(all.filter(|tid| !busiest.contains(tid)));
+        let now = Marks::take(&self.procs, cpus, threads, times)?;
+        let strain = service.strain.as_ref().map(|before| now.since(before, cpus));
+        service.strain = Some(now);
+        strain
     }
 
     /// The groups that have lost a process since this descriptor became readable.

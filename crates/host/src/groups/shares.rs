@@ -8,6 +8,7 @@ use types::{CpuSet, GroupId, Plan, Topology};
 
 use super::group::Group;
 use super::roster::Roster;
+use super::surroundings::Surroundings;
 use crate::limit::cookies;
 use crate::limit::limits::{Limit, Members, Tools};
 use crate::limit::resctrl::Resctrl;
@@ -25,6 +26,12 @@ pub fn cache_ways(sys_root: &Path) -> Result<u32, String> {
     Resctrl::new(sys_root).ways().map(|ways| ways.count)
 }
 
+/// Tries resctrl out on `work`, which should move much memory. Returns whether it did as it must, and the
+/// figures. The error says why it could not be tried.
+pub fn try_resctrl(sys_root: &Path, work: impl FnOnce() + Send) -> Result<(bool, String), String> {
+    Resctrl::new(sys_root).try_out(work)
+}
+
 fn threads_now(roster: &mut Roster, id: GroupId) -> BTreeSet<i32> {
     roster.follow_forks();
     roster.update(id);
@@ -35,6 +42,7 @@ fn threads_now(roster: &mut Roster, id: GroupId) -> BTreeSet<i32> {
 pub(crate) struct Shares {
     pub sys_root: PathBuf,
     pub resctrl: Resctrl,
+    pub surroundings: Surroundings,
     /// The groups that have gained processes since the last plan.
     pub newcomers: BTreeSet<GroupId>,
     /// When this process began, which with its PID names what it makes.
@@ -51,6 +59,7 @@ impl Shares {
         Self {
             sys_root: sys_root.into(),
             resctrl: Resctrl::new(sys_root),
+            surroundings: Surroundings::default(),
             newcomers: BTreeSet::new(),
             started: procs.stat(std::process::id() as i32).map_or(0, |stat| stat.starttime),
             controllers: Knobs::default(),
@@ -110,7 +119,8 @@ impl Shares {
         let Some(group) = roster.groups.get_mut(&id) else { return };
         let dirs = group.freezers.iter().map(|ours| ours.dir.clone());
         let dirs = dirs.chain(group.foreigns.iter().map(|theirs| theirs.dir.clone())).collect();
-        let members = Members { pids: group.all_pids().into_iter().collect(), dirs, name };
+        let cages = group.cages.iter().map(|cage| cage.dir.clone()).collect();
+        let members = Members { pids: group.all_pids().into_iter().collect(), dirs, cages, name };
         let Self { sys_root, controllers, .. } = self;
         let mut tools = Tools { procs: &roster.procs, sys_root, log: &mut roster.log, controllers };
         group.limits.apply(&mut tools, &members, wanted, recheck);
@@ -130,6 +140,12 @@ impl Shares {
 
     /// Takes groups off the CPUs that pass to a new owner, who must never find them there.
     pub fn vacate(&mut self, roster: &mut Roster, plan: &Plan) {
+        if self.checked.elapsed() >= RECHECK_EVERY
+            || !self.newcomers.is_empty()
+            || self.surroundings.has_changed(plan)
+        {
+            self.surroundings.make_way(roster, plan);
+        }
         let owned: CpuSet =
             plan.shares.values().flat_map(|s| &s.own_cpus).flat_map(|c| c.iter()).collect();
         for (id, share) in plan.shares.iter().filter(|_| !owned.is_empty()) {
@@ -182,6 +198,9 @@ impl Shares {
             }
         }
 
+        if recheck || !newcomers.is_empty() || self.surroundings.has_changed(plan) {
+            self.surroundings.apply(roster, plan, &self.sys_root, &mut self.controllers);
+        }
         if plan.shares.is_empty() {
             self.controllers.undo(&roster.procs, &mut roster.log, |_| true);
         }
@@ -198,8 +217,19 @@ impl Shares {
                 Some((self.resctrl.class(&self.name_for(*id)), (*mask, threads.collect())))
             };
             let classes = ways.iter().filter_map(class).collect();
-            let outcome =
-                self.resctrl.apply(&roster.procs, &mut roster.log, plan.common_ways, &classes);
+            let owners = plan.shares.values().filter(|share| share.ways.is_some());
+            let homes: Option<Vec<&CpuSet>> =
+                owners.map(|share| share.cpus.as_ref().filter(|_| !share.floats)).collect();
+            let cache_of = |cpu| topology::cache_id(&self.sys_root, cpu);
+            let caches = homes
+                .and_then(|homes| homes.into_iter().flat_map(CpuSet::iter).map(cache_of).collect());
+            let outcome = self.resctrl.apply(
+                &roster.procs,
+                &mut roster.log,
+                plan.common_ways,
+                caches.as_ref(),
+                &classes,
+            );
             (self.ways, self.ways_fault) = (ways, outcome.err().map(|error| error.to_string()));
         }
     }

@@ -38,7 +38,10 @@ pub(crate) fn apply(
     if handover {
         shares.share_out(roster, plan);
     }
-    resume(roster, gates, |id| !plan.paused.contains(id));
+    // No tenant is let in beside one that cannot be held. The next plan says who runs.
+    let is_unheld = roster.faults.iter().any(|(id, _)| strict.isolated.contains(id));
+    let waits = |id: &GroupId| is_unheld && plan.shares.get(id).is_some_and(|share| share.secret);
+    resume(roster, gates, |id| !plan.paused.contains(id) && !waits(id));
     for (id, group) in &mut roster.groups {
         if let Err(error) = group.place(&roster.procs, &mut roster.log, plan.moves.get(id)) {
             tracing::warn!("cannot move {} to other CPUs: {error}", group.name);

@@ -8,6 +8,8 @@ use std::{fs, io};
 
 use types::{CpuSet, Cpus};
 
+use super::weights;
+use crate::read::cgroups::is_v2;
 use crate::read::procs::{Procs, text};
 use crate::read::{cgroups, machine, topology};
 use crate::undo::knobs::Knobs;
@@ -42,6 +44,8 @@ pub(crate) struct Members {
     pub pids: BTreeSet<i32>,
     /// The cgroup v2 directories that are its own.
     pub dirs: Vec<PathBuf>,
+    /// Those that hold it only for a while, and are passed over.
+    pub cages: Vec<PathBuf>,
     /// For a cgroup that is made for it.
     pub name: String,
 }
@@ -68,16 +72,13 @@ impl Members {
         let is_member = |pid: &i32| {
             self.pids.contains(pid)
                 || procs.stat(*pid).is_none()
+                || procs.is_kernel_thread(*pid)
                 || procs.ancestors(*pid).any(|up| self.pids.contains(&up.pid))
         };
         self.dirs.iter().any(|own| own == dir)
             || dir.ends_with(&self.name)
             || cgroups::processes(dir).iter().all(is_member)
     }
-}
-
-fn is_v2(dir: &Path) -> bool {
-    dir.join("cgroup.controllers").exists()
 }
 
 fn is_file(change: &Change, names: &[&str]) -> bool {
@@ -133,7 +134,10 @@ impl Limits {
         let mut by_dir: BTreeMap<PathBuf, Vec<i32>> = BTreeMap::new();
         for &pid in &strays {
             let v2 = || {
-                let dir = procs.cgroup(pid, "")?;
+                let mut dir = procs.cgroup(pid, "")?;
+                if members.cages.contains(&dir) {
+                    dir.pop();
+                }
                 Some(members.dirs.iter().find(|own| dir.starts_with(own)).cloned().unwrap_or(dir))
             };
             procs
@@ -324,15 +328,9 @@ impl Limits {
         by_affinity().map(hold).fold(Ok(()), Result::and)
     }
 
-    /// To a hundredth of the default. `cpu.idle` protects a service no better, and costs batch work more.
-    fn lower_weight(&mut self, tools: &mut Tools, dir: &Path) -> io::Result<()> {
-        let (name, least) = if is_v2(dir) { ("cpu.weight", 1) } else { ("cpu.shares", 10) };
-        // An idle cgroup, whose weight cannot be set, shows one that is no higher.
-        let higher = |old: &String| old.parse::<u32>().is_ok_and(|weight| weight > least);
-        let old = self.knobs.original(&dir.join(name)).filter(higher);
-        old.map_or(Ok(()), |old| {
-            self.knobs.set(tools.log, dir.join(name), &least.to_string(), vec![old])
-        })
+    /// The cgroups in which its weight and its cap are set.
+    pub fn cpu_homes(&self) -> impl Iterator<Item = &PathBuf> {
+        self.homes.get("cpu").into_iter().flatten()
     }
 
     fn set_time(&mut self, tools: &mut Tools, members: &Members, wanted: &Limit) -> io::Result<()> {
@@ -346,7 +344,7 @@ impl Limits {
         let (homes, strays) = self.settle(tools, members, "cpu");
         for dir in &homes {
             if wanted.yields {
-                self.lower_weight(tools, dir)?;
+                weights::lower(&mut self.knobs, tools.log, dir)?;
             }
             let Some(Cpus(cap)) = wanted.cap else { continue };
             let file = dir.join(if is_v2(dir) { "cpu.max" } else { "cpu.cfs_quota_us" });

@@ -75,6 +75,7 @@ impl Resctrl {
             .min();
         let mut ways = Ways::default();
         (ways.count, ways.least) = (mask.count_ones(), least as u32);
+        ways.shareable = info(l3.join("shareable_bits"), 16).unwrap_or(0);
         ways.masks = classes.unwrap_or(1).saturating_sub(1) as u32;
         Ok(ways)
     }
@@ -83,9 +84,14 @@ impl Resctrl {
         self.root.join(name)
     }
 
-    fn set(&self, dir: &Path, mask: u64) -> io::Result<()> {
+    /// On any cache but the `only` ones, the mask is all ways.
+    fn set(&self, dir: &Path, mask: u64, only: Option<&BTreeSet<u32>>) -> io::Result<()> {
         let ids = masks(&self.root).ok_or_else(|| io::Error::other("resctrl has no L3 line"))?;
-        let wanted: Vec<(u32, u64)> = ids.into_iter().map(|(id, _)| (id, mask)).collect();
+        let all = text(self.root.join("info/L3/cbm_mask"))
+            .and_then(|all| u64::from_str_radix(all.trim(), 16).ok());
+        let mask_on =
+            |id| all.filter(|_| only.is_some_and(|only| !only.contains(&id))).unwrap_or(mask);
+        let wanted: Vec<(u32, u64)> = ids.into_iter().map(|(id, _)| (id, mask_on(id))).collect();
         if masks(dir).as_ref() != Some(&wanted) {
             fs::write(dir.join("schemata"), line(wanted.into_iter()) + "\n").map_err(|error| {
                 let status = text(self.root.join("info/last_cmd_status")).unwrap_or_default();
@@ -98,12 +104,14 @@ impl Resctrl {
         Ok(())
     }
 
-    /// `classes` has the mask and the threads of each resctrl group that there should be.
+    /// `classes` has the mask and the threads of each resctrl group that there should be. If those
+    /// threads can run only on some `caches`, the others stay whole.
     pub fn apply(
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
         common: Option<u64>,
+        caches: Option<&BTreeSet<u32>>,
         classes: &BTreeMap<PathBuf, (u64, Vec<i32>)>,
     ) -> io::Result<()> {
         if common.is_none() && self.knobs.changes().is_empty() {
@@ -122,11 +130,11 @@ impl Resctrl {
             let inode = cgroups::inode(&self.root).unwrap_or(0);
             self.knobs.record(log, Change::Value(self.root.join("schemata"), inode, vec![old]))?;
         }
-        self.set(&self.root, common)?;
+        self.set(&self.root, common, caches)?;
         for (dir, (mask, threads)) in classes {
             self.knobs.record(log, Change::Class(dir.clone()))?;
             fs::create_dir_all(dir)?;
-            self.set(dir, *mask)?;
+            self.set(dir, *mask, None)?;
             let inside: BTreeSet<i32> =
                 numbers(&text(dir.join("tasks")).unwrap_or_default()).collect();
             for tid in threads.iter().filter(|tid| !inside.contains(tid)) {
@@ -135,6 +143,46 @@ impl Resctrl {
             }
         }
         Ok(())
+    }
+
+    /// Makes a group, sets its mask, moves `work` into it, and removes it. Returns whether all that held,
+    /// and the figures. The error says why it could not be tried.
+    pub fn try_out(&mut self, work: impl FnOnce() + Send) -> Result<(bool, String), String> {
+        let ways = self.ways()?;
+        let (dir, mask) = (
+            self.class(&format!("{}test-{}", cgroups::PREFIX, std::process::id())),
+            (1 << ways.least.max(2)) - 1,
+        );
+        fs::create_dir(&dir).map_err(|error| format!("no group can be made: {error}"))?;
+        let inside = || {
+            self.set(&dir, mask, None)?;
+            let us = rustix::thread::gettid().as_raw_pid();
+            cgroupfs::write(&dir, "tasks", us)?;
+            self.take_bandwidth();
+            work();
+            let joined = numbers(&text(dir.join("tasks")).unwrap_or_default()).any(|tid| tid == us);
+            let kept = masks(&dir).is_some_and(|all| all.iter().all(|(_, now)| *now == mask));
+            io::Result::Ok((joined && kept, self.take_bandwidth()))
+        };
+        let outcome = std::thread::scope(|scope| scope.spawn(inside).join());
+        let removed = fs::remove_dir(&dir);
+        Ok(
+            match outcome
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                .and_then(|held| removed.map(|()| held))
+            {
+                Ok((held, bytes)) => {
+                    let traffic = bytes.map_or("is not counted".into(), |bytes| {
+                        format!("was {:.1} GB/s", bytes / 1e9)
+                    });
+                    (
+                        held && bytes != Some(0.0),
+                        format!("mask {mask:x} of {} ways; memory traffic {traffic}", ways.count),
+                    )
+                }
+                Err(error) => (false, error.to_string()),
+            },
+        )
     }
 
     /// Bytes a second to and from memory since the last call. `None` for a gap: a counter that
@@ -179,21 +227,24 @@ mod tests {
         for (name, value) in [
             ("L3/cbm_mask", "ffff"),
             ("L3/min_cbm_bits", "0"),
+            ("L3/shareable_bits", "c000"),
             ("L3/num_closids", "16"),
             ("MB/num_closids", "8"),
         ] {
             write(&resctrl, &format!("info/{name}"), value);
         }
         let ways = resctrl.ways().unwrap();
-        assert_eq!((ways.count, ways.least, ways.masks), (16, 0, 7));
+        assert_eq!((ways.count, ways.least, ways.masks, ways.shareable), (16, 0, 7, 0xc000));
 
         let lock = Lock::acquire(procs.root(), dir.path()).unwrap();
         let (mut log, class) =
             (UndoLog::create(&procs, &lock).unwrap(), resctrl.class("consolidator-1"));
         write(&resctrl, "consolidator-1/tasks", "");
-        resctrl
-            .apply(&procs, &mut log, Some(0x0fff), &[(class.clone(), (0xf000, vec![4242]))].into())
-            .unwrap();
+        let classes = [(class.clone(), (0xf000, vec![4242]))].into();
+        resctrl.apply(&procs, &mut log, Some(0x0fff), Some(&[17].into()), &classes).unwrap();
+        let on_one = ids().map(|id| (id, if id == 17 { 0x0fff } else { 0xffff }));
+        assert_eq!(masks(&resctrl.root), Some(on_one.collect()));
+        resctrl.apply(&procs, &mut log, Some(0x0fff), None, &classes).unwrap();
         let all = |mask| Some(ids().map(|id| (id, mask)).collect());
         assert_eq!((masks(&resctrl.root), masks(&class)), (all(0x0fff), all(0xf000)));
         assert_eq!(text(class.join("tasks")).unwrap(), "4242");

@@ -39,6 +39,8 @@ pub(crate) struct Family {
     pub ceded: BTreeSet<i32>,
     /// Members that a gang pauses. Their time is still counted here, as their parents will reap it.
     pub lent: BTreeSet<i32>,
+    /// Members that the freezer pauses, to keep tenants apart.
+    pub caged: BTreeSet<i32>,
     /// It is a gang, so its members' children do not belong to it.
     pub is_gang: bool,
     /// Time that has been counted once, and will show again as a parent's reaped children's.
@@ -76,7 +78,8 @@ impl Family {
         if process.as_fd().as_raw_fd() as u64 + SPARE_DESCRIPTORS >= limit {
             return Err(Errno::MFILE.into());
         }
-        let Some(stat) = procs.stat(pid) else { return Ok(false) };
+        let is_a_program = |stat: &Stat| stat.flags & libc::PF_KTHREAD as u32 == 0;
+        let Some(stat) = procs.stat(pid).filter(is_a_program) else { return Ok(false) };
         let member = Member {
             process,
             identity: Identity { pid, start: stat.starttime },
@@ -109,10 +112,12 @@ impl Family {
         self.members.values().filter(|member| !self.members.contains_key(&member.parent))
     }
 
-    /// The members that are this family's to pause.
+    /// The members that are this family's to stop.
     pub fn pausable(&self) -> impl Iterator<Item = &Member> {
-        let is_lent = |member: &Member| self.lent.contains(&member.identity.pid);
-        self.members.values().filter(move |member| !member.keeper && !is_lent(member))
+        let is_anothers = |pid: &i32| self.lent.contains(pid) || self.caged.contains(pid);
+        self.members
+            .values()
+            .filter(move |member| !member.keeper && !is_anothers(&member.identity.pid))
     }
 
     /// The members that have not ended, the keeper among them.

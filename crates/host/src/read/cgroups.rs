@@ -16,6 +16,10 @@ pub(crate) fn name(dir: &Path) -> &str {
     dir.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
+pub(crate) fn is_v2(dir: &Path) -> bool {
+    dir.join("cgroup.controllers").exists()
+}
+
 /// Tells a cgroup from a later one of the same name.
 pub(crate) fn inode(dir: &Path) -> Option<u64> {
     fs::metadata(dir).ok().map(|metadata| metadata.ino())

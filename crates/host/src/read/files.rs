@@ -5,7 +5,7 @@ use std::io;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::procs::Procs;
-use super::program;
+use super::{machine, program};
 
 #[derive(Debug, Default)]
 pub(crate) struct Kinds {
@@ -14,6 +14,8 @@ pub(crate) struct Kinds {
     pub vms: Vec<i32>,
     /// That of the first process.
     pub program: Option<u64>,
+    /// The CPUs that its cgroups let the first process use, if they limit that.
+    pub quota: Option<f64>,
 }
 
 /// Its thread ends when it is dropped.
@@ -26,7 +28,8 @@ impl Scanner {
         let serve = move || {
             for (pids, answer) in questions {
                 let program = pids.first().and_then(|pid| program::of(&procs, *pid));
-                let mut kinds = Kinds { program, ..Kinds::default() };
+                let quota = pids.first().and_then(|pid| machine::own_quota(&procs, *pid));
+                let mut kinds = Kinds { program, quota, ..Kinds::default() };
                 for pid in pids {
                     let (gpu, vm) = procs.is_gpu_job_and_vm(pid);
                     kinds.gpu |= gpu;

@@ -31,6 +31,22 @@ pub(crate) fn quota(dir: &Path) -> Option<f64> {
     Some(quota as f64 / period as f64)
 }
 
+/// The CPUs that our cgroups let us use, if the cpuset controller is on for any of them.
+pub(crate) fn cpuset(proc_root: &Path) -> Option<CpuSet> {
+    let files = cgroups(proc_root, "cpuset").into_iter().flat_map(|dir| {
+        ["cpuset.effective_cpus", "cpuset.cpus.effective"].map(|name| dir.join(name))
+    });
+    files.filter_map(text).find_map(|list| list.parse().ok())
+}
+
+/// The least quota that binds a process and not us. One that we share is part of the machine's capacity.
+pub(crate) fn own_quota(procs: &Procs, pid: i32) -> Option<f64> {
+    let (ours, homes) =
+        (cgroups(procs.root(), "cpu"), ["cpu", ""].map(|name| procs.cgroup(pid, name)));
+    let dirs = homes.iter().flatten().flat_map(|dir| dir.ancestors());
+    dirs.filter(|dir| !ours.iter().any(|our| our == dir)).filter_map(quota).reduce(f64::min)
+}
+
 /// Reads how long a set of CPUs has been idle.
 #[derive(Debug)]
 pub struct IdleClock(PathBuf);
@@ -43,15 +59,27 @@ impl IdleClock {
 
     /// The sum since boot. Busy time is taken as the rest, so guest time counts once.
     pub fn read(&self, cpus: &CpuSet) -> Option<Duration> {
-        let mut ticks = 0;
+        self.idle_and_stolen(cpus).map(|[idle, _]| idle)
+    }
+
+    /// That, and the time in which a hypervisor has kept these CPUs waiting.
+    pub(crate) fn idle_and_stolen(&self, cpus: &CpuSet) -> Option<[Duration; 2]> {
+        let [mut idle, mut stolen] = [0, 0];
         for line in text(&self.0)?.lines().skip(1).map_while(|line| line.strip_prefix("cpu")) {
-            let mut fields = line.split(' ').map_while(|field| field.parse::<u64>().ok());
-            if cpus.contains(fields.next()? as u32) {
-                // After user, nice and system come idle and iowait.
-                ticks += fields.skip(3).take(2).sum::<u64>();
+            let fields: Vec<u64> = line.split(' ').map_while(|field| field.parse().ok()).collect();
+            let [cpu, _user, _nice, _system, asleep, iowait, _irq, _softirq, steal, ..] =
+                fields[..]
+            else {
+                return None;
+            };
+            if cpus.contains(cpu as u32) {
+                (idle, stolen) = (idle + asleep + iowait, stolen + steal);
             }
         }
-        Some(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()))
+        Some(
+            [idle, stolen]
+                .map(|ticks| Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())),
+        )
     }
 }
 

@@ -8,6 +8,8 @@ pub(crate) mod procs;
 pub(crate) mod program;
 pub(crate) mod scripts;
 pub(crate) mod sockets;
+pub(crate) mod strain;
+pub(crate) mod systemd;
 pub(crate) mod topology;
 pub(crate) mod vms;
 pub(crate) mod workers;

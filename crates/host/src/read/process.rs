@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -42,7 +42,14 @@ impl Process {
                 Err(error) if is_gone(&error) => Ok(None),
                 opened => opened.map(Some),
             },
-            None => opened.map(|_| None).or_else(|e| if is_gone(&e) { Ok(None) } else { Err(e) }),
+            // We may be out of descriptors, and then it must not be taken for gone.
+            None => match opened {
+                Ok(process) if !process.has_ended() => {
+                    Err(io::Error::other("its state cannot be read"))
+                }
+                Err(error) if !is_gone(&error) => Err(error),
+                _ => Ok(None),
+            },
             Some(_) => Ok(None),
         }
     }
@@ -62,8 +69,11 @@ impl Process {
 
     /// Waits up to `timeout` for all its threads to end, and says whether they have.
     pub fn ends_within(&self, timeout: Duration) -> bool {
-        let timeout = Timespec::try_from(timeout).ok();
-        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], timeout.as_ref()) == Ok(1)
+        let began = Instant::now();
+        rustix::io::retry_on_intr(|| {
+            let left = Timespec::try_from(timeout.saturating_sub(began.elapsed())).ok();
+            poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], left.as_ref())
+        }) == Ok(1)
     }
 
     pub(crate) fn has_ended(&self) -> bool {

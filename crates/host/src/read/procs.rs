@@ -257,14 +257,25 @@ impl Procs {
         )
     }
 
-    /// The directory of its cgroup in the hierarchy that has `controller`; `""` names cgroup v2.
+    /// The directory of the cgroup that holds all its threads, in the hierarchy that has `controller`; `""` names cgroup v2.
     pub fn cgroup(&self, pid: i32, controller: &str) -> Option<PathBuf> {
         let listed = self.file(pid, "cgroup")?;
         let path = listed.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             controllers.split(',').any(|name| name == controller).then_some(path)
         })?;
-        self.cgroup_dir(controller, path)
+        let dir = self.cgroup_dir(controller, path)?;
+        // That is its main thread's. libvirt has QEMU's in `emulator`, beside the cgroups of its other threads.
+        let holds_threads = |dir: &&Path| match controller {
+            "" => text(dir.join("cgroup.type")).is_some_and(|kind| kind == "threaded\n"),
+            _ => dir.ends_with("emulator"),
+        };
+        dir.ancestors().find(|dir| !holds_threads(dir)).map(PathBuf::from)
+    }
+
+    /// KVM keeps one in its virtual machine's cgroups. No signal stops it, and it never freezes.
+    pub fn is_kernel_thread(&self, pid: i32) -> bool {
+        self.stat(pid).is_some_and(|stat| stat.flags & libc::PF_KTHREAD as u32 != 0)
     }
 
     /// Where a cgroup's path, as procfs gives it, is mounted.

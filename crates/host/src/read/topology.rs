@@ -22,9 +22,18 @@ pub(crate) fn last_cache(sys_root: &Path, cpu: u32) -> Option<std::path::PathBuf
     indices.take_while(|dir| dir.exists()).last()
 }
 
+/// The id that resctrl has for that cache.
+pub(crate) fn cache_id(sys_root: &Path, cpu: u32) -> Option<u32> {
+    text(last_cache(sys_root, cpu)?.join("id"))?.trim().parse().ok()
+}
+
 /// Siblings are read for each core, since any of them may be offline.
 pub(crate) fn read(sys_root: &Path) -> Topology {
     let (mut left, mut topology) = (cpus(sys_root, "online"), Topology::default());
+    let node_dir = sys_root.join("devices/system/node");
+    let with_cpus = |node| Some((node, list(node_dir.join(format!("node{node}/cpulist")))?));
+    let nodes: Vec<(u32, CpuSet)> =
+        list(node_dir.join("has_cpu")).unwrap_or_default().iter().filter_map(with_cpus).collect();
     while let Some(cpu) = { left.iter().next() } {
         let dir = sys_root.join(format!("devices/system/cpu/cpu{cpu}/topology"));
         let mut siblings = list(dir.join("thread_siblings_list")).unwrap_or_default().and(&left);
@@ -32,9 +41,10 @@ pub(crate) fn read(sys_root: &Path) -> Topology {
         left = left.without(&siblings);
         // A cache's id is not unique across levels or always there; its first CPU is both.
         let sharers = last_cache(sys_root, cpu).and_then(|dir| list(dir.join("shared_cpu_list")));
-        topology
-            .cores
-            .push(Core::new(siblings, sharers.and_then(|cpus| cpus.iter().next()).unwrap_or(0)));
+        let mut core =
+            Core::new(siblings, sharers.and_then(|cpus| cpus.iter().next()).unwrap_or(0));
+        core.node = nodes.iter().find(|(_, cpus)| cpus.contains(cpu)).map_or(0, |(node, _)| *node);
+        topology.cores.push(core);
     }
     topology
 }

@@ -16,6 +16,9 @@ use crate::write::{affinity, cgroupfs, cookie, settings, signals};
 /// How long resumed parents are given, in all, to act on the notice of a child's stop.
 const ECHO_PATIENCE: Duration = Duration::from_millis(100);
 
+/// How long systemd is given to say whether an operator has frozen a unit too.
+const SYSTEMD_PATIENCE: Duration = Duration::from_millis(200);
+
 /// What [`restore`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -79,7 +82,7 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
             Change::Stop(who) => with(who, &|process| signals::lift(&procs, process)),
             Change::Echo(who) => with(who, &|process| signals::lift_echo(&procs, process)),
             Change::Cgroup(dir) => cgroupfs::thaw_ours(dir).map(|()| false),
-            Change::Freeze(dir, inode) => cgroupfs::thaw_theirs(dir, *inode),
+            Change::Freeze(dir, inode) => cgroupfs::thaw_theirs(dir, *inode, SYSTEMD_PATIENCE),
             _ => continue,
         };
         tally(&mut restored.resumed, change, outcome);

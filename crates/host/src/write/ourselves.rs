@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use types::{CpuSet, Cpus};
 
 use super::aside;
-use crate::read::machine;
+use crate::read::{machine, topology};
 
 /// The CPUs that we may run on, and how much of them our quota lets us use.
 pub fn cpus(proc_root: &Path) -> io::Result<(CpuSet, Cpus)> {
@@ -18,16 +18,40 @@ pub fn cpus(proc_root: &Path) -> io::Result<(CpuSet, Cpus)> {
     Ok((set, Cpus(capacity)))
 }
 
+/// The settings of this machine that keep a daemon from seeing it as it is, each with its remedy.
+pub fn quirks(proc_root: &Path, sys_root: &Path) -> Vec<String> {
+    let ours = aside::ours().unwrap_or_default();
+    let permitted =
+        machine::cpuset(proc_root).unwrap_or_else(|| topology::cpus(sys_root, "online"));
+    let (unseen, tickless) =
+        (permitted.without(&ours), topology::cpus(sys_root, "nohz_full").and(&ours));
+    let unseen = (!unseen.is_empty()).then(|| {
+        format!(
+            "CPUs {unseen} are outside our affinity, by taskset, isolcpus or CPUAffinity=, so they are not measured or reserved; \
+             if jobs use them, set CPUAffinity= for the service to all CPUs"
+        )
+    });
+    let tickless = (!tickless.is_empty()).then(|| {
+        format!(
+            "on CPUs {tickless}, nohz_full updates a lone thread's CPU time only once a second; \
+             if jobs use them, set tau and gamma to 2s or more, with a max_pause to match"
+        )
+    });
+    unseen.into_iter().chain(tickless).collect()
+}
+
 /// Takes all the descriptors that this process may have.
 pub fn raise_descriptor_limit() {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
-/// Fits this process to be the daemon or its guardian: all the descriptors that it may have, and
-/// a prompt wake-up on a crowded machine. Whatever is not permitted is done without.
+/// Fits this process to be the daemon or its guardian: all the descriptors and locked memory that it may
+/// have, and a prompt wake-up on a crowded machine. Whatever is not permitted is done without.
 pub fn prepare_daemon() {
     raise_descriptor_limit();
+    let most = getrlimit(Resource::Memlock).maximum;
+    let _ = setrlimit(Resource::Memlock, Rlimit { current: most, maximum: most });
     let _ = rustix::process::setpriority_process(None, -15);
     // From Linux 6.12, any task that asks for a short slice may preempt others when it wakes.
     let attributes = libc::sched_attr {

@@ -86,6 +86,27 @@ fn each_family_gets_its_table_its_events_and_its_groups() {
     }
 }
 
+/// The ranges are those of `bsp_init_amd` in the kernel's `arch/x86/kernel/cpu/amd.c`.
+#[test]
+fn amds_models_get_their_generations_table() {
+    let saved: Description =
+        serde_json::from_slice(&fs::read(data("zen-4.json")).unwrap()).unwrap();
+    for (family, model, table) in [
+        (0x17, 0x31, "zen-2-3"),
+        (0x17, 0x50, "generic"),
+        (0x19, 0x11, "zen-4"),
+        (0x19, 0x30, "zen-2-3"),
+        (0x1a, 0xd7, "zen-5"),
+        (0x1a, 0xd8, "zen-6"),
+    ] {
+        let mut description = saved.clone();
+        let cpuinfo =
+            format!("vendor_id\t: AuthenticAMD\ncpu family\t: {family}\nmodel\t\t: {model}");
+        description.files.insert("proc/cpuinfo".into(), cpuinfo);
+        assert_eq!(Core::all(&description)[0].tree.table.name, table, "{family:x} {model:x}");
+    }
+}
+
 #[test]
 fn depth_and_branch_limit_what_is_opened() {
     let open = |bundle, depth, branch: Option<&str>| {

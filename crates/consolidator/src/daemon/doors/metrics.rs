@@ -98,6 +98,11 @@ fn groups(page: &Page, groups: &[GroupReport]) -> prometheus::Result<()> {
     })?;
     each("group_suspect", "1 while the detector suspects it.", |g| Some(g.suspect.into()))?;
     each("group_alerts_total", "Times that it came under suspicion.", |g| Some(g.alerts as f64))?;
+    each(
+        "group_waits_for_isolation",
+        "1 while it is secure, and waits for a tenant that cannot be paused.",
+        |g| Some(g.status.protected.waits_for_isolation.into()),
+    )?;
     each("group_unpausable", "1 if pausing it has lately failed.", |g| {
         Some(g.status.unpausable.into())
     })

@@ -108,6 +108,7 @@ impl Desk {
                 Job::Errand(errand, user, answer) => {
                     let outcome = self.run(errand, user).await;
                     groups::tidy(&self.shared).await;
+                    groups::follow_tenants(&self.shared).await;
                     // The reply promises that the change has been made.
                     self.shared.edit(Daemon::end_pass);
                     let _ = answer.send(outcome.into());
@@ -212,6 +213,7 @@ impl Desk {
         let has_shares = !self.shared.read().decider.plan().shares.is_empty();
         machine::follow(&self.shared, has_shares).await;
         rules::apply(&self.shared, &self.finder).await;
+        groups::follow_tenants(&self.shared).await;
         self.shared.edit(|daemon| {
             daemon.mark_isolation();
             daemon.watch_isolation();

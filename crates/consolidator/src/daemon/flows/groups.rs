@@ -43,6 +43,22 @@ pub async fn tidy(shared: &Shared) {
     }
 }
 
+/// While tenants are kept apart, has the freezer hold what signals would. Otherwise undoes that.
+pub async fn follow_tenants(shared: &Shared) {
+    let is_apart = |group: &Registered| group.spec.secure != Secure::Off;
+    let apart =
+        shared.read().registry.groups.values().any(is_apart) && !shared.read().decider.is_off();
+    if let Some(mut caging) = shared.edit(|daemon| daemon.host.begin_caging(apart)) {
+        let caging = aside::run(move || {
+            caging.enclose();
+            caging
+        })
+        .await;
+        shared.edit(|daemon| daemon.host.finish_caging(caging));
+    }
+    tidy(shared).await;
+}
+
 /// Returns the group, and warnings.
 pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Vec<String>)> {
     shared.edit(|daemon| {

@@ -63,6 +63,7 @@ async fn take_config(
         }
         let old = std::mem::replace(&mut daemon.setup, setup).config;
         daemon.host.set_gate(new.gate);
+        daemon.host.set_exclusive(new.protect.exclusive);
         instruments.into_iter().for_each(|new| machine::use_instruments(daemon, new));
         if new.scheduler != old.scheduler {
             daemon.tell(Event::Settings(new.scheduler.clone().into()));

@@ -57,6 +57,8 @@ fn notes(daemon: &Daemon, user: Option<u32>) -> Vec<String> {
 fn operators_notes(daemon: &Daemon) -> Vec<String> {
     let (readers, groups) = (&daemon.readers, || daemon.registry.groups.values());
     let mut notes = Vec::from_iter(daemon.isolation.lost.clone());
+    notes.extend(daemon.host.notes());
+    notes.extend(readers.instruments.notes());
     notes.extend(daemon.decider.recorder.as_ref().and_then(|recorder| recorder.failure()));
     notes.extend(readers.detector.as_ref().and_then(|watch| watch.note()));
     notes.extend(readers.neighbours.as_ref().and_then(|opened| opened.as_ref().err()).cloned());

@@ -107,6 +107,7 @@ impl Daemon {
         let decider = Decider::new(&config.scheduler, &instruments.machine, trace);
         let mut host = Host::new(proc_root(), lock, config.gate)?;
         host.set_sys_root(sys_root());
+        host.set_exclusive(config.protect.exclusive);
         host.defer_leftovers();
         let (topology, policies, detector, neighbours) = Default::default();
         Ok(Self {
@@ -151,8 +152,11 @@ impl Daemon {
             let name = self.registry.groups.get(id).map_or("a group", |group| &group.spec.name);
             tracing::warn!("{name} is not pausable: {reason}");
         }
-        // These only bring the engine's plan into line with what is in force.
+        // These bring the engine's plan into line with what is in force. But if a tenant could not be held,
+        // the new plan has a secure group wait, and cannot wait itself.
+        self.stale = outcome.faults.iter().any(|(id, _)| engine.plan().isolated.contains(id));
         outcome.events().for_each(|event| self.decider.tell(event));
+        self.end_pass();
     }
 
     /// Every group's processes.

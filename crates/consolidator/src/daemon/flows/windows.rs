@@ -45,7 +45,11 @@ pub fn hear(daemon: &mut Daemon, (id, reading): Heard) {
     let group = daemon.registry.groups.get_mut(&id);
     if let Some(listener) = group.and_then(|group| group.listener.as_mut()) {
         listener.fault = reading.as_ref().err().cloned();
-        daemon.tell(Event::Latency(id, reading.ok().flatten()));
+        let mut signal = reading.ok().flatten();
+        if let Some(signal) = &mut signal {
+            signal.strain = daemon.host.strain(id, &daemon.readers.instruments.machine.cpus);
+        }
+        daemon.tell(Event::Latency(id, signal));
     }
 }
 

@@ -70,6 +70,7 @@ impl Watch {
     /// `counters`, `replay` or `unavailable`.
     pub fn state(&self) -> &'static str {
         match self.source {
+            Ok(Source::Counters(ref watch)) if watch.is_starved() => "unavailable",
             Ok(Source::Counters(_)) => "counters",
             Ok(Source::Replay(..)) => "replay",
             Err(_) => "unavailable",
@@ -79,6 +80,9 @@ impl Watch {
     pub fn note(&self) -> Option<String> {
         match (&self.source, &self.fault) {
             (Err(cause), _) => Some(format!("the detector is unavailable: {cause}")),
+            (Ok(Source::Counters(watch)), _) if watch.is_starved() => Some(
+                "the detector is unavailable: its events get no counters; stop other users of perf, or set kernel.nmi_watchdog=0".into(),
+            ),
             (_, Some(fault)) => Some(format!("the detector passed over a replayed line: {fault}")),
             (Ok(Source::Replay(..)), _) => {
                 Some("the detector reads replayed counts, and measures nothing".into())

@@ -15,6 +15,8 @@ use crate::protocol::messages::Sampling;
 
 /// How often the machine is checked for hotplug, or a new quota.
 const MACHINE_EVERY: Duration = Duration::from_secs(10);
+/// The samples of this many busy CPUs can be read at a switch. A larger machine is sampled more thinly.
+const SAMPLED_IN_FULL: usize = 32;
 /// In seconds.
 const POWER_MEMORY: f64 = 2.0;
 
@@ -24,6 +26,8 @@ pub struct Instruments {
     pub power: Option<Watts>,
     /// `None` if the meter needs none, and an error if there can be none.
     profiler: Option<Result<Profiler, String>>,
+    /// What is odd about the machine, and what is done about its size.
+    notes: Vec<String>,
     /// The present window is to be profiled.
     profiling: bool,
     energy: Option<Energy>,
@@ -40,13 +44,22 @@ impl Instruments {
         let meter = config.scheduler.meter;
         let mut cores = Core::all(&Description::read(proc_root(), sys_root()));
         cores.retain(|_| matches!(meter, Meter::Auto | Meter::Retiring));
+        let period = config.sample_period * cpus.len().div_ceil(SAMPLED_IN_FULL) as u32;
+        let mut notes = host::quirks(proc_root(), sys_root());
         let profiler = (meter != Meter::Cpu).then(|| {
-            let sampler = Sampler::open(proc_root(), &cpus, config.sample_period, &cores);
+            let sampler = Sampler::open(proc_root(), &cpus, period, &cores);
             sampler.map(Profiler::new).map_err(|error| error.to_string())
         });
         let counters = profiler.iter().flatten().map(|profiler| profiler.status.counters).next();
         let (profiles, counters) = (counters.is_some(), counters == Some(true));
+        notes.extend((profiles && period > config.sample_period).then(|| {
+            format!(
+                "on {} CPUs, samples are {period:?} apart, so that reading them holds up no switch",
+                cpus.len()
+            )
+        }));
         Ok(Self {
+            notes,
             machine: Machine { cpus, capacity, profiles, counters },
             power: None,
             profiler,
@@ -90,6 +103,12 @@ impl Instruments {
                 "{cause}. Until then speeds are not measured, and jobs that fill their CPUs take turns"
             )),
         }
+    }
+
+    /// How less is measured than an operator may expect.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        let shortfall = self.profiler.iter().flatten().flat_map(|profiler| &profiler.shortfall);
+        self.notes.iter().chain(shortfall).cloned()
     }
 
     pub fn energy_source(&self) -> Option<&'static str> {

@@ -3,12 +3,13 @@
 
 use std::cell::Cell;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
@@ -35,17 +36,30 @@ pub struct Monitor {
     task: JoinHandle<()>,
 }
 
-/// `user` is the ordinary user who named the socket, and whose it must be.
+/// The next message, which a pretty monitor spreads over several lines.
+async fn message(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Option<Value> {
+    let mut text = String::new();
+    loop {
+        text += &lines.next_line().await.ok()??;
+        match serde_json::from_str(&text) {
+            Err(error) if error.is_eof() => {}
+            parsed => return parsed.ok(),
+        }
+    }
+}
+
+/// It waits for as long as another client has the socket. `user` is the ordinary user who named the
+/// socket, and whose it must be.
 async fn is_at_rest(qmp: &Qmp, user: Option<&Rights>) -> Option<bool> {
     let (_place, same) = rights::locate(&qmp.socket, user)?;
     let mut stream = UnixStream::connect(same).await.ok()?;
     stream.peer_cred().ok()?.pid().filter(|pid| *pid == qmp.pid)?;
     let (reader, mut writer) = stream.split();
     let mut lines = BufReader::new(reader.take(LONGEST_ANSWER)).lines();
-    lines.next_line().await.ok()??;
+    message(&mut lines).await?;
     writer.write_all(QUESTION).await.ok()?;
     loop {
-        let answer: Value = serde_json::from_str(&lines.next_line().await.ok()??).ok()?;
+        let answer = message(&mut lines).await?;
         if answer["id"] == 1 {
             let status = answer.get("return")?["status"].as_str().unwrap_or("none");
             return Some(["none", "completed", "failed", "cancelled"].contains(&status));
@@ -60,9 +74,13 @@ impl Monitor {
         let (asked, answer) = (qmp.clone(), at_rest.clone());
         let task = spawn_local(async move {
             loop {
-                answer.set(
-                    timeout(PATIENCE, is_at_rest(&asked, user.as_ref())).await == Ok(Some(true)),
-                );
+                // The question stays open. QEMU queues only two connections, even closed ones, and then turns all away.
+                let mut question = pin!(is_at_rest(&asked, user.as_ref()));
+                let timely = timeout(PATIENCE, &mut question).await;
+                answer.set(timely == Ok(Some(true)));
+                if timely.is_err() {
+                    answer.set(question.await == Some(true));
+                }
                 sleep(ASK_EVERY).await;
             }
         });

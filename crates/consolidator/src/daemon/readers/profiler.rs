@@ -18,6 +18,8 @@ pub struct Profiler {
     pub scope: Scope,
     /// Why some of that window's streams could not be opened.
     pub fault: Option<String>,
+    /// How less is measured than could be.
+    pub shortfall: Option<String>,
     /// One of these two holds the sampler.
     here: Option<Box<Sampler>>,
     lent: Option<Receiver<Started>>,
@@ -27,7 +29,8 @@ impl Profiler {
     pub fn new(sampler: Sampler) -> Self {
         let (event, counters) = (sampler.paced_by().into(), sampler.has_counters());
         let status = Sampling { event, counters, health: sampler.health() };
-        Self { status, scope: sampler.scope(), fault: None, here: Some(sampler.into()), lent: None }
+        let (scope, shortfall) = (sampler.scope(), sampler.shortfall());
+        Self { status, scope, shortfall, fault: None, here: Some(sampler.into()), lent: None }
     }
 
     pub fn start(&mut self, targets: Vec<Target>) {
@@ -48,6 +51,7 @@ impl Profiler {
         let (mut sampler, outcome) = self.lent.as_ref()?.try_recv().ok()?;
         let taken = sampler.finish();
         (self.status.health, self.fault) = (sampler.health(), outcome.err().map(|e| e.to_string()));
+        self.shortfall = sampler.shortfall();
         (self.here, self.lent) = (Some(sampler), None);
         Some(taken)
     }
