@@ -8,15 +8,17 @@ of the service under every strategy.
 import argparse
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from processes import cpu_seconds, started
@@ -37,6 +39,21 @@ PREFIXES = {
 }
 # The controller starts with the most protection, and takes this long to give it all back.
 WARM_UP = 6
+# A stall takes a CPU from everything on it, as a busy hypervisor does. All CPUs stall together, in
+# bursts that come at the same times under every strategy.
+STALLER = """
+import os, random, sys, time
+os.sched_setaffinity(0, [int(sys.argv[1])])
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(50))
+draw, at = random.Random(1), float(sys.argv[2])
+while True:
+    at += draw.uniform(2, 6)
+    for _ in range(draw.randint(1, 5)):
+        at += 0.1
+        time.sleep(max(0, at - time.monotonic()))
+        while time.monotonic() < at + 0.025:
+            pass
+"""
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,7 @@ class Load:
     seconds: float
     low: int
     high: int
+    stalls: bool = False
 
 
 def bogo_rates(log: Path) -> list[float]:
@@ -109,6 +127,9 @@ class Bench:
             hostile = None
             if strategy != "alone":
                 hostile = start(f"{batch} {self.neighbours(part, load.seconds)}", "batch")
+            staller, now = f"{sys.executable} -c {shlex.quote(STALLER)}", time.monotonic()
+            for cpu in CPUS if load.stalls else []:
+                start(f"{staller} {cpu} {now}", "stalls")
             before = cpu_seconds(memcached.pid)
             *windows, (p95, p99, count) = drive(load)
             used = (cpu_seconds(memcached.pid) - before) / load.seconds
@@ -119,12 +140,13 @@ class Bench:
         return Run([window[0] for window in windows], p95, p99, count / load.seconds, used, rates)
 
 
-def slo(bench: Bench, options: argparse.Namespace) -> None:
+def slo(bench: Bench, options: argparse.Namespace, stalls: bool = False) -> None:
     load = Load(options.day, options.rate // 5, options.rate)
     # The median second's, since one stall of the host would loosen the target many times over.
     target = 3 * statistics.median(bench.run("slo", "alone", load).windows)
+    load = replace(load, stalls=stalls)
     flags = f"--slo {target:.0f}us --slo-source {bench.scratch}/latency"
-    strategies = ["alone", "plain Linux", *PREFIXES, "consolidator"]
+    strategies = options.strategies
     runs: dict[str, list[tuple[Run, float]]] = {name: [] for name in strategies}
     for _ in range(options.repeats):
         alone = bench.batch_alone(options.day / 3)
@@ -140,7 +162,11 @@ def slo(bench: Bench, options: argparse.Namespace) -> None:
         utilisation = spread([run.rate / options.rate + work for run, work in all_runs], 2)
         rows.append([name, spread(met, 0), *tails, work, utilisation])
     heading = ["strategy", "% of windows met", "p95, µs", "p99, µs", "batch work", "EMU"]
-    print_table(f"A p95 target of {target:.0f} µs", heading, rows)
+    print_table(f"A p95 target of {target:.0f} µs{', with stalls' * stalls}", heading, rows)
+
+
+def stalled(bench: Bench, options: argparse.Namespace) -> None:
+    slo(bench, options, stalls=True)
 
 
 def reserved(bench: Bench, options: argparse.Namespace) -> None:
@@ -162,10 +188,12 @@ def reserved(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"slo": slo, "reserved": reserved}
+    parts = {"slo": slo, "stalls": stalled, "reserved": reserved}
+    strategies = ["alone", "plain Linux", *PREFIXES, "consolidator"]
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=parts, default=list(parts))
+    add("--strategies", nargs="+", choices=strategies, default=strategies)
     add("--binary", default=str(ROOT / "target/release/consolidator"))
     add("--day", type=int, default=60, help="the seconds that a day is compressed into")
     add("--rate", type=int, default=20_000, help="requests a second at the day's peak")

@@ -7,11 +7,14 @@ mod bench;
 mod containers;
 mod faults;
 mod fit;
+mod hypervisor;
+mod large;
 mod machine;
 #[allow(dead_code, unused_imports)]
 #[path = "../support/sandbox.rs"]
 mod sandbox;
 mod sanitiser;
+mod servers;
 mod service;
 mod shim;
 mod stores;

@@ -144,11 +144,25 @@ fn the_socket_refuses_garbage_and_goes_on() {
 
 #[test]
 fn doctor_gives_every_check_a_state_and_a_reason() {
-    let checks = Sandbox::ordinary().json("doctor")["checks"].take();
+    let sandbox = Sandbox::ordinary();
+    let text = stdout(&sandbox.ok("doctor"));
+    assert!(text.starts_with("This machine can schedule jobs."), "{text}");
+    let (_, absent) = text.split_once("\nAbsent, and not needed:\n").unwrap();
+    assert!(absent.contains("\ndaemon ") && !absent.contains("\nsignal gate "), "{text}");
+    let checks = sandbox.json("doctor")["checks"].take();
     let named =
         |name| checks.as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
     assert_eq!(named("signal gate")["state"], "active");
     assert_eq!(named("daemon")["state"], "unavailable");
     let freezer = named("freezer gate");
     assert!(freezer["state"] == "active" || freezer["detail"].to_string().contains("run as root"));
+
+    let narrowed = stdout(&sandbox.shell("taskset -c 0 $C doctor").output().unwrap());
+    if allowed(std::process::id()).len() > 1 {
+        let (action, _) = narrowed.split_once("\nWorking:\n").unwrap();
+        assert!(
+            action.contains("Needs action:") && action.contains("outside our affinity"),
+            "{narrowed}"
+        );
+    }
 }

@@ -100,10 +100,6 @@ fn an_idle_tenant_is_paused_too_its_own_are_not_and_a_crash_is_reported() {
         see_turns(newcomer, 1);
     }
     assert_eq!(sandbox.status()["isolation_lost"], false);
-    until("an escape to be reported", || {
-        kill(other, Signal::SIGCONT);
-        sandbox.status()["isolation_lost"] == true
-    });
     sandbox.ok("off");
     let late = sandbox.start(IDLE);
     sandbox.refuses(&format!("register late --pid {late} --secure time"), "the daemon is off");
@@ -144,6 +140,65 @@ fn a_breach_is_reported_even_if_the_secure_group_leaves_at_once() {
     });
     sandbox.ok("unregister secret");
     assert_eq!(sandbox.status()["isolation_lost"], true);
+}
+
+/// Of 300 looks while `meddle` goes on, how many found both groups running, and how many the secure one.
+fn looks(secret: u32, other: u32, meddle: impl Fn()) -> (usize, usize) {
+    let look = |_| {
+        meddle();
+        std::thread::sleep(std::time::Duration::from_millis(7));
+        [secret, other, secret].map(is_paused)
+    };
+    let seen: Vec<_> = (0..300).map(look).collect();
+    let both = seen.iter().filter(|paused| **paused == [false; 3]).count();
+    (both, seen.iter().filter(|paused| !paused[0]).count())
+}
+
+#[test]
+fn a_tenant_cannot_escape_by_registering_in_place_and_resuming_itself() {
+    let _machine = share_machine();
+    for gate in gates() {
+        let mut sandbox = Sandbox::new();
+        sandbox.daemon(if gate == "signal" { gate } else { "auto" }, "gamma = '300ms'\n");
+        let [secret, other] = [0; 2].map(|_| sandbox.start(IDLE));
+        let request = json!({"version": 2, "request": "register", "name": "other", "pids": [other], "in_place": true});
+        assert!(sandbox.ask(&request.to_string())["ok"].is_array());
+        sandbox.ok(&format!("register secret --pid {secret} --secure time"));
+        let resume = || kill(other, Signal::SIGCONT);
+        if gate == "signal" {
+            // Nothing can hold it, so the secure group waits from the first escape on.
+            until("the secure group to wait", || {
+                resume();
+                group(&sandbox.status(), "secret")["waits_for_isolation"] == true
+            });
+            assert_eq!(looks(secret, other, resume), (0, 0));
+        } else {
+            let (both, ran) = looks(secret, other, resume);
+            assert!(both == 0 && ran > 0, "{both} {ran}");
+            assert_eq!(sandbox.status()["isolation_lost"], false);
+        }
+    }
+}
+
+#[test]
+fn a_tenant_cannot_escape_by_naming_a_thread_as_a_migration_does() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    sandbox.daemon("auto", "gamma = '300ms'\n");
+    sandbox.copy("/bin/sh", "qemu-system-x86_64");
+    let rename = "printf \"CPU 0/KVM\" >/proc/$$/comm; echo $$ >vm.pid; read -r _ <go; printf mig/src/main >/proc/$$/comm; read -r _ <go2";
+    sandbox.start(&format!("mkfifo go go2; exec ./qemu-system-x86_64 -c '{rename}'"));
+    let (other, secret) = (sandbox.pid_in("vm.pid"), sandbox.start(IDLE));
+    sandbox.ok("register other --qemu vm.pid");
+    sandbox.ok(&format!("register secret --pid {secret} --secure time"));
+    see_turns(other, 1);
+    sandbox.write("go", "\n");
+    sandbox.status_when("the migration", |status| status.to_string().contains("migrating"));
+    assert_eq!(looks(secret, other, || ()), (0, 0));
+    let status = sandbox.status();
+    assert_eq!(group(&status, "secret")["waits_for_isolation"], true);
+    assert_eq!(status["isolation_lost"], false);
+    sandbox.ok("unregister other");
+    until("the secure group to run", || !is_paused(secret));
 }
 
 #[test]

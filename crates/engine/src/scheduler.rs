@@ -222,8 +222,11 @@ impl Engine {
     /// that has changed.
     fn allot(&mut self) -> bool {
         let active = self.is_active();
-        if !self.policies.allot(self.now, &self.known.scene, active) {
-            return false;
+        let is_new = self.policies.allot(self.now, &self.known.scene, active);
+        let tests = active && self.policies.tests();
+        let toggled = std::mem::replace(&mut self.known.scene.hushed, tests) != tests;
+        if !is_new {
+            return toggled;
         }
         tenants::divide(&mut self.known.scene, active, |id| self.policies.has_room(id));
         let allotment = &self.policies.allotment;
@@ -243,7 +246,7 @@ impl Engine {
             self.known.reset_all();
             self.dispatcher.end_cycle();
         }
-        changed
+        changed || toggled
     }
 
     fn change(&mut self, event: Event) {

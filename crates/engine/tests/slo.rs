@@ -70,6 +70,34 @@ impl Server {
         self.engine.step(self.now, Event::Latency(SERVICE, part.map(|_| signal)));
     }
 
+    /// A reading with so many milliseconds of run-queue wait, and of time that went to no group.
+    fn strained(&mut self, part: f64, waited: u64, lost: u64) {
+        self.now += POLL;
+        let (mut signal, mut strain) = (Signal::default(), types::Strain::default());
+        (strain.span, strain.ran) = (POLL, POLL / 4);
+        (strain.waited, strain.lost) = (Duration::from_millis(waited), Duration::from_millis(lost));
+        (signal.latency, signal.strain) = (Some(TARGET.mul_f64(part)), Some(strain));
+        self.engine.step(self.now, Event::Latency(SERVICE, Some(signal)));
+        let (mut sample, mut reading) = (Sample::default(), types::Reading::default());
+        (sample.window, sample.length, reading.cpu) = (self.engine.plan().window, POLL, POLL);
+        if !self.is_paused() {
+            sample.groups.insert(BATCH, reading);
+        }
+        self.engine.step(self.now, Event::Sample(sample));
+    }
+
+    fn is_paused(&self) -> bool {
+        self.engine.plan().paused.contains(&BATCH)
+    }
+
+    /// Two cores, after a long calm.
+    fn calm() -> Self {
+        let mut server = Self::of(2);
+        (0..200).for_each(|_| server.strained(0.3, 2, 0));
+        assert_eq!((server.level(), server.share(BATCH).cap), (0, None));
+        server
+    }
+
     fn rest(&mut self, polls: u32) {
         (0..polls).for_each(|_| self.poll(Some(0.3), 0.1));
     }
@@ -241,4 +269,41 @@ fn a_simulated_day_follows_the_load_without_oscillating() {
     println!("{reversals} reversals, {misses} misses, {:.2} of the cores needed", held / needed);
     // The only way to learn that a lower rung will do is to try it, about twice an hour.
     assert!(reversals < 24 * 6 && misses < polls / 2000 && held < 1.25 * needed);
+}
+
+#[test]
+fn misses_that_a_stalled_host_explains_cost_batch_work_nothing_unless_they_last() {
+    let mut server = Server::calm();
+    for _ in 0..20 {
+        (0..4).for_each(|_| server.strained(9.0, 60, 120));
+        assert_eq!((server.level(), server.share(BATCH).cap, server.is_paused()), (0, None, false));
+        (0..4).for_each(|_| server.strained(0.3, 2, 0));
+    }
+    (0..24).for_each(|_| server.strained(9.0, 60, 120));
+    assert_eq!(server.cores(), 1.0);
+}
+
+#[test]
+fn a_wait_for_batch_work_is_answered_with_less_than_a_core_first() {
+    let mut server = Server::calm();
+    server.strained(2.0, 40, 0);
+    let cap = server.share(BATCH).cap.unwrap().0;
+    assert!(server.cores() == 0.0 && (1.3..1.9).contains(&cap), "{cap}");
+    (0..24).for_each(|_| server.strained(0.3, 2, 0));
+    assert_eq!(server.share(BATCH).cap, None);
+    (0..2).for_each(|_| server.strained(2.0, 40, 0));
+    assert_eq!(server.cores(), 1.0);
+}
+
+#[test]
+fn unexplained_misses_are_tested_with_batch_work_paused() {
+    for is_cured in [true, false] {
+        let mut server = Server::calm();
+        server.strained(2.0, 2, 0);
+        assert!(!server.is_paused());
+        server.strained(2.0, 2, 0);
+        assert!(server.is_paused());
+        (0..2).for_each(|_| server.strained(if is_cured { 0.3 } else { 2.0 }, 2, 0));
+        assert_eq!((server.is_paused(), server.share(BATCH).cap.is_some()), (false, is_cured));
+    }
 }

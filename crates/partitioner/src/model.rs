@@ -349,6 +349,19 @@ mod tests {
     }
 
     #[test]
+    fn groups_that_fit_on_separate_nodes_are_expected_to_do_better() {
+        let mut model = Model::new(16);
+        model.set_domains(vec![vec![(0..8).collect(), (8..16).collect()]]);
+        for (id, cpus) in [0..8, 0..8, 8..16].into_iter().enumerate() {
+            model.set_group(GroupId(id as u64), Cpus(2.0), &cpus.collect());
+        }
+        let (near, apart) = (first_speed(&model, &[0, 1]), first_speed(&model, &[0, 2]));
+        model.set_domains(Vec::new());
+        model.set_group(GroupId(0), Cpus(2.0), &(0..8).collect());
+        assert!(near < apart && near < first_speed(&model, &[0, 1]), "{near} {apart}");
+    }
+
+    #[test]
     fn one_crowded_window_tells_a_barrier_job_from_a_tolerant_one() {
         let mut model = model(4, &[4.0, 4.0, 2.0]);
         teach(&mut model, &[(0, 0.1), (1, 0.4), (2, 0.4)]);

@@ -8,6 +8,9 @@ mod description;
 mod domain;
 mod energy;
 mod group;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod kvm;
 mod maps;
 mod places;
 mod powercap;

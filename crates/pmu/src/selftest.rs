@@ -236,5 +236,26 @@ pub fn self_test(proc_root: &Path, sys_root: &Path, cpus: &CpuSet, thread: u32) 
         checks.push(verdict(name, store_check(stores, thread)));
     }
     checks.push(verdict("work draws more power than rest", energy_check(sys_root)));
+    #[cfg(target_arch = "x86_64")]
+    checks.push(verdict("a KVM guest runs, on its thread's time", kvm_check()));
     checks
+}
+
+/// Contention among virtual machines is told from the time that their threads run and wait.
+#[cfg(target_arch = "x86_64")]
+fn kvm_check() -> Result<(bool, String), String> {
+    const STEPS: u32 = 1 << 20;
+    let time = || {
+        let stat = procfs::process::Process::myself()?
+            .task_from_tid(rustix::thread::gettid().as_raw_pid());
+        stat?.schedstat().map(|stat| stat.sum_exec_runtime)
+    };
+    let before = time().map_err(|error| error.to_string())?;
+    let counted = crate::kvm::count(STEPS).map_err(|error| error.to_string())?;
+    // The kernel brings a thread's time up to date when the thread leaves its CPU.
+    std::thread::sleep(PERIOD);
+    let ran = time().map_err(|error| error.to_string())? - before;
+    // No CPU takes ten such steps in a nanosecond.
+    let held = counted == u64::from(STEPS) && ran * 10 > counted;
+    Ok((held, format!("{counted} of {STEPS} steps in {} µs", ran / 1000)))
 }

@@ -14,6 +14,9 @@ use crate::base::sink::{self, Sink};
 use crate::client::connection::Client;
 use crate::formats::config::Config;
 
+/// More than a last-level cache holds.
+const STREAMED_BYTES: usize = 512 << 20;
+
 #[derive(Serialize)]
 struct Check {
     name: String,
@@ -21,19 +24,28 @@ struct Check {
     state: &'static str,
     /// What it gives; or the reason and the remedy.
     detail: String,
+    /// The product is the worse for it, and the user can mend it.
+    needs_action: bool,
+}
+
+impl Check {
+    fn needed_if(self, needed: bool) -> Self {
+        Self { needs_action: needed && self.state == "unavailable", ..self }
+    }
 }
 
 #[derive(Serialize)]
 struct Checks {
+    verdict: String,
     checks: Vec<Check>,
 }
 
 fn check(name: &str, outcome: Result<impl Display, impl Display>, without: &str) -> Check {
-    let name = name.to_owned();
-    match outcome {
-        Ok(detail) => Check { name, state: "active", detail: detail.to_string() },
-        Err(error) => Check { name, state: "unavailable", detail: format!("{error:#}. {without}") },
-    }
+    let (state, detail) = match outcome {
+        Ok(detail) => ("active", detail.to_string()),
+        Err(error) => ("unavailable", format!("{error:#}. {without}")),
+    };
+    Check { name: name.into(), state, detail, needs_action: false }
 }
 
 pub fn main(format: Format) -> anyhow::Result<()> {
@@ -70,22 +82,26 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             name: "machine".into(),
             state: "active",
             detail: format!("CPUs {cpus}, of which {} may be used", capacity.0),
+            needs_action: false,
         },
         check(
             "cpu meter",
             file("schedstat"),
             "Contention cannot be seen; use a kernel with CONFIG_SCHED_INFO",
-        ),
+        )
+        .needed_if(true),
         check(
             "profile meter",
             sampler,
             "Jobs that fill their CPUs take turns, and the gain is unmeasured",
-        ),
+        )
+        .needed_if(true),
         check(
             "counters",
             counters,
             "Fights over caches are seen only in jobs that have a progress file",
-        ),
+        )
+        .needed_if(!cores.is_empty()),
         check(
             "energy",
             Energy::open(sys_root()).map(|energy| format!("RAPL, from {}", energy.source())),
@@ -95,7 +111,8 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "signal gate",
             pidfd.map(|_| "SIGSTOP and SIGCONT through pidfds"),
             "It needs Linux 5.3 or later",
-        ),
+        )
+        .needed_if(true),
         check(
             "freezer gate",
             freezer.map(|()| "cgroup v2"),
@@ -128,7 +145,8 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "process tree",
             file("children"),
             "Existing children are missed; use a kernel with CONFIG_PROC_CHILDREN",
-        ),
+        )
+        .needed_if(true),
         check(
             "fork events",
             forks.map(|()| "from the process connector"),
@@ -138,15 +156,35 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "undo log",
             runtime::create(&dir).map(|()| format!("in {}", dir.display())),
             "Nothing is paused without it",
-        ),
+        )
+        .needed_if(true),
         check(
             "daemon",
             Client::existing().map(|client| format!("answers in {}", client.dir.display())),
             "That is normal when no job is running",
         ),
     ];
+    checks.extend(host::quirks(proc_root(), sys_root()).into_iter().map(|detail| Check {
+        name: "CPU settings".into(),
+        state: "unavailable",
+        detail,
+        needs_action: true,
+    }));
     checks.extend(mitigations());
-    show(format, checks)
+    show(format, verdict(&checks), checks)
+}
+
+fn verdict(checks: &[Check]) -> String {
+    let lacks = |name| checks.iter().any(|check| check.name == name && check.needs_action);
+    let first = match ["cpu meter", "signal gate", "undo log"].into_iter().any(lacks) {
+        true => "This machine cannot schedule jobs yet.",
+        false => "This machine can schedule jobs.",
+    };
+    match checks.iter().filter(|check| check.needs_action).count() {
+        0 => format!("{first} Nothing needs action."),
+        1 => format!("{first} One thing needs action."),
+        count => format!("{first} {count} things need action."),
+    }
 }
 
 /// The kernel's own word on each flaw that this CPU has.
@@ -164,23 +202,57 @@ fn mitigations() -> Vec<Check> {
     each.collect()
 }
 
-fn show(format: Format, checks: Vec<Check>) -> anyhow::Result<()> {
-    report(format, &Checks { checks }, |all| {
-        table(all.checks.iter().map(|check| row![check.name, check.state, tame(&check.detail)]))
+fn section(check: &Check) -> usize {
+    match check.state {
+        _ if check.needs_action => 0,
+        _ if check.name.starts_with("mitigation") => 3,
+        "active" | "passed" => 1,
+        _ => 2,
+    }
+}
+
+fn show(format: Format, verdict: String, checks: Vec<Check>) -> anyhow::Result<()> {
+    let titles = ["Needs action", "Working", "Absent, and not needed", "The CPU's known flaws"];
+    report(format, &Checks { verdict, checks }, |all| {
+        let sections = titles.iter().enumerate().filter_map(|(at, title)| {
+            let checks = all.checks.iter().filter(|check| section(check) == at);
+            let rows =
+                table(checks.map(|check| row![check.name, check.state, tame(&check.detail)]));
+            (!rows.is_empty()).then(|| format!("\n\n{title}:\n{rows}"))
+        });
+        all.verdict.clone() + &sections.collect::<String>()
     })
+}
+
+fn try_resctrl() -> Check {
+    let stream = || drop(std::hint::black_box(vec![1_u8; STREAMED_BYTES]));
+    let (state, detail) = match host::try_resctrl(sys_root(), stream) {
+        Ok((held, figures)) => (if held { "passed" } else { "failed" }, figures),
+        Err(reason) => ("skipped", reason),
+    };
+    Check {
+        name: "resctrl confines a thread".into(),
+        state,
+        detail,
+        needs_action: state == "failed",
+    }
 }
 
 pub fn self_test(format: Format) -> anyhow::Result<()> {
     let cpus = host::cpus(proc_root())?.0;
     let verdicts = pmu::self_test(proc_root(), sys_root(), &cpus, std::process::id());
-    let failed = verdicts.iter().filter(|verdict| verdict.state == "failed").count();
-    show(
-        format,
-        verdicts
-            .into_iter()
-            .map(|v| Check { name: v.name.into(), state: v.state, detail: v.detail })
-            .collect(),
-    )?;
+    let checks = verdicts.into_iter().map(|pmu::Verdict { name, state, detail, .. }| Check {
+        name: name.into(),
+        state,
+        detail,
+        needs_action: state == "failed",
+    });
+    let checks: Vec<Check> = checks.chain([try_resctrl()]).collect();
+    let [passed, failed, skipped] = ["passed", "failed", "skipped"]
+        .map(|state| checks.iter().filter(|check| check.state == state).count());
+    let verdict =
+        format!("Checks: {passed} passed, {failed} failed, and {skipped} cannot run here.");
+    show(format, verdict, checks)?;
     anyhow::ensure!(
         failed == 0,
         "{failed} checks failed; if the machine was idle, report that with `doctor --bundle`"

@@ -11,7 +11,13 @@ use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 
 /// The groups that must give way now. The others are let in, oldest first, while they fit.
+/// In a test for a service's sake, all give way that can.
 pub(crate) fn giving_way(now: Duration, scene: &Scene) -> BTreeSet<GroupId> {
+    if scene.hushed {
+        let is_free = |group: &Group| group.exemption(now, &scene.settings).is_none();
+        let batch = scene.groups.iter().filter(|(_, group)| !group.apart && group.world.is_none());
+        return batch.filter(|(_, group)| is_free(group)).map(|(id, _)| *id).collect();
+    }
     let sharing = || scene.groups.iter().filter(|(_, group)| !group.apart && group.world.is_none());
     // Until an urgent group has been measured, it is taken to need all that it may use.
     let need = |group: &Group| group.demand.unwrap_or(Cpus(group.allowed.len() as f64));

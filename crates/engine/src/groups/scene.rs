@@ -17,11 +17,13 @@ pub(crate) struct Scene {
     pub groups: BTreeMap<GroupId, Group>,
     /// The most that a switch has lately come after its time.
     pub lateness: Duration,
+    /// All batch work is to be paused, as a test of whether it harms a service.
+    pub hushed: bool,
 }
 
 impl Scene {
     pub fn new(settings: Settings, machine: Machine) -> Self {
-        Self { settings, machine, groups: BTreeMap::new(), lateness: Duration::ZERO }
+        Self { settings, machine, groups: BTreeMap::new(), lateness: Duration::ZERO, hushed: false }
     }
 
     /// What these groups use alone, in sum.

@@ -1,6 +1,7 @@
 //! Protects groups from each other, with cores, caps and cache ways.
 
 pub(crate) mod allocator;
+pub(crate) mod blame;
 pub(crate) mod detector;
 pub(crate) mod exposure;
 pub(crate) mod offload;

@@ -12,10 +12,14 @@ use super::placement::Placement;
 use super::shuffle::Draw;
 use super::slo::{Controller, Ladder};
 use crate::estimate::knowledge::Knowledge;
+use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::input::event::Signal;
 use crate::input::protection::{Protection, Shuffle};
 use crate::input::spec::{Class, GroupSpec, LEAST_CAP, Secure};
+
+/// The controller's first step takes at most one part in this many of the machine.
+const FINEST: u32 = 6;
 
 #[derive(Debug)]
 pub(crate) struct Policies {
@@ -43,10 +47,10 @@ fn is_batch(spec: &GroupSpec) -> bool {
     spec.class == Class::Batch && spec.cpus.is_none()
 }
 
-/// How many batch groups use CPU time, or have yet to be measured.
-fn busy_batch(scene: &Scene) -> usize {
+/// The batch groups that use CPU time, or have yet to be measured.
+fn busy_batch(scene: &Scene) -> impl Iterator<Item = &Group> {
     let batch = scene.groups.values().filter(|group| is_batch(&group.spec));
-    batch.filter(|group| group.demand.is_none_or(|cpus| cpus.0 >= LEAST_CAP)).count()
+    batch.filter(|group| group.demand.is_none_or(|cpus| cpus.0 >= LEAST_CAP))
 }
 
 impl Policies {
@@ -128,14 +132,23 @@ impl Policies {
             common.saturating_sub(common_run(ways).0)
         });
         let cores = cores.iter().filter(|core| core.cpus.is_within(&reserved.pool)).count() as u32;
-        let contested = busy_batch(scene) > 0;
-        Ladder { cores, ways, least_cap: self.settings.least_cap, contested }
+        let contested = busy_batch(scene).next().is_some();
+        let hushed = busy_batch(scene).all(|group| group.paused_since.is_some());
+        let all = self.topology.whole_cores(&reserved.pool).len() as u32;
+        let trims = if cores == 0 { 0 } else { FINEST.div_ceil(all.max(1)) - 1 };
+        Ladder { cores, ways, least_cap: self.settings.least_cap, contested, hushed, trims }
+    }
+
+    /// Whether a controller wants batch work paused, to see if its service is the better for that.
+    pub fn tests(&self) -> bool {
+        self.controllers.values().any(|controller| controller.judge.tests())
     }
 
     pub fn hear(&mut self, now: Duration, scene: &Scene, id: GroupId, signal: Signal) {
-        let (ladder, target) = (self.ladder(scene), scene.groups.get(&id).and_then(|g| g.spec.slo));
-        if let Some((controller, target)) = self.controllers.get_mut(&id).zip(target) {
-            controller.hear(now, signal, target, ladder, &self.settings);
+        let ladder = self.ladder(scene);
+        if let Some((controller, group)) = self.controllers.get_mut(&id).zip(scene.groups.get(&id))
+        {
+            controller.hear(now, signal, &group.spec, ladder, &self.settings);
         }
     }
 
@@ -189,7 +202,9 @@ impl Policies {
         }
         let is_batch = |id: &GroupId| is_batch(&scene.groups[id].spec);
         let batch: Vec<GroupId> = scene.groups.keys().copied().filter(is_batch).collect();
-        let busy = busy_batch(scene);
+        let busy = busy_batch(scene).count().max(1) as f64;
+        let pool = self.allotment.pool.len() as f64;
+        let core = pool / self.topology.whole_cores(&self.allotment.pool).len().max(1) as f64;
         let (ladder, left) = match self.controllers.is_empty() {
             true => Default::default(),
             // Caps come only once every spare core has gone, so that only the system's are left.
@@ -214,13 +229,22 @@ impl Policies {
             if rung.ways > 0 {
                 claim(*id, Want::Ways(rung.ways), reason);
             }
+            let cap = match controller.level {
+                0 if controller.trim > 0 => {
+                    // What the service leaves of a core, in quarters, so that the cap seldom changes.
+                    let used = scene.groups[id].cpus().0;
+                    let spare = ((core - used).max(0.0) * 4.0).round() / 4.0;
+                    let taken = f64::from(controller.trim) / f64::from(ladder.trims + 1);
+                    Some(pool - core + spare * (1.0 - taken).max(0.0))
+                }
+                _ => (rung.cap < 1.0).then_some(rung.cap * left as f64),
+            };
             for other in &batch {
                 if self.settings.lend {
                     claim(*other, Want::Yield, "it gives way to a service");
                 }
-                if rung.cap < 1.0 {
-                    let each = Cpus(rung.cap * left as f64 / busy.max(1) as f64);
-                    claim(*other, Want::Cap(thousandths(each)), reason);
+                if let Some(cap) = cap {
+                    claim(*other, Want::Cap(thousandths(Cpus(cap / busy))), reason);
                 }
             }
         }

@@ -1,12 +1,15 @@
 //! Holds one service to its latency target. Protection is a ladder: cores and cache ways by turns,
 //! and then ever lower caps on batch work. A miss takes cores and ways at once. The slow loop climbs
 //! a rung if slack is thin or load is high, and otherwise lets the fast loop step down. So caps,
-//! which cost batch work the most, answer only trouble that lasts.
+//! which cost batch work the most, answer only trouble that lasts. Where one core is much of the
+//! machine, trims come before the first rung: each takes a part of that core's time from batch work.
 
 use std::time::Duration;
 
+use super::blame::{Case, Judge, Verdict};
 use crate::input::event::Signal;
 use crate::input::protection::Protection;
+use crate::input::spec::GroupSpec;
 
 /// A rung that failed is tried again after this many slow loops, and four times as many each time.
 const FIRST_WAIT: u32 = 2;
@@ -24,6 +27,10 @@ pub(crate) struct Ladder {
     pub least_cap: f64,
     /// Whether any batch work is using CPU time.
     pub contested: bool,
+    /// Whether all of that work is paused.
+    pub hushed: bool,
+    /// The steps between the lowest rung and the first core.
+    pub trims: u32,
 }
 
 /// What a service holds on one rung.
@@ -83,6 +90,11 @@ pub(crate) struct Controller {
     pub reason: &'static str,
     pub last: Option<(Duration, Signal)>,
     pub misses: u64,
+    /// The misses that batch work was found not to have caused.
+    pub excused: u64,
+    /// It counts on the lowest rung only.
+    pub trim: u32,
+    pub judge: Judge,
     /// The level and the slack at the last reading.
     heard: (u32, f64),
     /// Whether the latest run of misses came straight after a reading with slack.
@@ -101,6 +113,7 @@ pub(crate) struct Controller {
 impl Controller {
     pub const STALE: &str = "the service's signal is stale";
     const MISSED: &str = "the service missed its target";
+    const CURED: &str = "the service met its target once batch work was paused";
 
     /// It begins at the top, as nothing is known yet.
     pub fn new() -> Self {
@@ -109,6 +122,9 @@ impl Controller {
             reason: Self::STALE,
             last: None,
             misses: 0,
+            excused: 0,
+            trim: 0,
+            judge: Judge::default(),
             heard: (u32::MAX, 0.0),
             sudden: false,
             noisy_until: Duration::ZERO,
@@ -129,6 +145,18 @@ impl Controller {
         (self.level, self.reason, self.may_return) = (level, reason, false);
         (self.slow_at, self.fast_at) = (now, now);
         self.slacks.clear();
+    }
+
+    /// Takes one trim, if one is left, and says whether it did. Without a measure of strain a miss may
+    /// have any size, and gets a whole rung.
+    fn take_trim(&mut self, now: Duration, ladder: Ladder, reason: &'static str) -> bool {
+        let is_measured = self.last.is_some_and(|(_, signal)| signal.strain.is_some());
+        let may = self.level == 0 && self.trim < ladder.trims && ladder.contested && is_measured;
+        if may {
+            self.trim += 1;
+            self.go(now, 0, reason);
+        }
+        may
     }
 
     /// Climbs for a cause that is no miss, so that no later miss can undo the climb as noise.
@@ -160,16 +188,35 @@ impl Controller {
         &mut self,
         now: Duration,
         signal: Signal,
-        target: Duration,
+        spec: &GroupSpec,
         ladder: Ladder,
         settings: &Protection,
     ) {
+        let Some(target) = spec.slo else { return };
         if self.reason == Self::STALE {
             self.go(now, ladder.top(), "the service's signal has just begun");
         }
         self.last = Some((now, signal));
         let slack = 1.0 - signal.latency.unwrap_or_default().div_duration_f64(target);
-        self.slacks.push(slack);
+        self.misses += u64::from(slack < 0.0);
+        let case = Case {
+            missed: slack < 0.0,
+            strain: signal.strain,
+            tail: 1.0 - spec.slo_quantile.unwrap_or(0.95),
+            contested: ladder.contested,
+            hushed: ladder.hushed,
+        };
+        match self.judge.weigh(now, case, settings) {
+            Verdict::Counts => self.slacks.push(slack),
+            Verdict::Excused => return self.excused += 1,
+            Verdict::Cured => {
+                if !self.take_trim(now, ladder, Self::CURED) {
+                    self.fail(now, false, ladder, settings);
+                    self.go(now, self.level.saturating_add(1), Self::CURED);
+                }
+                return;
+            }
+        }
         if ladder.contested {
             self.contested_at = Some(now);
         }
@@ -177,7 +224,6 @@ impl Controller {
         if slack >= 0.0 {
             return;
         }
-        self.misses += 1;
         let (again, moved) = (before < 0.0, level != self.level);
         if !again {
             self.sudden = !moved && before >= settings.slack;
@@ -188,7 +234,7 @@ impl Controller {
             self.blame_noise(now, settings);
         } else if left == 0 || stray && now < self.noisy_until {
             (self.reason, self.may_return) = (Self::MISSED, false);
-        } else {
+        } else if again || !self.take_trim(now, ladder, Self::MISSED) {
             if !(again && moved) {
                 self.fail(now, self.sudden, ladder, settings);
             }
@@ -216,6 +262,7 @@ impl Controller {
         settings: &Protection,
     ) {
         if self.last.is_none_or(|(at, _)| now > at + settings.stale) {
+            self.judge.close();
             self.guard(now, u32::MAX, Self::STALE);
         }
         if now >= self.slow_at + settings.slow_loop && !self.slacks.is_empty() {
@@ -231,11 +278,15 @@ impl Controller {
             if slack < settings.slack {
                 let reason =
                     if slack < 0.0 { Self::MISSED } else { "the service has little slack" };
-                self.fail(now, false, ladder, settings);
-                let most = if blameless { ladder.prompt() } else { u32::MAX };
-                self.go(now, self.level.saturating_add(1).min(most), reason);
+                if slack < 0.0 || !self.take_trim(now, ladder, reason) {
+                    self.fail(now, false, ladder, settings);
+                    let most = if blameless { ladder.prompt() } else { u32::MAX };
+                    self.go(now, self.level.saturating_add(1).min(most), reason);
+                }
             } else if load > settings.high_load {
                 self.guard(now, self.level.saturating_add(1), "the service's load is high");
+            } else if self.may_return {
+                self.trim = self.trim.saturating_sub(1);
             }
         }
         self.level = self.level.min(ladder.top());

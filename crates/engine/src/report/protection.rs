@@ -20,10 +20,16 @@ pub struct SloStatus {
     pub load: Option<f64>,
     /// No reading has come for too long, so the service has all the protection there is.
     pub stale: bool,
-    /// The steps taken against batch work. At 0 it has no core, way or time taken from it.
+    /// The steps taken against batch work. At 0 it has no core or way taken from it.
     pub level: u32,
     /// Readings that were over the target.
     pub misses: u64,
+    /// Those of them that were not held against batch work.
+    #[serde(default)]
+    pub excused: u64,
+    /// At level 0, the steps by which batch work's time is trimmed.
+    #[serde(default)]
+    pub trim: u32,
     /// Why the level last changed.
     pub reason: String,
 }
@@ -68,6 +74,8 @@ impl View<'_> {
                 stale: controller.reason == Controller::STALE,
                 level: controller.level,
                 misses: controller.misses,
+                excused: controller.excused,
+                trim: if controller.level == 0 { controller.trim } else { 0 },
                 reason: controller.reason.into(),
             }
         });
