@@ -131,11 +131,15 @@ fn an_idle_tenant_is_paused_too_its_own_are_not_and_a_crash_is_reported() {
 #[test]
 fn a_breach_is_reported_even_if_the_secure_group_leaves_at_once() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
-    sandbox.daemon("signal", "gamma = '100ms'\n");
+    sandbox.daemon("signal", "gamma = '1s'\n");
     let (other, secret) = (sandbox.job("other", IDLE), sandbox.start(IDLE));
     sandbox.ok(&format!("register secret --pid {secret} --secure time"));
+    see_turns(secret, 1);
     until("a breach", || {
-        kill(other, Signal::SIGCONT);
+        // Earlier than this, the secure group would be kept waiting, and there would be no breach.
+        if is_paused(other) && !is_paused(secret) {
+            kill(other, Signal::SIGCONT);
+        }
         sandbox.status()["handovers"]["breaches"].as_u64() > Some(0)
     });
     sandbox.ok("unregister secret");
