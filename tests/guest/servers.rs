@@ -20,7 +20,9 @@ fn groups_that_wait_only_for_their_own_quotas_are_not_paused() {
     }
     for name in ["a", "b"] {
         until("a demand within the quota", || {
-            group(&status(), name)["demand_cpus"].as_f64().is_some_and(|cpus| (0.1..0.5).contains(&cpus))
+            group(&status(), name)["demand_cpus"]
+                .as_f64()
+                .is_some_and(|cpus| (0.1..0.5).contains(&cpus))
         });
     }
     std::thread::sleep(Duration::from_secs(3));

@@ -38,8 +38,9 @@ impl Node {
         let variables = format!(
             "PORT={port} ETCD=http://127.0.0.1:{etcd} PEER=http://127.0.0.1:{peer}; export KUBECONFIG=admin; unset HTTPS_PROXY https_proxy;"
         );
-        let cgroup =
-            cgroup(std::process::id()).unwrap().join(format!("test-node-{}", std::process::id()));
+        let cgroup = cgroup(std::process::id())
+            .unwrap()
+            .join(format!("test-node-{}-{port}", std::process::id()));
         let mut node = Self { sandbox, variables, cgroup };
         node.sh("openssl genrsa -out key 2048; echo \"$(openssl rand -hex 16),admin,0,system:masters\" >tokens");
         node.spawn("exec etcd --data-dir etcd --listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls $PEER >etcd.log 2>&1");
@@ -229,4 +230,43 @@ fn pods_become_groups_by_annotation_through_an_outage_and_a_crash() {
     node.is_told("a", "this namespace may ask only for the batch class");
     node.sh("kubectl delete pod b --force --grace-period 0; kubectl annotate pod bad consolidator/weight-");
     node.has_groups(&["a"]);
+}
+
+#[test]
+fn the_pods_of_a_job_that_spans_nodes_get_its_turn_while_the_cluster_is_known() {
+    let _machine = share_machine();
+    let Some(mut node) = Node::start() else { return };
+    let api_server = node.start_api_server();
+    node.sandbox.write("config.toml", "trust_clock = true\n");
+    node.sandbox.daemon_again();
+    node.spawn(&AGENT.replace("=agent", "=admin"));
+    let indexed =
+        json!({"consolidator/class": "batch", "batch.kubernetes.io/job-completion-index": "0"});
+    for place in ["here", "there"] {
+        node.pod(
+            &format!("a-{place}"),
+            place,
+            json!({"consolidator/gang": "a"}),
+            "kubepods/podUID/1",
+        );
+        node.pod(&format!("b-{place}"), place, indexed.clone(), "kubepods/podUID/1");
+    }
+    node.pod("c", "here", json!({"consolidator/gang": "c"}), "kubepods/podUID/1");
+    node.sh(r#"kubectl label pod b-here b-there batch.kubernetes.io/job-name=b
+        kubectl patch pod a-here a-there b-here b-there c --subresource status -p '{"status": {"phase": "Running"}}'"#);
+    let turns = |status: &Value| {
+        json!(
+            ["a-here", "b-here", "c"]
+                .map(|pod| &group(status, &format!("k8s:default:{pod}"))["turn"])
+        )
+    };
+    node.sandbox.status_when("the turns", |status| turns(status) == json!(["1/3", "2/3", null]));
+    kill(api_server, Signal::SIGKILL);
+    let status = node
+        .sandbox
+        .status_when("them to lapse", |status| turns(status) == json!([null, null, null]));
+    assert!(status["notes"].to_string().contains("the cluster's pods are not known"), "{status:#}");
+    assert!(
+        group(&status, "k8s:default:a-here")["exempt"].to_string().contains("spans several nodes")
+    );
 }

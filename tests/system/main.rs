@@ -31,5 +31,6 @@ mod slurm;
 mod soak;
 mod terminal;
 mod tuning;
+mod turns;
 mod vms;
 mod writes;

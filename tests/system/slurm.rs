@@ -9,7 +9,8 @@ use crate::sandbox::*;
 struct Cluster(Sandbox);
 
 impl Cluster {
-    fn start() -> Option<Self> {
+    /// `variables` are for the script that runs it.
+    fn start(variables: &str) -> Option<Self> {
         let mut sandbox = Sandbox::public();
         let needs = "PATH=$PATH:/usr/sbin; for program in munged slurmctld slurmd sbatch; do command -v $program || exit; done; unshare --uts true";
         if !is_root() || !sandbox.shell(needs).output().unwrap().status.success() {
@@ -20,11 +21,8 @@ impl Cluster {
             std::fs::create_dir(sandbox.path(dir)).unwrap();
             std::fs::set_permissions(sandbox.path(dir), PermissionsExt::from_mode(mode)).unwrap();
         }
-        sandbox.start(concat!(
-            "exec ",
-            env!("CARGO_MANIFEST_DIR"),
-            "/../../tests/support/slurm-cluster slurm $C >slurm.log 2>&1"
-        ));
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/support/slurm-cluster");
+        sandbox.start(&format!("{variables} exec {script} slurm $C >slurm.log 2>&1"));
         sandbox.pid_in("slurm/ready");
         Some(Self(sandbox))
     }
@@ -63,7 +61,7 @@ impl Drop for Cluster {
 #[ignore = "it starts a Slurm cluster; `tests/run --all` runs it"]
 fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
     let _machine = share_machine();
-    let Some(mut cluster) = Cluster::start() else { return };
+    let Some(mut cluster) = Cluster::start("") else { return };
     let first = cluster.submit("", "echo ran");
     cluster.wait(&first, "COMPLETED");
     assert_eq!(cluster.0.read("work/slurm-1.out"), "ran\n");
@@ -132,4 +130,54 @@ fn a_job_of_short_steps_is_no_newcomer_at_each() {
         ))
     });
     jobs.into_iter().for_each(|job| see_turns(job, 3));
+}
+
+#[test]
+#[ignore = "it starts a Slurm cluster; `tests/run --all` runs it"]
+fn two_nodes_derive_the_same_turns_and_drop_them_when_the_controller_or_the_agent_is_away() {
+    let _machine = own_machine();
+    if allowed(std::process::id()).len() < 2 {
+        return skip_for_hardware("it needs two CPUs");
+    }
+    let Some(mut cluster) = Cluster::start("APART=1") else { return };
+    // Its output keeps `srun` busy.
+    cluster.0.write("work/rank", "echo $$ >$SLURM_JOB_ID.$SLURMD_NODENAME; while :; do echo; i=0; while [ $i -lt 50 ]; do i=$((i + 1)); done; done");
+    let submit =
+        "../slurm/on-ctl sbatch -p shared -N 2 -o /dev/null -e %j.err --wrap 'srun sh rank'";
+    cluster.sh(&format!("{submit}; {submit}"));
+    let ranks =
+        ["1.n1", "1.n2", "2.n1", "2.n2"].map(|name| cluster.0.pid_in(&format!("work/{name}")));
+
+    // The jobs began while the daemons were down.
+    cluster.0.write("config.toml", "trust_clock = true\n");
+    let agents = ["n1", "n2"].map(|node| {
+        cluster.0.start(&format!("exec slurm/on-{node} $C daemon --config config.toml"));
+        cluster.0.start(&format!("exec slurm/on-{node} $C slurm-agent"))
+    });
+    let status = |node| {
+        ask_at(
+            &cluster.0.path(&format!("slurm/{node}/runtime/socket")),
+            r#"{"version": 1, "request": "status"}"#,
+        )["ok"]
+            .take()
+    };
+    let turns = |node| {
+        let status = status(node);
+        json!([group(&status, "slurm:1")["turn"], group(&status, "slurm:2")["turn"]])
+    };
+    until("the turns", || {
+        ["n1", "n2"].map(turns) == [json!(["1/2", "2/2"]), json!(["1/2", "2/2"])]
+    });
+    ranks.into_iter().for_each(|rank| see_turns(rank, 3));
+    assert_eq!(cluster.0.read("work/1.err"), "");
+
+    let controller = cluster.0.pid_in("slurm/slurmctld.pid");
+    for away in [controller, agents[0]] {
+        kill(away, Signal::SIGSTOP);
+        until("the turns to lapse", || turns("n1") == json!([null, null]));
+        assert!(status("n1")["notes"].to_string().contains("the cluster's jobs get no turns"));
+        until("the jobs to run", || !is_paused(ranks[0]) && !is_paused(ranks[2]));
+        kill(away, Signal::SIGCONT);
+        until("the turns to return", || turns("n1") == json!(["1/2", "2/2"]));
+    }
 }

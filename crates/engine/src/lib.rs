@@ -18,6 +18,7 @@ pub use input::event::{Event, Gang, Lesson, Signal};
 pub use input::protection::{Protection, Shuffle};
 pub use input::settings::{Meter, Objective, Order, SearchMode, Settings};
 pub use input::spec::{Class, GroupSpec, Listing, Secure};
+pub use input::turn::{Clock, Turn};
 pub use policy::detector::{Detection, Detector, Thresholds};
 pub use policy::exposure::Exposure;
 pub use scheduler::Engine;

@@ -21,7 +21,7 @@ use crate::policy::policies::Policies;
 use crate::policy::{shuffle, spread};
 use crate::timetable::dispatcher::Dispatcher;
 use crate::timetable::table::{self, Purpose, Timetable, Window};
-use crate::timetable::tenants;
+use crate::timetable::{tenants, turns};
 
 /// The time constant, in seconds, with which a late switch is forgotten.
 const LATENESS_MEMORY: f64 = 60.0;
@@ -78,6 +78,11 @@ impl Engine {
         let Scene { groups, settings, .. } = &self.known.scene;
         let free = groups.iter().filter(|(_, group)| group.exemption(self.now, settings).is_none());
         free.map(|(id, _)| *id).collect()
+    }
+
+    /// Whether any group has a turn on the wall clock in force.
+    pub fn takes_turns(&self) -> bool {
+        self.known.scene.groups.values().any(|group| group.turn.is_some())
     }
 
     /// Takes in an event. The caller applies the plan, and sends a sample at its `until`.
@@ -201,6 +206,10 @@ impl Engine {
             true => self.dispatcher.end_cycle(),
             false => {}
         }
+        if let Some(deal) = turns::deal(self.now, &self.known.scene).filter(|deal| deal.is_taken) {
+            self.dispatcher.interpose(self.now, deal.ends);
+            return self.arbitrate();
+        }
         let (now, new) = (self.now, self.dispatcher.is_spent().then(|| self.next_timetable()));
         let slots = self.planner.running_slots;
         let measure = |window: &Window| layout::measure(now, &self.known, window, slots);
@@ -294,6 +303,13 @@ impl Engine {
                 known.scene.machine = machine;
                 known.reset_all();
             }
+            Event::Clock(clock) => known.scene.clock = Some((now, clock)),
+            Event::Turns(turns) => {
+                for (id, group) in &mut known.scene.groups {
+                    (group.is_spread, group.assigned) =
+                        (turns.contains_key(id), turns.get(id).copied().flatten());
+                }
+            }
             Event::Suspect(id, penalised) => {
                 known.scene.groups.entry(id).and_modify(|group| group.penalised = penalised);
             }
@@ -375,6 +391,7 @@ impl Engine {
             spread::spread(self.now, &mut self.known.scene, outside);
         }
         let allowed = self.is_active() && !self.shuffles();
+        turns::settle(&mut self.known.scene, allowed);
         self.planner.regroup(self.now, &mut self.known, allowed)
     }
 
@@ -394,8 +411,13 @@ impl Engine {
 
     fn arbitrate(&mut self) {
         let (scene, rota) = (&mut self.known.scene, &self.planner.study.rota);
-        let (benched, giving_way) = (&self.policies.draw.benched, &self.planner.giving_way);
-        self.dispatcher.arbitrate(self.now, scene, self.enabled, rota, benched, giving_way);
+        let (benched, mut giving_way) =
+            (&self.policies.draw.benched, self.planner.giving_way.clone());
+        if let Some(deal) = turns::deal(self.now, scene) {
+            giving_way.extend(deal.waiting);
+            self.dispatcher.plan.until = self.dispatcher.plan.until.min(deal.ends);
+        }
+        self.dispatcher.arbitrate(self.now, scene, self.enabled, rota, benched, &giving_way);
         let moves = scene.groups.iter().filter_map(|(id, group)| Some((*id, group.moved.clone()?)));
         self.dispatcher.plan.moves = moves.collect();
     }

@@ -31,6 +31,7 @@ pub use groups::handover::Handovers;
 pub use groups::refusal::Refusal;
 pub use groups::shares::{cache_ways, try_resctrl};
 pub use limit::cookies::core_scheduling;
+pub use read::clock::clock_error;
 pub use read::machine::{IdleClock, Memory, memory};
 pub use read::process::Process;
 pub use read::procs::{descendants, threads};

@@ -114,6 +114,14 @@ pub enum Command {
         #[arg(long, hide = true)]
         on_demand: bool,
     },
+    /// Give Slurm's jobs that span nodes their turns, and pick up jobs that the daemon has missed
+    SlurmAgent {
+        /// Only print the turns that the jobs would have now
+        #[arg(long)]
+        show: bool,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Make groups of a Kubernetes node's annotated pods
     #[cfg(feature = "kubernetes")]
     Kubernetes(crate::integrations::kubernetes::args::AgentArgs),

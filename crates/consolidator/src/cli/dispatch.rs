@@ -47,7 +47,9 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Manuals { dir } => manuals::main(&dir)?,
         #[cfg(feature = "kubernetes")]
         Command::Kubernetes(args) => crate::integrations::kubernetes::main(&args)?,
-        Command::SlurmTask => slurm::main()?,
+        Command::SlurmAgent { show: true, format } => slurm::agent::show(format)?,
+        Command::SlurmAgent { .. } => slurm::agent::main()?,
+        Command::SlurmTask => slurm::task::main()?,
         Command::Witness => witness::main()?,
         Command::Workload { threads, steps } => workload::main(threads, steps)?,
     }

@@ -161,6 +161,9 @@ pub fn status(report: &Report) -> String {
         |GroupReport { status: group, pids, gate, command, stopped, urgent, .. }: &GroupReport| {
             let state = match &group.exempt {
                 _ if *stopped => "stopped".to_owned(),
+                _ if let Some(turn) = group.turn => {
+                    format!("{}: turn {turn}", if group.paused { "paused" } else { "running" })
+                }
                 _ if *urgent && !group.paused => "running: urgent".to_owned(),
                 Some(reason) => format!("running: {}", tame(reason)),
                 None => if group.paused { "paused" } else { "running" }.to_owned(),

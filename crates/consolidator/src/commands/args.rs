@@ -49,6 +49,9 @@ pub struct GroupArgs {
     /// Put it first: your other groups wait, unless there is room for them beside it
     #[arg(long)]
     pub urgent: bool,
+    /// Run only in the I-th of N turns on the wall clock, as the job's parts on other machines do
+    #[arg(long, value_name = "I/N")]
+    pub turn: Option<engine::Turn>,
     /// Never pause this group; to make it finish sooner, use --urgent instead
     #[arg(long)]
     pub never_pause: bool,

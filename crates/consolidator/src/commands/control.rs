@@ -37,6 +37,7 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
         max_pause: args.max_pause,
         never_pause: args.never_pause,
         urgent: args.urgent,
+        turn: args.turn,
         progress_file: args
             .progress_file
             .as_ref()
@@ -90,7 +91,8 @@ fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
         return Ok(Request::Register(Registration { pids: vec![pid], qmp, ..options }));
     }
     let protection = options.options();
-    let Registration { name, weight, max_pause, never_pause, urgent, progress_file, .. } = options;
+    let Registration { name, weight, max_pause, never_pause, urgent, turn, progress_file, .. } =
+        options;
     let mut rule = Rule {
         name,
         cgroup: args.cgroup.clone(),
@@ -103,6 +105,7 @@ fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
         max_pause,
         never_pause,
         urgent,
+        turn,
         progress_file,
         ..Rule::default()
     };

@@ -33,7 +33,7 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registered = control::submit(Request::Register(Registration {
         pids: vec![keeper.pid()],
         keepers: true,
-        gangs: !args.whole,
+        gangs: !args.whole && args.group.turn.is_none(),
         command: Some(shown(&args.command.join(" ".as_ref()).to_string_lossy())),
         ..registration
     }));

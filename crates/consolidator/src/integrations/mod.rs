@@ -3,3 +3,4 @@
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;
 pub mod slurm;
+mod turns;

@@ -40,6 +40,29 @@ pub struct Queued {
     pub command: String,
 }
 
+/// The groups that span nodes, as a cluster manager's agent knows them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    /// By group's name. A group with no turn is not paused.
+    pub turns: BTreeMap<String, Option<engine::Turn>>,
+    /// The turns lapse, unless they are given again within this time.
+    #[serde(with = "humantime_serde")]
+    pub lease: Duration,
+    /// Why the agent can give no turns, if it cannot.
+    #[serde(default)]
+    pub trouble: Option<String>,
+}
+
+/// How far turns across nodes can be relied on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TurnsReport {
+    /// How far apart the nodes' clocks may be. `None` if this one is not synchronised.
+    pub skew_s: Option<f64>,
+    pub clock_steps: u64,
+    pub clock_doubt: Option<String>,
+    pub view_doubt: Option<String>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope {
     pub version: u32,
@@ -80,6 +103,7 @@ pub enum Request {
     },
     /// Answers with a line for each thing that has been done for this connection's `Auto` since it last asked.
     News,
+    Turns(Assignment),
     Survey,
     /// Ends a daemon that was started on demand, so that the service can take up its groups.
     HandOver,
@@ -93,10 +117,12 @@ pub enum Request {
 
 impl Request {
     /// A daemon of version 1 passes over the keys of a registration that it does not know. So one
-    /// that has them is of version 2, which that daemon refuses. Version 3 adds `urgent`.
+    /// that has them is of version 2, which that daemon refuses. Version 3 adds `urgent` and `turn`.
     pub fn version(&self) -> u32 {
         match self {
-            Self::Register(Registration { urgent: true, .. }) => 3,
+            Self::Register(
+                Registration { urgent: true, .. } | Registration { turn: Some(_), .. },
+            ) => 3,
             Self::Register(new @ Registration { in_place, spans_nodes, qmp, .. })
                 if *in_place
                     || *spans_nodes
@@ -129,6 +155,8 @@ pub struct Registration {
     pub never_pause: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub urgent: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<engine::Turn>,
     /// The gangs inside the job may take turns with each other. It needs `keepers`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub gangs: bool,
@@ -151,6 +179,7 @@ impl Registration {
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
         spec.urgent |= self.urgent;
+        spec.turn = self.turn.or(spec.turn);
         spec.spans_nodes |= self.spans_nodes;
         self.options().onto(&mut spec);
         crate::protocol::options::check(&spec).map_err(crate::base::input::bad)?;
@@ -204,6 +233,9 @@ pub struct Report {
     /// Gangs are being looked for outside jobs too.
     #[serde(default)]
     pub auto: bool,
+    /// `None` if no group spans nodes.
+    #[serde(default)]
+    pub turns: Option<TurnsReport>,
     #[serde(default)]
     pub rules: Vec<RuleReport>,
     #[serde(default)]

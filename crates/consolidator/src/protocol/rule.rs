@@ -32,6 +32,8 @@ pub struct Rule {
     pub never_pause: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub urgent: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<engine::Turn>,
     #[serde(with = "crate::base::any_path::optional")]
     pub progress_file: Option<PathBuf>,
 }
@@ -44,6 +46,7 @@ impl Rule {
         spec.max_pause = self.max_pause.or(spec.max_pause);
         spec.never_pause |= self.never_pause;
         spec.urgent |= self.urgent;
+        spec.turn = self.turn.or(spec.turn);
         self.options().onto(&mut spec);
         spec
     }
@@ -58,6 +61,7 @@ impl Rule {
         self.max_pause = newer.max_pause.or(self.max_pause);
         self.never_pause |= newer.never_pause;
         self.urgent |= newer.urgent;
+        self.turn = newer.turn.or(self.turn);
         self.take_options(newer.options());
         self.progress_file = newer.progress_file.clone().or(self.progress_file.take());
     }

@@ -61,7 +61,7 @@ impl Planner {
             Cpus(group.demand.unwrap_or_default().0.max(alone.unwrap_or_default().0))
         };
         let sharing = scene.groups.iter().filter(|(_, g)| !g.apart && g.world.is_none());
-        let sharing = sharing.filter(|(id, _)| !self.giving_way.contains(id));
+        let sharing = sharing.filter(|(id, g)| !self.giving_way.contains(id) && g.turn.is_none());
         let demands = sharing.map(|(id, group)| (&group.allowed, wants(id, group)));
         let contended = Demand::new(&scene.machine, demands).contended(!self.contending.is_empty());
         // A group that has room enough on other CPUs is left to move there.
@@ -71,7 +71,7 @@ impl Planner {
         };
         let joins = |id: &GroupId, group: &Group| match &scene.settings.schedule[..] {
             _ if group.exemption(now, &scene.settings).is_some() || group.world.is_some() => false,
-            _ if self.giving_way.contains(id) => false,
+            _ if self.giving_way.contains(id) || group.turn.is_some() => false,
             [] => self.survey.is_on() || captive(id, group),
             slots => slots.iter().flatten().any(|name| *name == group.spec.name),
         };

@@ -30,7 +30,7 @@ pub(crate) fn giving_way(now: Duration, scene: &Scene) -> BTreeSet<GroupId> {
     let mut waiting = BTreeSet::new();
     for (id, group) in sharing().filter(|(_, group)| !group.spec.urgent) {
         let Some(beside) = running.get_mut(&group.spec.user) else { continue };
-        if group.exemption(now, &scene.settings).is_some() {
+        if group.exemption(now, &scene.settings).is_some() || group.turn.is_some() {
             continue;
         }
         beside.push(group);

@@ -8,6 +8,7 @@ use super::solo::{Solo, Steadiness};
 use crate::input::settings::{Meter, Settings};
 use crate::input::spec::{Class, GroupSpec};
 use crate::input::tuning::{BREATH, CROWD, MEMORY, NEARLY_ALL, PATIENCE, SMOOTHING, WIDE, YOUTH};
+use crate::input::turn::Turn;
 
 /// A group whose pauses do not hold is left alone for this long.
 const RESPITE: Duration = Duration::from_secs(60);
@@ -31,6 +32,12 @@ pub(crate) struct Group {
     pub job: Option<GroupId>,
     /// Its gangs take turns in its stead.
     pub is_split: bool,
+    /// A cluster manager says that it spans nodes.
+    pub is_spread: bool,
+    /// The turn that the manager's list of jobs gives it.
+    pub assigned: Option<Turn>,
+    /// The turn on the wall clock that is in force.
+    pub turn: Option<Turn>,
     pub allowed: CpuSet,
     pub moved: Option<Move>,
     pub solo: Solo,
@@ -71,6 +78,9 @@ impl Group {
             is_unweighted: true,
             job: None,
             is_split: false,
+            is_spread: false,
+            assigned: None,
+            turn: None,
             allowed,
             moved: None,
             solo: Solo::default(),
@@ -256,7 +266,9 @@ impl Group {
     pub fn escape(&self, now: Duration) -> Option<&str> {
         match self.failure(now) {
             _ if self.spec.never_pause => Some("registered as never to be paused"),
-            _ if self.spec.spans_nodes => {
+            _ if self.turn.is_none()
+                && (self.spec.spans_nodes || self.is_spread || self.spec.turn.is_some()) =>
+            {
                 Some("it spans several nodes, and its ranks on the others would wait")
             }
             _ if self.spec.class == Class::Latency => Some("it is latency-critical"),

@@ -8,6 +8,7 @@ use types::{Cpus, GroupId, Machine};
 
 use super::group::Group;
 use crate::input::settings::Settings;
+use crate::input::turn::Clock;
 
 #[derive(Debug)]
 pub(crate) struct Scene {
@@ -19,11 +20,20 @@ pub(crate) struct Scene {
     pub lateness: Duration,
     /// All batch work is to be paused, as a test of whether it harms a service.
     pub hushed: bool,
+    /// The last reading of the wall clock, and when it was taken.
+    pub clock: Option<(Duration, Clock)>,
 }
 
 impl Scene {
     pub fn new(settings: Settings, machine: Machine) -> Self {
-        Self { settings, machine, groups: BTreeMap::new(), lateness: Duration::ZERO, hushed: false }
+        Self {
+            settings,
+            machine,
+            groups: BTreeMap::new(),
+            lateness: Duration::ZERO,
+            hushed: false,
+            clock: None,
+        }
     }
 
     /// What these groups use alone, in sum.

@@ -1,6 +1,7 @@
 //! What the engine is told. Traces store these types, so a change to their serialised form needs a
 //! new trace version.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use types::{CpuSet, Cpus, GroupId, Machine, Sample, Strain, Topology};
 use super::protection::Protection;
 use super::settings::Settings;
 use super::spec::GroupSpec;
+use super::turn::{Clock, Turn};
 
 /// What a service's source said.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -95,4 +97,8 @@ pub enum Event {
     Suspect(GroupId, bool),
     /// An earlier daemon learnt these, oldest first. Until it is told this, the engine keeps no lessons.
     Recall(Vec<Lesson>),
+    /// The wall clock was read. It is taken to keep pace with the engine's time until the next reading.
+    Clock(Clock),
+    /// A cluster manager says that exactly these groups span nodes, and gives each this turn, or none for now.
+    Turns(BTreeMap<GroupId, Option<Turn>>),
 }

@@ -6,3 +6,4 @@ pub(crate) mod protection;
 pub(crate) mod settings;
 pub(crate) mod spec;
 pub(crate) mod tuning;
+pub(crate) mod turn;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use types::Cpus;
 
 use super::check::{PAUSE_LIMITS, SettingError, within};
+use super::turn::Turn;
 
 const LONGEST_NAME: usize = 64;
 const MOST_HELPERS: usize = 16;
@@ -73,9 +74,12 @@ pub struct GroupSpec {
     /// Its place among the jobs of one `run`.
     #[serde(skip_serializing_if = "is_default")]
     pub listing: Option<Listing>,
-    /// It has processes on other machines too, so it is never paused.
+    /// It has processes on other machines too, so it is paused only in turns on the wall clock.
     #[serde(skip_serializing_if = "is_default")]
     pub spans_nodes: bool,
+    /// It runs only in this turn on the wall clock.
+    #[serde(skip_serializing_if = "is_default")]
+    pub turn: Option<Turn>,
     /// Its class.
     #[serde(skip_serializing_if = "is_default")]
     pub class: Class,
@@ -119,6 +123,7 @@ impl Default for GroupSpec {
             urgent: false,
             listing: None,
             spans_nodes: false,
+            turn: None,
             class: Class::Batch,
             cpus: None,
             cpu_cap: None,
@@ -140,7 +145,7 @@ impl GroupSpec {
     }
 
     pub(crate) fn may_pause(&self) -> bool {
-        !self.never_pause && !self.spans_nodes && self.class == Class::Batch
+        !self.never_pause && !self.spans_nodes && self.turn.is_none() && self.class == Class::Batch
     }
 
     /// Where a cache cannot be split, a fully secure group takes turns instead.
@@ -175,6 +180,12 @@ impl GroupSpec {
                 "class",
                 "a group with an slo is of the class latency".into(),
             ));
+        }
+        let is_plain =
+            self.class == Class::Batch && self.secure == Secure::Off && self.cpus.is_none();
+        if self.turn.is_some() && (self.never_pause || self.urgent || !is_plain) {
+            let cause = "a group with a turn must be of the batch class, and cannot be urgent, secure, never paused or on reserved cores";
+            return Err(SettingError("turn", cause.into()));
         }
         let unfit =
             |helper: &String| !(1..=LONGEST_NAME).contains(&helper.len()) || helper.contains('/');

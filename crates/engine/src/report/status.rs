@@ -12,6 +12,7 @@ use crate::groups::group::Group;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::Meter;
 use crate::input::tuning::ALIKE;
+use crate::input::turn::Turn;
 use crate::policy::spread::misplaced;
 use crate::scheduler::Engine;
 use crate::timetable::table::Purpose;
@@ -74,6 +75,9 @@ pub struct GroupStatus {
     pub paused_s: f64,
     /// The longest of them.
     pub longest_pause_s: f64,
+    /// Its turn on the wall clock, while that is in force.
+    #[serde(default)]
+    pub turn: Option<Turn>,
     /// What the policies hold it to.
     #[serde(flatten)]
     pub protected: Protected,
@@ -149,7 +153,7 @@ impl Engine {
             _ if !self.enabled => Phase::Off,
             _ if self.known.scene.groups.is_empty() => Phase::Idle,
             _ if self.planner.study.rota.is_empty()
-                && (self.known.scene.isolates() || self.shuffles()) =>
+                && (self.known.scene.isolates() || self.shuffles() || self.takes_turns()) =>
             {
                 Phase::Enforcing
             }
@@ -255,6 +259,7 @@ impl View<'_> {
             speed,
             paused_s: group.paused_total.as_secs_f64(),
             longest_pause_s: group.longest_pause.as_secs_f64(),
+            turn: group.turn,
             protected: self.protected(id),
         }
     }
@@ -279,6 +284,9 @@ impl View<'_> {
             _ if self.engine.shuffles() => "slots and places are drawn at random",
             Phase::Enforcing if self.engine.known.scene.isolates() => {
                 "tenants that distrust each other take turns"
+            }
+            Phase::Enforcing if self.engine.takes_turns() => {
+                "jobs that span nodes take turns on the wall clock, and local groups have the rest"
             }
             Phase::Enforcing if self.engine.planner.study.rota.is_empty() => {
                 "urgent work goes first, and what would slow it waits"

@@ -29,6 +29,8 @@ pub(crate) struct Dispatcher {
     pub spoiled: bool,
     /// Its pauses were not made.
     pub unapplied: bool,
+    /// It is no part of the timetable, and the rota claims no pause in it.
+    interposed: bool,
     began: Duration,
     /// When its turn is over. The plan's `until` is earlier if the window is being cut short.
     ends: Duration,
@@ -92,7 +94,7 @@ impl Dispatcher {
     pub fn repay(&mut self, now: Duration, taken: Duration) {
         let is_turn = self.window.purpose == Purpose::Enforce && self.window.beside.is_empty();
         let owed = self.ends.saturating_sub(now) + if is_turn { taken } else { Duration::ZERO };
-        if owed >= SHORTEST && !self.plan.paused.is_empty() {
+        if owed >= SHORTEST && !self.interposed && !self.plan.paused.is_empty() {
             self.ahead.push_front(Window { length: owed, ..self.window.clone() });
             // Lateness has been taken off already.
             self.plan.until = now;
@@ -124,11 +126,20 @@ impl Dispatcher {
             let length = std::mem::replace(&mut self.window.length, part) - part;
             self.ahead.push_front(Window { length, ..self.window.clone() });
         }
-        (self.spoiled, self.unapplied) = (false, false);
+        (self.spoiled, self.unapplied, self.interposed) = (false, false, false);
         self.plan.window += 1;
         self.plan.measure = measure != Measure::Nothing;
         self.plan.until = now + self.window.length - overrun.min(self.window.length / 2);
         (self.began, self.ends) = (now, self.plan.until);
+    }
+
+    /// Has the timetable wait until then, while other groups have their turn on the wall clock.
+    pub fn interpose(&mut self, now: Duration, until: Duration) {
+        self.window =
+            Window { length: until - now, purpose: Purpose::Enforce, ..Window::default() };
+        (self.spoiled, self.unapplied, self.interposed) = (false, false, true);
+        self.plan.window += 1;
+        (self.plan.measure, self.plan.until, self.began, self.ends) = (false, until, now, until);
     }
 
     /// Claims a pause for each group of the `rota` whose turn it is not, for those that the shuffler
@@ -142,6 +153,7 @@ impl Dispatcher {
         benched: &BTreeSet<GroupId>,
         giving_way: &BTreeSet<GroupId>,
     ) {
+        let rota = if self.interposed { &[] } else { rota };
         let waiting = rota.iter().filter(|id| self.window.running.binary_search(id).is_err());
         // A spoiled window may lift pauses, but starts none.
         let claims = waiting.chain(benched).chain(giving_way);

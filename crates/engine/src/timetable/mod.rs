@@ -4,3 +4,4 @@ pub(crate) mod arbiter;
 pub(crate) mod dispatcher;
 pub(crate) mod table;
 pub(crate) mod tenants;
+pub(crate) mod turns;

@@ -64,6 +64,11 @@ impl Stops {
             && !status.ignores(Signal::TTOU)
     }
 
+    /// Slurm's `srun` only passes its tasks' output on, however busy that keeps it, and prints a line at each SIGCONT.
+    fn is_relay(&self, procs: &Procs, pid: i32) -> bool {
+        !self.stops_all() && procs.file(pid, "comm").is_some_and(|name| name == "srun\n")
+    }
+
     pub fn pause(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
         let jobs = family.pausable().filter(|member| !member.process.has_ended());
         let mut targets: BTreeMap<i32, Status> = BTreeMap::new();
@@ -87,6 +92,7 @@ impl Stops {
         let parents: BTreeSet<i32> = targets.values().map(|status| status.parent).collect();
         targets.retain(|pid, status| {
             !(status.is_stopped()
+                || self.is_relay(procs, *pid)
                 || parents.contains(pid) && self.spares(&family.members[pid], status))
         });
         let depth = |pid: &i32| {

@@ -1,6 +1,7 @@
 //! Reads procfs, sysfs and cgroups. Nothing here changes anything.
 
 pub(crate) mod cgroups;
+pub(crate) mod clock;
 pub(crate) mod files;
 pub(crate) mod machine;
 pub(crate) mod process;

@@ -146,6 +146,23 @@ fn schedule(page: &Page, report: &Report) -> prometheus::Result<()> {
         "1 if isolation has been lost since the last `on`.",
         f64::from(report.isolation_lost),
     )?;
+    if let Some(turns) = &report.turns {
+        page.one("clock_skew_seconds", "How far apart the nodes' clocks may be.", turns.skew_s)?;
+        page.one(
+            "clock_steps_total",
+            "Steps of the wall clock that turns have followed.",
+            turns.clock_steps as f64,
+        )?;
+        let doubts = [("clock", &turns.clock_doubt), ("view", &turns.view_doubt)];
+        let doubts =
+            doubts.map(|(cause, doubt)| (vec![cause.to_owned()], f64::from(doubt.is_some())));
+        page.add(
+            "turns_in_doubt",
+            "1 if turns across nodes cannot be relied on.",
+            &["cause"],
+            doubts,
+        )?;
+    }
     let worst = report.exposure.as_ref().and_then(|exposure| exposure.worst.as_ref());
     page.one(
         "worst_exposure_ratio",

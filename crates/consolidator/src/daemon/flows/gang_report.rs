@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use engine::Cpus;
 use engine::report::Status;
+use engine::{Cpus, SearchMode, Secure, Shuffle};
 
 use super::state::Daemon;
 use crate::protocol::messages::{GangReport, GroupReport};
@@ -61,4 +61,27 @@ pub fn set_apart(daemon: &Daemon, status: &mut Status<GroupReport>) -> Vec<GangR
         }
     }
     gangs
+}
+
+/// Why no gangs are looked for at present, if none are.
+pub fn obstacle(daemon: &Daemon) -> Option<&'static str> {
+    let (config, mut groups) = (&daemon.setup.config, daemon.registry.groups.values());
+    match &config.scheduler.schedule[..] {
+        _ if daemon.decider.is_off() => Some("the daemon is off"),
+        [_, ..] => Some("the schedule is fixed"),
+        _ if config.scheduler.search == SearchMode::Exhaustive => Some("the search is exhaustive"),
+        _ if config.protect.shuffle == Shuffle::On => Some("slots are drawn at random"),
+        _ if groups.any(|group| group.spec.secure != Secure::Off || group.penalised) => {
+            Some("tenants are being kept apart")
+        }
+        _ => None,
+    }
+}
+
+/// A note of that. Only operators learn the reason, as it could tell a tenant who is beside it.
+pub fn warning(daemon: &Daemon, user: Option<u32>) -> Option<String> {
+    let why = obstacle(daemon)?;
+    Some(user.map_or(format!("no gangs are looked for while {why}"), |_| {
+        "no gangs are looked for at present".into()
+    }))
 }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use engine::{Class, Cpus, Event, Gang, GroupId, GroupSpec, SearchMode, Secure, Shuffle};
+use engine::{Class, Cpus, Event, Gang, GroupId, GroupSpec};
 use host::{Findings, Sighting};
 
+use super::gang_report::obstacle;
 use super::groups;
 use super::state::{Daemon, Shared};
 use crate::base::output::tame_line;
@@ -25,29 +26,6 @@ const UNNEEDED: Duration = Duration::from_secs(3);
 const BUSY_REST: Cpus = Cpus(0.9);
 const WHOLE_FOR: Duration = Duration::from_secs(30);
 
-/// Why no gangs are looked for at present, if none are.
-pub fn obstacle(daemon: &Daemon) -> Option<&'static str> {
-    let (config, mut groups) = (&daemon.setup.config, daemon.registry.groups.values());
-    match &config.scheduler.schedule[..] {
-        _ if daemon.decider.is_off() => Some("the daemon is off"),
-        [_, ..] => Some("the schedule is fixed"),
-        _ if config.scheduler.search == SearchMode::Exhaustive => Some("the search is exhaustive"),
-        _ if config.protect.shuffle == Shuffle::On => Some("slots are drawn at random"),
-        _ if groups.any(|group| group.spec.secure != Secure::Off || group.penalised) => {
-            Some("tenants are being kept apart")
-        }
-        _ => None,
-    }
-}
-
-/// A note of that. Only operators learn the reason, as it could tell a tenant who is beside it.
-pub fn warning(daemon: &Daemon, user: Option<u32>) -> Option<String> {
-    let why = obstacle(daemon)?;
-    Some(user.map_or(format!("no gangs are looked for while {why}"), |_| {
-        "no gangs are looked for at present".into()
-    }))
-}
-
 /// Whether a job's gangs may take turns. What measures, limits or exempts it does so for the whole.
 pub fn may_split(daemon: &Daemon, id: GroupId) -> bool {
     daemon.registry.groups.get(&id).is_some_and(
@@ -57,6 +35,7 @@ pub fn may_split(daemon: &Daemon, id: GroupId) -> bool {
                 && progress.is_none()
                 && !spec.never_pause
                 && !spec.spans_nodes
+                && spec.turn.is_none()
                 && spec.class == Class::Batch
                 && !daemon.decider.plan().shares.contains_key(&id)
         },

@@ -5,8 +5,8 @@ use std::time::Instant;
 use engine::report::GroupStatus;
 use engine::{GroupId, Secure};
 
+use super::gang_report;
 use super::state::Daemon;
-use super::{gang_report, gangs};
 use crate::daemon::parts::registry::Registered;
 use crate::protocol::messages::{
     ExposureReport, GroupReport, Report, RuleReport, Timeline, VERSION,
@@ -44,12 +44,21 @@ fn notes(daemon: &Daemon, user: Option<u32>) -> Vec<String> {
         }
     }
     notes.extend(seen().flat_map(|(id, _)| protection_faults(daemon, *id)));
+    notes.extend(
+        daemon
+            .cluster
+            .report()
+            .into_iter()
+            .flat_map(|turns| [turns.clock_doubt, turns.view_doubt])
+            .flatten(),
+    );
     for standing in daemon.rulebook.of(user) {
         let causes = standing.refused.values().take(SHOWN_REFUSALS);
         notes.extend(causes.map(|(_, cause)| format!("rule {}: {cause}", standing.rule.name)));
     }
-    notes
-        .extend(gangs::warning(daemon, user).filter(|_| daemon.lookout.watches().next().is_some()));
+    notes.extend(
+        gang_report::warning(daemon, user).filter(|_| daemon.lookout.watches().next().is_some()),
+    );
     notes.extend(user.is_none().then(|| operators_notes(daemon)).into_iter().flatten());
     notes
 }
@@ -127,6 +136,7 @@ pub fn status(daemon: &mut Daemon, user: Option<u32>) -> Report {
             .lookout
             .watches()
             .any(|(_, remit)| user.is_none() || remit.user.is_none() || remit.user == user),
+        turns: daemon.cluster.report(),
         rules: rules.collect(),
         waiting: daemon.sessions.waiting(user),
         energy_source: readers.instruments.energy_source().map(str::to_owned),

@@ -8,7 +8,7 @@ use serde_json::{Value, to_value};
 
 use super::desk::{Errand, Job};
 use super::state::Daemon;
-use super::{gangs, report};
+use super::{gang_report, report};
 use crate::base::input::bad;
 use crate::daemon::doors::socket::{Connection, Message};
 use crate::daemon::parts::sessions::Sessions;
@@ -102,7 +102,7 @@ fn handle(
             // An operator who names a process means all that is below it, whoever's it is.
             (remit.user, remit.below) = (user.or(below.is_none().then_some(uid)), below);
             daemon.set_watch(Some(connection), Some(remit));
-            let obstacle = gangs::warning(daemon, user);
+            let obstacle = gang_report::warning(daemon, user);
             Done(obstacle.into_iter().chain(daemon.readers.instruments.blind()).collect())
         }
         Request::News => Done(daemon.lookout.take_news(connection).into()),
@@ -110,7 +110,11 @@ fn handle(
             daemon.sessions.set_queue(connection, queue);
             Done(Value::Null)
         }
-        Request::Enable { .. } | Request::Survey | Request::HandOver | Request::StartShared
+        Request::Enable { .. }
+        | Request::Turns(_)
+        | Request::Survey
+        | Request::HandOver
+        | Request::StartShared
             if user.is_some() =>
         {
             return Err(bad("that acts on every user's groups, so it is for root and admin_group"));
@@ -120,6 +124,11 @@ fn handle(
             daemon.tell(Event::Enable(enabled));
             daemon.isolation.lost.take_if(|_| enabled);
             Later(Errand::SaveSwitch)
+        }
+        Request::Turns(assignment) => {
+            daemon.cluster.hear(assignment);
+            daemon.follow_cluster();
+            Done(Value::Null)
         }
         Request::StartShared => Later(Errand::StartShared),
         Request::Survey => Done(survey(daemon)?.into()),

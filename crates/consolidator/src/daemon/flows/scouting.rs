@@ -9,8 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::desk::Job;
-use super::gangs;
 use super::state::{Daemon, Shared};
+use super::{gang_report, gangs};
 use crate::base::paths::proc_root;
 use crate::daemon::aside;
 use crate::daemon::parts::lookout::Watch;
@@ -55,7 +55,7 @@ pub async fn run(shared: Rc<Shared>, desk: mpsc::UnboundedSender<Job>) {
         let mut rest = (stirred.elapsed() / 10).clamp(SOON, SELDOM);
         if !is_asked_for(&shared.read()) {
             (scout, rest) = (None, Duration::MAX);
-        } else if gangs::obstacle(&shared.read()).is_none()
+        } else if gang_report::obstacle(&shared.read()).is_none()
             && (has_gangs && looked.elapsed() >= SELDOM || host::is_crowded(proc_root()))
         {
             let cpus = shared.read().readers.instruments.machine.cpus.len();

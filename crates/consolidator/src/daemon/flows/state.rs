@@ -12,6 +12,7 @@ use tokio::sync::{Notify, mpsc};
 use crate::base::input::bad;
 use crate::base::paths::{proc_root, sys_root};
 use crate::daemon::doors::exporter::Exporter;
+use crate::daemon::parts::cluster::Cluster;
 use crate::daemon::parts::decider::Decider;
 use crate::daemon::parts::enforcer::Enforcer;
 use crate::daemon::parts::hindsight::Hindsight;
@@ -82,6 +83,7 @@ pub struct Daemon {
     pub rulebook: Rulebook,
     pub sessions: Sessions,
     pub lookout: Lookout,
+    pub cluster: Cluster,
     pub isolation: Isolation,
     pub hindsight: Hindsight,
     pub exporter: Option<Exporter>,
@@ -121,6 +123,7 @@ impl Daemon {
             rulebook: Rulebook::default(),
             sessions: Sessions::default(),
             lookout: Lookout::default(),
+            cluster: Cluster::default(),
             isolation: Isolation::open(dir),
             hindsight: Hindsight::new(on_demand.then_some(dir)),
             exporter: None,
@@ -157,6 +160,13 @@ impl Daemon {
         self.stale = outcome.faults.iter().any(|(id, _)| engine.plan().isolated.contains(id));
         outcome.events().for_each(|event| self.decider.tell(event));
         self.end_pass();
+    }
+
+    /// Tells the engine of any change in the cluster's turns, or in the clock.
+    pub fn follow_cluster(&mut self) {
+        self.cluster.follow_turns(&self.registry).into_iter().for_each(|event| self.tell(event));
+        let clock = self.cluster.follow_clock(&self.registry, self.setup.config.trust_clock);
+        clock.into_iter().for_each(|event| self.tell(event));
     }
 
     /// Every group's processes.

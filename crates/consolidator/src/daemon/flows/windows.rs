@@ -20,6 +20,7 @@ pub fn switch(daemon: &mut Daemon) {
     daemon.host.follow_forks();
     let sample = sample(daemon);
     remove_ended(daemon, sample.groups.keys().copied());
+    daemon.follow_cluster();
     daemon.tell(Event::Sample(sample));
     daemon.end_pass();
     let switched = *daemon.enforcer.paused() != paused_before;
@@ -75,13 +76,14 @@ fn sample(daemon: &mut Daemon) -> Sample {
         _ => plain || readers.instruments.follows_threads(),
     };
     let are_few = registry.groups.len().saturating_sub(enforcer.waiting().len()) <= FEW_THREADS;
+    let takes_turns = decider.engine().takes_turns();
     let company = BuildHasherDefault::<fnv::FnvHasher>::default().hash_one(enforcer.waiting());
     for (&id, group) in
         registry.groups.iter_mut().filter(|(id, _)| !enforcer.waiting().contains(id))
     {
         // Its wait is shared out over the windows since it was last read, which must be alike.
         let as_before = std::mem::replace(&mut group.company, company) == company;
-        let is_telling = are_few && (plan.measure || plain);
+        let is_telling = are_few && (plan.measure || plain || takes_turns);
         let closely = closely || is_telling && host.threads(id).len() <= FEW_THREADS;
         let Some(mut reading) = host.read(id, as_before, closely) else { continue };
         reading.progress = group.progress.as_mut().and_then(Progress::take);

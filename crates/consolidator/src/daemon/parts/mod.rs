@@ -1,5 +1,6 @@
 //! The parts that own the daemon's state. Each can be used without the others.
 
+pub mod cluster;
 pub mod decider;
 pub mod enforcer;
 pub mod hindsight;

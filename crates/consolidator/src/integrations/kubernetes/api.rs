@@ -18,6 +18,7 @@ pub struct Spec {
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
     pub host_network: bool,
+    pub node_name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

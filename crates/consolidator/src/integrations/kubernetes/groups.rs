@@ -13,7 +13,7 @@ use crate::base::input::BadInput;
 use crate::base::paths::proc_root;
 use crate::base::runtime;
 use crate::client::connection::Client;
-use crate::protocol::messages::{Report, Request};
+use crate::protocol::messages::{Assignment, Report, Request};
 use crate::protocol::rule::Rule;
 
 /// The daemon lifts its pauses to consider a rule, so one that it has refused is seldom sent again.
@@ -50,6 +50,13 @@ impl Groups {
             }
         }
         outcome
+    }
+
+    /// A daemon that does not answer is reported by the next [`Self::reconcile`].
+    pub fn give_turns(&mut self, assignment: Assignment) {
+        self.client
+            .iter_mut()
+            .for_each(|client| drop(client.ask::<()>(Request::Turns(assignment.clone()))));
     }
 
     fn update(

@@ -2,7 +2,9 @@
 
 mod api;
 pub mod args;
+mod gangs;
 mod groups;
+mod peers;
 mod pods;
 
 use std::collections::BTreeMap;
@@ -21,6 +23,7 @@ use crate::base::output::warn;
 use api::Pod;
 use args::AgentArgs;
 use groups::Groups;
+use peers::Peers;
 
 /// How often the daemon is looked at, and pods that have not started yet are looked for.
 const TICK: Duration = Duration::from_secs(1);
@@ -60,6 +63,7 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
     let (mut changes, mut ticks) = (std::pin::pin!(changes), tokio::time::interval(TICK));
     let mut terminate = signal(SignalKind::terminate())?;
     let (mut groups, mut told, mut trouble) = (Groups::default(), BTreeMap::new(), None);
+    let mut peers = None;
     loop {
         tokio::select! {
             _ = terminate.recv() => return Ok(()),
@@ -70,6 +74,8 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
             }
         }
         let pods = store.wait_until_ready().now_or_never().map(|_| store.state());
+        let mut in_gangs = pods.clone().unwrap_or_default();
+        in_gangs.retain(|pod| pods::has_opted_in(pod) && gangs::gang(pod).is_some());
         let outcome = groups
             .reconcile(pods, args)
             .map_err(|error| format!("the daemon does not answer: {error:#}"));
@@ -77,6 +83,13 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
             warn(trouble.as_deref().unwrap_or("the daemon answers"));
         }
         let Ok(refusals) = outcome else { continue };
+        peers = (!in_gangs.is_empty()).then(|| {
+            peers
+                .take()
+                .filter(|peers: &Peers| !peers.is_spent())
+                .unwrap_or_else(|| Peers::watch(&client))
+        });
+        peers.iter().for_each(|peers| groups.give_turns(peers.assignment(&in_gangs, &args.node)));
         told.retain(|uid, _| refusals.iter().any(|(pod, _)| pod.uid() == *uid));
         for (pod, cause) in refusals {
             if told.get(&pod.uid()) != Some(&cause) {

@@ -131,7 +131,7 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
                 ("class", _) => rule.class = Some(word(text)?),
                 ("weight", _) => rule.weight = number()?,
                 ("cpu-policy", "strict") => rule.cpus = Some(requested_cpus(pod)?),
-                ("cpu-policy", "standard") => {}
+                ("cpu-policy", "standard") | ("gang", _) => {}
                 ("cpu-policy", _) => return Err("it must be strict or standard".into()),
                 ("secure", _) => rule.secure = Some(word(text)?),
                 ("slo", _) => rule.slo = Some(humantime::parse_duration(text).map_err(|e| e.to_string())?),
@@ -141,7 +141,7 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
                 }
                 ("slo-quantile", _) => rule.slo_quantile = number()?,
                 ("peak-load", _) => rule.peak_load = number()?,
-                _ => return Err("it is none of class, weight, cpu-policy, secure, slo, slo-source, slo-quantile and peak-load".into()),
+                _ => return Err("it is none of class, weight, gang, cpu-policy, secure, slo, slo-source, slo-quantile and peak-load".into()),
             }
             Ok(())
         };

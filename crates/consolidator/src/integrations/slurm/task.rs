@@ -16,7 +16,7 @@ pub fn main() -> anyhow::Result<()> {
         bad("this is for Slurm's TaskProlog, which sets SLURM_JOB_ID and SLURM_TASK_PID")
     })?;
     let registration = Registration {
-        name: format!("slurm:{job}"),
+        name: super::jobs::group_name(job),
         pids: vec![pid as i32],
         // A job of several components may have one node in each.
         spans_nodes: number("SLURM_JOB_NUM_NODES") != Some(1) || number("SLURM_HET_SIZE") > Some(1),
