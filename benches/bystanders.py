@@ -1,4 +1,4 @@
-"""What `auto` costs: for programs that are no gangs, on an idle machine, and under a storm of forks."""
+"""What `auto` costs: for programs that are no gangs, on an idle machine, and under many forks."""
 
 import argparse
 import contextlib

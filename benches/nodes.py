@@ -55,7 +55,7 @@ def start_cluster(running: Batch, strategy: str) -> Path:
 def under_slurm(
     jobs: list[tuple[float, str, str]], strategy: str, limit: float, rates: Rates
 ) -> list[float]:
-    """Each job has its arrival, its options and its command. Returns when each ended, or the limit."""
+    """A job is its arrival, options and command. Returns when each ended, or the limit."""
     with batch(Mix(()), 1, rates, 3600) as running:
         home = start_cluster(running, strategy)
         running.began, running.arrivals = time.time(), [job[0] for job in jobs]
@@ -115,7 +115,7 @@ def runs(pid: int) -> bool:
 
 
 def skewed(skew_ms: int, seconds: float, rates: Rates) -> tuple[float, float]:
-    """Returns the time that two jobs take, and the part of one's running time in which both halves ran."""
+    """Returns how long two jobs take, and the part of one's turns in which both halves ran."""
     (faketime,) = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
     with batch(Mix(()), 1, rates, 20 * seconds) as running, contextlib.suppress(TooSlow):
         running.env |= MPI | {

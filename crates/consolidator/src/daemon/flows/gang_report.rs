@@ -1,5 +1,5 @@
 //! To the engine, a gang is a group. In a report, the groups are only what was registered, each job whole,
-//! and the gangs are listed apart.
+//! and the gangs are listed apart. It also says why none are looked for, if that is so.
 
 use std::collections::BTreeMap;
 
