@@ -51,6 +51,19 @@ pub struct Assignment {
     /// Why the agent can give no turns, if it cannot.
     #[serde(default)]
     pub trouble: Option<String>,
+    /// The clock's estimated error, if it is synchronised. The service's sandbox does not let the daemon ask.
+    #[serde(default, with = "humantime_serde")]
+    pub clock_error: Option<Duration>,
+}
+
+impl Assignment {
+    pub fn new(
+        turns: BTreeMap<String, Option<engine::Turn>>,
+        lease: Duration,
+        trouble: Option<String>,
+    ) -> Self {
+        Self { turns, lease, trouble, clock_error: host::clock_error().unwrap_or_default() }
+    }
 }
 
 /// How far turns across nodes can be relied on.

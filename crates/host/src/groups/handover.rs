@@ -107,8 +107,10 @@ impl Isolation {
                 roster.groups.get(id).filter(|group| group.family.pausable().next().is_some());
             signalled.is_some_and(|group| !is_quiet(&roster.procs, group, false))
         };
-        settled.retain(|id| isolated.contains(id));
+        // A pause that is about to end is looked at too, since an escape from it was a breach all the same.
+        settled.retain(|id| roster.groups.get(id).is_some_and(|group| group.paused_at.is_some()));
         let escaped: Vec<GroupId> = settled.extract_if(.., has_escaped).collect();
+        settled.retain(|id| isolated.contains(id));
         handovers.breaches += escaped.len() as u64;
         roster.faults.extend(
             escaped

@@ -19,6 +19,8 @@ pub struct Cluster {
     turns: BTreeMap<GroupId, Option<Turn>>,
     clock: Option<(Instant, Clock)>,
     steps: u64,
+    /// We may not ask the kernel about the clock.
+    is_denied: bool,
 }
 
 /// How well a skew serves for turns.
@@ -53,9 +55,11 @@ impl Cluster {
             return None;
         }
         let mut clock = Clock::default();
+        let error = host::clock_error();
+        self.is_denied = error.is_err();
+        let error = error.unwrap_or_else(|_| self.heard.as_ref()?.1.clock_error);
         // Two clocks can err in opposite directions.
-        clock.skew =
-            host::clock_error().map(|error| error * 2).or(is_trusted.then_some(Duration::ZERO));
+        clock.skew = error.map(|error| error * 2).or(is_trusted.then_some(Duration::ZERO));
         let now = Instant::now();
         clock.wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         // We may have lost the CPU between the two readings.
@@ -75,6 +79,7 @@ impl Cluster {
         let (_, clock) = self.clock?;
         let of_clock = match (clock.skew, grade(clock)) {
             (Some(skew), Some(false)) => Some(format!("clocks may be {skew:?} apart, so jobs that span nodes are not paused; check the time service")),
+            (None, _) if self.turns.is_empty() && self.is_denied => Some("the service may not ask whether the clock is synchronised; if `timedatectl` says that it is, set trust_clock".into()),
             (None, _) if self.turns.is_empty() => Some("the clock is not synchronised, so turns may not line up with other nodes'; run a time service".into()),
             (None, _) => Some("the clock is not synchronised, so the cluster's jobs get no turns; run a time service, or set trust_clock".into()),
             _ => None,

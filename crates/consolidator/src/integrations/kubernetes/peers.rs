@@ -58,15 +58,11 @@ impl Peers {
     /// `local` are this node's pods of gangs. While the view is in doubt, none of them is paused.
     pub fn assignment(&self, local: &[Arc<Pod>], node: &str) -> Assignment {
         if self.is_current.load(Ordering::Relaxed) {
-            return Assignment {
-                turns: gangs::turns(&self.store.state(), node),
-                lease: LEASE,
-                trouble: None,
-            };
+            return Assignment::new(gangs::turns(&self.store.state(), node), LEASE, None);
         }
         let turns: BTreeMap<String, Option<Turn>> =
             local.iter().map(|pod| (pods::group_name(pod), None)).collect();
-        Assignment { turns, lease: LEASE, trouble: Some("the cluster's pods are not known".into()) }
+        Assignment::new(turns, LEASE, Some("the cluster's pods are not known".into()))
     }
 }
 

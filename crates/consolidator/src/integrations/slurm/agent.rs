@@ -138,7 +138,7 @@ impl Agent {
         std::thread::sleep(
             (Duration::from_secs(second) + SEND_AT).saturating_sub(wall()).min(SEND_AT),
         );
-        client.ask(Request::Turns(Assignment { turns, lease: LEASE, trouble }))
+        client.ask(Request::Turns(Assignment::new(turns, LEASE, trouble)))
     }
 }
 
