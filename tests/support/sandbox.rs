@@ -377,7 +377,7 @@ impl Sandbox {
 
     /// Every live process that this sandbox started, or that one of those did.
     pub fn processes(&self) -> Vec<u32> {
-        let mark = format!("CONSOLIDATOR_RUNTIME_DIR={}", self.path("runtime").display());
+        let mark = format!("CONSOLIDATOR_RUNTIME_DIR={}", self.path("").display());
         let pids = fs::read_dir("/proc")
             .unwrap()
             .filter_map(|e| e.ok()?.file_name().to_str()?.parse().ok());
