@@ -42,6 +42,10 @@ def with_auto(batch: Batch) -> None:
 
 
 def by_hand(batch: Batch) -> None:
+    """The shells run under `script`, and so only the freezer can pause them."""
+    batch.start([str(BINARY), "daemon", "--gate", "freezer"])
+    while not (batch.scratch / "runtime/socket").exists():
+        time.sleep(0.005)
     shells = from_shells(batch)
     for uid in range(FIRST_UID, FIRST_UID + len(shells)):
         file = batch.scratch / f"shell{uid}"

@@ -20,6 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::base::input::bad;
 use crate::base::output::warn;
+use crate::protocol::messages::Assignment;
 use api::Pod;
 use args::AgentArgs;
 use groups::Groups;
@@ -83,6 +84,9 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
             warn(trouble.as_deref().unwrap_or("the daemon answers"));
         }
         let Ok(refusals) = outcome else { continue };
+        if in_gangs.is_empty() && peers.is_some() {
+            groups.give_turns(Assignment::new(BTreeMap::new(), TICK, None));
+        }
         peers = (!in_gangs.is_empty()).then(|| {
             peers
                 .take()
