@@ -47,9 +47,8 @@ fn run_keeps_its_jobs_scheduled_through_a_restart() {
     assert_eq!(pids(&sandbox.status(), "job1"), [first]);
     // Once `run` is back, it has kept the next free names.
     let next = json!({"version": 1, "request": "reserve", "count": 1}).to_string();
-    until("run to come back", || {
-        sandbox.ask(&next)["ok"][0].as_str().is_some_and(|name| name > "job3")
-    });
+    sandbox.status_when("run to come back", |status| status["waiting"]["count"] == 1);
+    assert!(sandbox.ask(&next)["ok"][0].as_str().unwrap() > "job3");
     kill(first, Signal::SIGKILL);
     let second = sandbox.pid_in("second");
     assert_eq!(sandbox.status()["groups"][0]["pids"], json!([second]));

@@ -15,7 +15,7 @@ use types::{CpuSet, GroupId, Place};
 
 use crate::group;
 use crate::places::{Entry, Places, Taken};
-use crate::rings::{Allowance, FOR_SAMPLES};
+use crate::rings::{Allowance, FOR_CACHES, FOR_SAMPLES, FOR_SWITCHES};
 use crate::stream::{Health, Item, Reach, Recipe, Stream, time_event};
 use crate::topdown::Core;
 
@@ -154,8 +154,10 @@ impl Sampler {
             Scope::Groups => (MOST_THREADS + most_cgroups(cpus.len()) * cpus.len(), SMALL_RING),
             Scope::Threads => (MOST_THREADS, SMALL_RING),
         };
+        // Whoever may sample only threads can have no other kind of ring.
+        let unused = if scope == Scope::Threads { FOR_SWITCHES + FOR_CACHES } else { 0.0 };
         let mut sampler = Self {
-            ring: Allowance::ours().ring(FOR_SAMPLES, count, wanted),
+            ring: Allowance::ours().ring(FOR_SAMPLES + unused, count, wanted),
             left_out: 0,
             scope,
             cpus,

@@ -191,7 +191,10 @@ impl Stops {
             }) && !member.process.has_ended()
         };
         let held = !self.changes.iter().any(|change| match change {
-            Change::Stop(who) => family.members.get(&who.pid).is_some_and(escaped),
+            // One that has been caged since is the freezer's to hold.
+            Change::Stop(who) if !family.caged.contains(&who.pid) => {
+                family.members.get(&who.pid).is_some_and(escaped)
+            }
             _ => false,
         });
         self.stop_supervisors |= !held;

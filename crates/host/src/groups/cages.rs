@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use types::GroupId;
 
+use super::group::Group;
 use super::roster::Roster;
 use crate::gate::freezer::{self, Freezer};
 use crate::read::cgroups;
@@ -73,6 +74,7 @@ impl Caging {
                 None => roster.leftovers.add([cage]),
             }
         }
+        roster.groups.values_mut().for_each(Group::note_caged);
     }
 }
 
