@@ -84,6 +84,7 @@ fn an_experiment_scores_partitions_and_shows_odd_names_as_text_in_a_browser() {
     for part in ["score", "cpu", "useful-work", "score-against-truth", "timeline"] {
         assert!(dom.contains(&format!("<figure class=\"{part}\"><svg")), "{part}: {dom}");
     }
+    assert!(dom.find("class=\"speedup\"").unwrap() < dom.find("class=\"timeline\"").unwrap());
     assert!(dom.contains("<th>1 &lt;script&gt;</th>") && dom.contains("<th>2 =1+1</th>"), "{dom}");
     assert!(
         dom.contains("<h1>&lt;/title&gt;&lt;script&gt;</h1>") && dom.contains("class=\"heat\"")
@@ -128,6 +129,30 @@ fn rates_come_from_the_workload_and_rounds_are_interleaved() {
 }
 
 #[test]
+fn a_strategy_sets_variables_or_fits_and_plain_linux_is_always_a_row() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
+    let command = "[ -z \"$CONSOLIDATOR_FIT\" ] || N=$((N * 4)); echo rate $N";
+    let file = [
+        format!("{BRISK}[vars]\nN = 1\n"),
+        strategies(&["tuned"]) + "use = 'linux'\nvars = { N = 2 }\n",
+        strategies(&["fit"]),
+        workload("a", command) + "throughput = { regex = 'rate (\\d+)' }\n",
+    ];
+    sandbox.write("e.toml", file.concat());
+    let text = stdout(&sandbox.ok("experiment run e.toml"));
+    let verdict = "e\nIn a single round, fit won, with 4.00 times the speed of plain Linux.\n";
+    assert!(text.starts_with(verdict) && text.contains("a speed is not their ratio"), "{text}");
+    let mix = &sandbox.json("experiment report e-results")["mixes"][0];
+    let over_linux = mix["rows"][0]["speedup_over_linux"]["mean"].as_f64().unwrap();
+    assert!(
+        mix["rows"][2]["strategy"] == "plain Linux" && (over_linux - 2.0).abs() < 1e-9,
+        "{mix:#}"
+    );
+    sandbox.write("e.toml", file.concat() + "vm = {}");
+    sandbox.refuses("experiment check e.toml", "fit cannot reach into a guest");
+}
+
+#[test]
 fn an_interrupted_experiment_leaves_nothing_running_and_resumes() {
     let _machine = share_machine();
     for signal in [Signal::SIGINT, Signal::SIGKILL] {
@@ -147,7 +172,8 @@ fn an_interrupted_experiment_leaves_nothing_running_and_resumes() {
         let first = saved(&sandbox);
         assert_eq!((first.len(), &sandbox.json("experiment check e.toml")["done"]), (1, &1.into()));
         sandbox.ok("experiment run e.toml --repeats 3");
-        assert_eq!((&saved(&sandbox)[0], sandbox.read("runs").len()), (&first[0], 4));
+        // Each round also has a trial of plain Linux.
+        assert_eq!((saved(&sandbox).contains(&first[0]), sandbox.read("runs").len()), (true, 7));
     }
 }
 

@@ -254,18 +254,26 @@ pub fn explanation(Explained { explanation, ended, .. }: &Explained) -> String {
     parts.join("\n")
 }
 
+/// A cell's figure, marked if it is only a bound or a prediction.
+pub fn slowdown(cell: &Cell) -> String {
+    let mark = if cell.measured { "" } else { "~" };
+    match cell.slowdown {
+        ..Cell::MOST => format!("{mark}{:.2}", cell.slowdown),
+        _ => format!("{mark}>{}", Cell::MOST),
+    }
+}
+
 pub fn matrix(matrix: &Matrix) -> String {
     let cell = |cell: &Option<Cell>| {
-        let Some(Cell { slowdown, measured, .. }) = cell else { return "-".to_owned() };
-        let text =
-            style(if *measured { format!("{slowdown:.2}") } else { format!("~{slowdown:.2}") });
+        let Some(cell) = cell else { return "-".to_owned() };
+        let text = style(slowdown(cell));
         // Two groups that each fill the machine are slowed 2x by fair sharing alone.
-        let text = match slowdown {
+        let text = match cell.slowdown {
             ..1.2 => text.green(),
             ..2.2 => text.yellow(),
             _ => text.red(),
         };
-        if *measured { text } else { text.dim() }.to_string()
+        if cell.measured { text } else { text.dim() }.to_string()
     };
     let heading = [row![""], matrix.groups.clone(), row!["all"]].concat();
     let rows = matrix.groups.iter().zip(&matrix.cells).zip(&matrix.together).map(

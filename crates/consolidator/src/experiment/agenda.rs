@@ -79,6 +79,11 @@ fn variants(experiment: &Experiment, at: usize, mix: &Mix, cpus: usize) -> Vec<T
     }
     let distinct: BTreeSet<&String> = all.iter().filter(|_| all.len() > 1).collect();
     variants.extend(distinct.into_iter().map(|name| (ALONE, vec![name.clone()], None)));
+    // It comes last, so that results which were saved without it keep their ids.
+    let plain = experiment.plain_of(mix);
+    if variants.iter().all(|(strategy, ..)| *strategy != plain) {
+        variants.push((plain, all.clone(), None));
+    }
     let trial = |(number, (strategy, workloads, partition)): (usize, (&str, _, _))| Trial {
         id: format!("m{:02}-t{:04}", at + 1, number + 1),
         round: 0,

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail};
+use fit::settings::Mode;
 use nix::sys::signal::Signal;
 use pmu::Energy;
 
@@ -20,6 +21,7 @@ use crate::base::paths::{proc_root, sys_root};
 use crate::base::signals::Signals;
 use crate::client::connection::Client;
 use crate::client::watcher::Watcher;
+use crate::fitting::environment;
 use crate::formats::config::Config;
 use crate::protocol::messages::{Registration, Report, Request};
 
@@ -85,7 +87,7 @@ fn config(strategy: &Strategy, trial: &Trial) -> Option<Config> {
     (config.scheduler, config.remember) = (strategy.scheduler.clone(), false);
     let settings = &mut config.scheduler;
     match strategy.method() {
-        Method::Linux | Method::Serial => return None,
+        Method::Linux | Method::Fit | Method::Serial => return None,
         Method::Consolidator => {}
         Method::Turns => {
             settings.schedule = (0..trial.workloads.len()).map(|at| vec![group(at)]).collect();
@@ -178,10 +180,11 @@ impl<'a> Bench<'a> {
         let files = vm.as_ref().map_or(self.store.dir.join("files"), |_| qemu::FILES.into());
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         let memory = vm.as_ref().map_or(experiment.memory, |vm| vm.memory);
-        let ours: [(&str, OsString); 6] = [
+        let ours: [(&str, OsString); 7] = [
             ("CPUS", vm.as_ref().map_or(cpus, |vm| vm.cpus).to_string().into()),
             ("FILES", files.into()),
             ("HERE", self.here.clone().into()),
+            ("SELF", std::env::current_exe()?.into()),
             ("PORT", port.to_string().into()),
             ("MEMORY", memory.as_u64().to_string().into()),
             ("DISK", experiment.disk.as_u64().to_string().into()),
@@ -191,7 +194,13 @@ impl<'a> Bench<'a> {
             .vars
             .iter()
             .chain(&mix.vars)
+            .chain(&strategy.vars)
             .map(|(name, value)| (&**name, text(value).into()));
+        let fitted = match strategy.method() {
+            Method::Fit => environment::variables(Mode::Follow, false)?,
+            _ => Default::default(),
+        };
+        let vars = ours.into_iter().chain(fitted).chain(given);
         let guest = |vm: Vm| {
             let line =
                 qemu::command(&vm, self.accelerator, &strategy.append, self.files.as_deref());
@@ -199,7 +208,7 @@ impl<'a> Bench<'a> {
         };
         Ok(Launch {
             workload,
-            vars: ours.into_iter().chain(given).map(|(name, value)| (name.into(), value)).collect(),
+            vars: vars.map(|(name, value)| (name.into(), value)).collect(),
             again: experiment.steady.is_some(),
             guest: vm.map(guest),
             mitigate: &strategy.mitigate,

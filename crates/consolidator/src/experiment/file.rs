@@ -22,6 +22,8 @@ const LONGEST_COMMAND: usize = 16 * 1024;
 const LONGEST_TIME: Duration = Duration::from_secs(7 * 86_400);
 /// The trials in which a workload has the machine to itself.
 pub const ALONE: &str = "alone";
+/// What a mix also runs under, if none of its strategies is plain Linux.
+pub const PLAIN: &str = "plain Linux";
 /// Takes the operations in a second of real time from a line of `--metrics-brief`.
 const STRESS_NG: &str = r"^stress-ng: \w+: +\[\d+\] \S+ +\d+(?: +[\d.]+){3} +([\d.]+) +[\d.]+";
 
@@ -218,6 +220,9 @@ pub struct Strategy {
     #[serde(rename = "use")]
     method: Option<Method>,
     pub scheduler: Settings,
+    /// They override the experiment's and the mix's.
+    #[serde(skip_serializing_if = "Vars::is_empty")]
+    pub vars: Vars,
     pub mitigate: Vec<Mitigation>,
     /// For guests' kernels.
     pub append: String,
@@ -230,6 +235,7 @@ pub struct Strategy {
 pub enum Method {
     Linux,
     Consolidator,
+    Fit,
     Serial,
     Turns,
     Partitions,
@@ -238,8 +244,17 @@ pub enum Method {
 impl Strategy {
     /// Whether they differ in nothing but their names and neighbours.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.method(), &self.scheduler, &self.mitigate, &self.append)
-            == (other.method(), &other.scheduler, &other.mitigate, &other.append)
+        (self.method(), &self.scheduler, &self.vars, &self.mitigate, &self.append)
+            == (other.method(), &other.scheduler, &other.vars, &other.mitigate, &other.append)
+    }
+
+    /// Whether it leaves the mix to Linux, untuned. The first of the partitions does.
+    pub fn is_plain(&self) -> bool {
+        matches!(self.method(), Method::Linux | Method::Partitions)
+            && self.vars.is_empty()
+            && self.mitigate.is_empty()
+            && self.append.is_empty()
+            && self.neighbour.is_none()
     }
 
     fn named_method(&self) -> Option<Method> {
@@ -382,6 +397,12 @@ impl Experiment {
         }
     }
 
+    /// The strategy that is a mix's plain Linux. It need not be in the file.
+    pub fn plain_of(&self, mix: &Mix) -> &str {
+        let plain = self.strategies_of(mix).into_iter().find(|strategy| strategy.is_plain());
+        plain.map_or(PLAIN, |strategy| &strategy.name)
+    }
+
     fn check(&self) -> Result<(), BadKey> {
         let cause = format!("version is {}, and this release reads {VERSION}", self.version);
         require(self.version == VERSION, "version", cause)?;
@@ -415,12 +436,13 @@ impl Experiment {
             "name",
             "workloads run alone unasked; choose another name",
         )?;
-        let methods = "give use, as one of linux, consolidator, serial, turns and partitions";
+        let methods = "give use, as one of linux, consolidator, fit, serial, turns and partitions";
         require(strategy.named_method().is_some(), "name", methods)?;
         let serial = strategy.method() == Method::Serial;
         require(!serial || self.steady.is_none(), "name", "serial cannot run with steady")?;
         strategy.scheduler.check().map_err(|error| BadKey::from(error).within("scheduler"))?;
         check_text("append", &strategy.append)?;
+        check_vars(&strategy.vars)?;
         strategy.neighbour.iter().try_for_each(|name| {
             let confined = self.workload(name).is_some_and(|workload| workload.vm.is_some());
             require(
@@ -445,6 +467,9 @@ impl Experiment {
         for name in &mix.workloads {
             let missing = || BadKey::new("workloads", format!("there is no workload {name:?}"));
             let vm = self.workload(name).ok_or_else(missing)?.vm.as_ref();
+            let is_fitted = self.strategies_of(mix).iter().any(|s| s.method() == Method::Fit);
+            let cause = format!("fit cannot reach into a guest, and {name:?} has one");
+            require(!is_fitted || vm.is_none(), "workloads", cause)?;
             let has_options = vm.is_some_and(|vm| vm.kernel.is_some() || vm.is_default_guest());
             if let Some(strategy) = self.strategies_of(mix).iter().find(|s| !s.append.is_empty()) {
                 let strategy = &strategy.name;

@@ -20,6 +20,11 @@ pub struct Cell {
     pub measured: bool,
 }
 
+impl Cell {
+    /// A larger slowdown is given as this.
+    pub const MOST: f64 = 1000.0;
+}
+
 /// The slowdown of each group beside each other one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -48,7 +53,7 @@ impl View<'_> {
             let at = slot.binary_search(id).ok()?;
             let estimate = self.engine.known.estimate(slot)?;
             Some(Cell {
-                slowdown: 1.0 / estimate.speeds[at].0.max(1e-3),
+                slowdown: 1.0 / estimate.speeds[at].0.max(1.0 / Cell::MOST),
                 isolation_index: isolation_index(&estimate.speeds),
                 measured: estimate.windows > 0 && !estimate.assumed,
             })

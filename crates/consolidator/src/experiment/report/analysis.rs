@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::stats::{Interval, rank_correlation};
 use crate::client::render;
-use crate::experiment::file::{ALONE, Experiment, Mix, Throughput};
+use crate::experiment::file::{ALONE, Experiment, Mix, PLAIN, Throughput};
 use crate::experiment::results::{Job, Outcome, Results};
 
 /// A partition, with workloads numbered from 1.
@@ -57,6 +57,8 @@ pub struct Row {
     pub seconds: Option<Interval>,
     /// Work in a second, over the baseline's.
     pub speedup: Option<Interval>,
+    /// The same, over plain Linux's.
+    pub speedup_over_linux: Option<Interval>,
     /// The part of the machine that the same work would have taken alone.
     pub true_throughput: Option<Interval>,
     pub joules: Option<Interval>,
@@ -68,6 +70,21 @@ pub struct Row {
     pub terms: Terms,
     pub stalls: usize,
     pub workloads: Vec<Member>,
+    #[serde(skip)]
+    pub is_plain: bool,
+    #[serde(skip)]
+    pub has_neighbour: bool,
+}
+
+impl Row {
+    pub fn label(&self) -> &str {
+        self.partition.as_deref().unwrap_or(&self.strategy)
+    }
+
+    /// Whether it belongs among the strategies, as plain Linux always does.
+    pub fn is_strategy(&self) -> bool {
+        self.partition.is_none() || self.is_plain
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -78,11 +95,19 @@ pub struct MixFigures {
     pub rows: Vec<Row>,
     /// Of score with true throughput, over the partitions.
     pub rank_correlation: Option<f64>,
+    /// Speeds come from the workloads' rates, and not from the time that a trial took.
+    pub by_rates: bool,
 }
 
 /// The daemon's figures for the partition that was in force, if it measured them.
 pub fn scored(outcome: &Outcome) -> Option<&Scored> {
     outcome.seen.as_ref()?.explanation.trials.iter().find(|trial| trial.chosen && trial.measured)
+}
+
+/// Of a strategy's many partitions, plain Linux's stands for it.
+fn stands_for(strategy: &str, outcome: &Outcome) -> bool {
+    outcome.trial.strategy == strategy
+        && outcome.trial.partition.as_ref().is_none_or(|slots| slots.len() == 1)
 }
 
 /// The mean of ratios that the isolation indices are. `None` if any is unknown.
@@ -95,6 +120,7 @@ fn index(ratios: impl ExactSizeIterator<Item = Option<f64>>) -> Option<f64> {
 struct Trials<'a> {
     experiment: &'a Experiment,
     baseline: &'a str,
+    plain: &'a str,
     all: Vec<&'a Outcome>,
 }
 
@@ -130,34 +156,34 @@ impl Trials<'_> {
         Some(outcome.jobs.iter().map(useful).sum::<Option<f64>>()? / outcome.machine.cpus as f64)
     }
 
-    /// Work in a second, in whatever unit this mix has.
-    fn rate(&self, outcome: &Outcome) -> Option<f64> {
-        // One that gives a rate may run for a fixed time, whatever it gets done.
+    /// Whether its length says how fast its work was done. A workload that gives a rate may run for
+    /// a fixed time, whatever it gets done.
+    fn is_timed(&self, outcome: &Outcome) -> bool {
         let is_timed = |job: &Job| {
             self.experiment
                 .workload(&job.workload)
                 .is_some_and(|w| w.throughput == Throughput::Time)
         };
+        self.experiment.steady.is_none() && outcome.jobs.iter().all(is_timed)
+    }
+
+    /// Work in a second, in whatever unit this mix has.
+    fn rate(&self, outcome: &Outcome) -> Option<f64> {
         match &outcome.jobs[..] {
             [only] => only.throughput,
-            all if self.experiment.steady.is_none() && all.iter().all(is_timed) => {
-                Some(1.0 / outcome.wall_s)
-            }
+            _ if self.is_timed(outcome) => Some(1.0 / outcome.wall_s),
             _ => self.true_throughput(outcome),
         }
     }
 
-    fn against_baseline(
+    /// A figure over the same of another strategy, in that round.
+    fn against(
         &self,
+        strategy: &str,
         outcome: &Outcome,
         of: impl Fn(&Outcome) -> Option<f64>,
     ) -> Option<f64> {
-        // Of many partitions, it is plain Linux's.
-        let is_baseline = |o: &Outcome| {
-            o.trial.strategy == self.baseline
-                && o.trial.partition.as_ref().is_none_or(|slots| slots.len() == 1)
-        };
-        Some(of(outcome)? / of(self.beside(outcome, is_baseline)?)?)
+        Some(of(outcome)? / of(self.beside(outcome, |other| stands_for(strategy, other))?)?)
     }
 
     /// Against the same way of scheduling without the neighbour.
@@ -190,15 +216,18 @@ impl Trials<'_> {
             partition: trial.partition.as_deref().map(numbered),
             rounds: rounds.len(),
             seconds: over(&|o| Some(o.wall_s)),
-            speedup: over(&|o| self.against_baseline(o, |o| self.rate(o))),
+            speedup: over(&|o| self.against(self.baseline, o, |o| self.rate(o))),
+            speedup_over_linux: over(&|o| self.against(self.plain, o, |o| self.rate(o))),
             true_throughput: over(&|o| self.true_throughput(o)),
             joules: over(&|o| o.joules),
-            energy_ratio: over(&|o| self.against_baseline(o, cost)),
+            energy_ratio: over(&|o| self.against(self.baseline, o, cost)),
             performance_isolation: over(&|o| index(o.jobs.iter().map(|job| self.speed(o, job)))),
             fault_isolation: over(&|o| self.fault_isolation(o)),
             terms: Terms::of(&rounds.iter().filter_map(|o| scored(o)).collect::<Vec<_>>()),
             stalls: rounds.iter().map(|o| o.stalls().count()).sum(),
             workloads: trial.workloads.iter().enumerate().map(member).collect(),
+            is_plain: stands_for(self.plain, rounds[0]),
+            has_neighbour: rounds[0].neighbour.is_some(),
         }
     }
 }
@@ -209,7 +238,8 @@ impl MixFigures {
         let baseline = &results.experiment.strategies_of(mix).first()?.name;
         let outcomes = results.outcomes.values();
         let all = outcomes.filter(|o| o.trial.mix == mix.name && o.failure.is_none()).collect();
-        let trials = Trials { experiment: &results.experiment, baseline, all };
+        let plain = results.experiment.plain_of(mix);
+        let trials = Trials { experiment: &results.experiment, baseline, plain, all };
         let alike = |a: &&Outcome, b: &&Outcome| {
             (&a.trial.strategy, &a.trial.partition) == (&b.trial.strategy, &b.trial.partition)
         };
@@ -220,8 +250,9 @@ impl MixFigures {
             workloads: variants.clone().next()?[0].trial.workloads.clone(),
             // The first of the partitions is the one with a single slot.
             baseline: (variants.clone().find(|rounds| rounds[0].trial.strategy == *baseline))
-                .and_then(|rounds| rounds[0].trial.partition.as_ref().map(|_| "plain Linux".into()))
+                .and_then(|rounds| rounds[0].trial.partition.as_ref().map(|_| PLAIN.into()))
                 .unwrap_or_else(|| baseline.clone()),
+            by_rates: !trials.is_timed(variants.clone().next()?[0]),
             rows: variants.map(|rounds| trials.row(rounds)).collect(),
             rank_correlation: None,
         };
@@ -291,6 +322,23 @@ mod tests {
         let rows = figures_of(experiment, &trials).rows;
         assert_eq!(rows[0].true_throughput.unwrap().mean, 0.5);
         assert_eq!(rows[1].speedup.unwrap().mean, 2.0);
+    }
+
+    #[test]
+    fn the_verdict_names_the_winner_against_plain_linux_whatever_the_baseline() {
+        let experiment = "steady = '1s'\n[[mix]]\nname = 'm'\n[[strategy]]\nname = 'turns'";
+        let verdict = |rate| {
+            let mix = figures_of(experiment, &[("turns", &[("w", rate)]), (PLAIN, &[("w", 20.0)])]);
+            super::super::verdict::of_all(&[mix])
+        };
+        assert_eq!(
+            verdict(50.0),
+            "In a single round, turns won, with 2.50 times the speed of plain Linux."
+        );
+        assert_eq!(
+            verdict(10.0),
+            "In a single round, plain Linux won: the next best, turns, had 0.50 times its speed."
+        );
     }
 
     #[test]

@@ -4,11 +4,11 @@ use super::analysis::{MixFigures, Terms};
 use super::plots::{self, BAD, Bar, GOOD, LINUX};
 use super::stats::Interval;
 use crate::client::watcher::Seen;
+use crate::experiment::file::PLAIN;
 use crate::protocol::messages::TIMELINE_SPAN;
 
 /// The thesis shows this many of the best partitions, and of the worst.
 const EXTREMES: usize = 4;
-const PLAIN: &str = "plain Linux";
 
 pub struct Figure {
     pub name: &'static str,
@@ -50,8 +50,12 @@ fn thesis(mut all: Vec<(String, Terms)>, source: &str) -> anyhow::Result<Vec<Fig
     let (best, rest) = others.split_at(EXTREMES.min(others.len().div_ceil(2)));
     let worst = &rest[rest.len().saturating_sub(EXTREMES)..];
     type Term = fn(&Terms) -> Option<Interval>;
+    let formula = match all.iter().any(|(_, terms)| terms.watts.is_some()) {
+        true => "CPU usage x useful work / energy",
+        false => "CPU usage x useful work",
+    };
     let panels: [(&str, &str, &str, Term); 4] = [
-        ("score", "Score", "CPU usage x useful work / energy", |terms| terms.score),
+        ("score", "Score", formula, |terms| terms.score),
         ("cpu", "CPU usage", "part of the machine", |terms| terms.cpu_usage),
         ("useful-work", "Useful work", "for each CPU-second, against running alone", |terms| {
             terms.useful_work
@@ -102,15 +106,15 @@ pub fn timeline(seen: &Seen, names: &Names) -> anyhow::Result<Figure> {
 /// The timeline comes last.
 pub fn of_mix(mix: &MixFigures, seen: Option<(&Seen, &Names)>) -> anyhow::Result<Vec<Figure>> {
     let mut figures = Vec::new();
-    let strategies = mix.rows.iter().filter(|row| row.partition.is_none());
+    let strategies = mix.rows.iter().filter(|row| row.is_strategy());
     let bars = strategies.filter_map(|row| {
         let value = row.speedup?;
         let colour = match value.mean {
-            _ if row.strategy == mix.baseline => LINUX,
+            _ if row.is_plain || row.strategy == mix.baseline => LINUX,
             1.0.. => GOOD,
             _ => BAD,
         };
-        Some(Bar { label: row.strategy.clone(), value, colour })
+        Some(Bar { label: row.label().into(), value, colour })
     });
     if let bars @ [_, _, ..] = &bars.collect::<Vec<_>>()[..] {
         let svg =

@@ -6,6 +6,7 @@ mod page;
 mod plots;
 mod sheet;
 mod stats;
+mod verdict;
 
 use std::fs;
 use std::path::Path;
@@ -29,6 +30,7 @@ use figures::Names;
 struct Digest<'a> {
     version: u32,
     title: &'a str,
+    verdict: String,
     machine: Option<&'a Machine>,
     trials: usize,
     failed: usize,
@@ -41,15 +43,14 @@ fn text(digest: &Digest) -> String {
             table(page::strategy_table(&mix.rows.iter().collect::<Vec<_>>(), &mix.baseline));
         let correlation = mix
             .rank_correlation
-            .map(|rho| format!("\nrank correlation of score with true throughput: {rho:.2}"));
-        tame(&format!(
-            "{}: {}\n{lines}{}",
-            mix.name,
-            mix.workloads.join(", "),
-            correlation.unwrap_or_default()
-        ))
+            .map(|rho| format!("rank correlation of score with true throughput: {rho:.2}"));
+        let own = (digest.mixes.len() > 1).then(|| verdict::of_mix(mix));
+        let heading = format!("{}: {}", mix.name, mix.workloads.join(", "));
+        let parts =
+            [Some(heading), own, Some(lines), verdict::basis(mix).map(Into::into), correlation];
+        tame(&parts.into_iter().flatten().collect::<Vec<_>>().join("\n"))
     };
-    [tame_line(digest.title)]
+    [format!("{}\n{}", tame_line(digest.title), tame_line(&digest.verdict))]
         .into_iter()
         .chain(digest.mixes.iter().map(part))
         .collect::<Vec<_>>()
@@ -85,13 +86,15 @@ pub fn write(results: &Results, dir: &Path, format: Format) -> anyhow::Result<()
         for figure in &figures {
             save(&format!("plots/mix{}-{}.svg", at + 1, figure.name), figure.svg.as_bytes())?;
         }
-        sections.push(page::mix(&mix, &figures, seen));
+        sections.push(page::mix(&mix, experiment.mixes.len() > 1, &figures, seen));
         mixes.push(mix);
     }
-    let body = html! { (page::preface(results)) @for section in sections { (section) } (page::conditions(results)) };
+    let verdict = verdict::of_all(&mixes);
+    let body = html! { p.verdict { (verdict) } (page::preface(results)) @for section in sections { (section) } (page::conditions(results)) };
     let digest = Digest {
         version: VERSION,
         title: &experiment.title,
+        verdict,
         machine: results.outcomes.values().next().map(|outcome| &outcome.machine),
         trials: results.outcomes.len(),
         failed: results.outcomes.values().filter(|outcome| outcome.failure.is_some()).count(),

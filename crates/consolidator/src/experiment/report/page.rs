@@ -8,6 +8,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::analysis::{MixFigures, Row};
 use super::figures::{Figure, Names};
 use super::stats::Interval;
+use super::verdict;
 use crate::base::output::row;
 use crate::client::render;
 use crate::client::watcher::Seen;
@@ -22,6 +23,8 @@ table { border-collapse: collapse; margin: .8em 0; display: block; overflow-x: a
 th, td { text-align: left; padding: .2em .8em; border-bottom: 1px solid #e4e4e4; vertical-align: top }
 figure { display: inline-block; margin: .4em .4em .4em 0; vertical-align: top; max-width: 100% }
 svg { max-width: 100%; height: auto }
+.timeline { overflow-x: auto } .timeline svg { min-width: 800px }
+h1, h2, p { overflow-wrap: anywhere } .verdict { font-size: 1.2em; font-weight: 600 } .figures td { white-space: nowrap }
 summary { cursor: pointer; margin: .4em 0 }
 .note { color: #555 } .failed { color: #b3261e } .heat td { text-align: center }";
 
@@ -59,17 +62,16 @@ pub fn plots(figures: &[Figure]) -> Markup {
 }
 
 fn heat_map(matrix: &Matrix, names: &Names) -> Markup {
-    // White for no harm, and the full colour from four times slower.
+    // White is for no harm. The full colour is for the worst cell, or for four times slower if that is more.
+    let cells = matrix.cells.iter().flatten().chain(&matrix.together).flatten();
+    let worst = cells.map(|cell| cell.slowdown).fold(4.0, f64::max);
     let shade = |slowdown: f64| {
-        format!(
-            "background: rgba(213, 94, 0, {:.2})",
-            0.85 * (slowdown.log2() / 2.0).clamp(0.0, 1.0)
-        )
+        format!("background: rgba(213, 94, 0, {:.2})", 0.85 * slowdown.log(worst).max(0.0))
     };
     let shown = || matrix.groups.iter().enumerate().filter(|(_, group)| names.has(group));
     html! {
         h3 { "Interference" }
-        p.note { "How many times slower each row runs beside each column, by the daemon's meter. ~ marks a prediction." }
+        p.note { "How many times slower each row runs beside each column, by the daemon's meter. ~ marks a prediction, and > a job that all but stopped. The shades are on a log scale." }
         table.heat {
             tr { th {} @for (_, group) in shown() { th { (names.number(group)) } } th { "all" } }
             @for (row, group) in shown() {
@@ -77,9 +79,7 @@ fn heat_map(matrix: &Matrix, names: &Names) -> Markup {
                     th { (names.label(group)) }
                     @for cell in shown().map(|(at, _)| matrix.cells.get(row)?.get(at)).chain([matrix.together.get(row)]) {
                         @if let Some(Some(cell)) = cell {
-                            td style=(shade(cell.slowdown)) {
-                                @if !cell.measured { "~" } (format!("{:.2}", cell.slowdown))
-                            }
+                            td style=(shade(cell.slowdown)) { (render::slowdown(cell)) }
                         } @else { td { "-" } }
                     }
                 }
@@ -116,7 +116,7 @@ fn members(mix: &MixFigures) -> Vec<Vec<String>> {
         let each = row.workloads.iter().enumerate().map(|(at, member)| {
             let [own, speed, metered] =
                 [member.throughput, member.speed, member.metered_speed].map(figure);
-            row![row_label(row), format!("{} {}", at + 1, member.workload), own, speed, metered]
+            row![row.label(), format!("{} {}", at + 1, member.workload), own, speed, metered]
         });
         each.collect::<Vec<_>>()
     };
@@ -124,15 +124,23 @@ fn members(mix: &MixFigures) -> Vec<Vec<String>> {
     [heading].into_iter().chain(mix.rows.iter().flat_map(lines)).collect()
 }
 
-pub fn mix(mix: &MixFigures, figures: &[Figure], seen: Option<(&Seen, &Names)>) -> Markup {
-    let (partitions, strategies): (Vec<&Row>, Vec<&Row>) =
-        mix.rows.iter().partition(|row| row.partition.is_some());
-    let (timeline, others) =
+/// The only mix of a report has the report's verdict, and `among_others` its own.
+pub fn mix(
+    mix: &MixFigures,
+    among_others: bool,
+    figures: &[Figure],
+    seen: Option<(&Seen, &Names)>,
+) -> Markup {
+    let strategies: Vec<&Row> = mix.rows.iter().filter(|row| row.is_strategy()).collect();
+    let partitions: Vec<&Row> = mix.rows.iter().filter(|row| row.partition.is_some()).collect();
+    let (others, timeline) =
         figures.split_at(figures.partition_point(|figure| figure.name != "timeline"));
     html! {
         h2 { (mix.name) }
+        @if among_others { p { (verdict::of_mix(mix)) } }
         p { @for (at, name) in mix.workloads.iter().enumerate() { @if at > 0 { ", " } b { (at + 1) } " " (name) } }
-        @if !strategies.is_empty() { (table(&strategy_table(&strategies, &mix.baseline))) }
+        @if !strategies.is_empty() { div.figures { (table(&strategy_table(&strategies, &mix.baseline))) } }
+        @if let Some(basis) = verdict::basis(mix) { p.note { (basis) } }
         (plots(others))
         @if !partitions.is_empty() {
             details { summary { "Every partition" } (table(&strategy_table(&partitions, &mix.baseline))) }
@@ -231,10 +239,6 @@ pub fn conditions(results: &Results) -> Markup {
     }
 }
 
-fn row_label(row: &Row) -> String {
-    row.partition.clone().unwrap_or(row.strategy.clone())
-}
-
 /// With only the columns that some row has a figure for.
 pub fn strategy_table(rows: &[&Row], baseline: &str) -> Vec<Vec<String>> {
     type Column = fn(&Row) -> Option<Interval>;
@@ -249,7 +253,7 @@ pub fn strategy_table(rows: &[&Row], baseline: &str) -> Vec<Vec<String>> {
         ("fault isolation", |row| row.fault_isolation),
     ];
     let mut lines = vec![row!["", "rounds"]];
-    lines.extend(rows.iter().map(|row| row![row_label(row), row.rounds]));
+    lines.extend(rows.iter().map(|row| row![row.label(), row.rounds]));
     for (heading, of) in
         columns.into_iter().filter(|(_, of)| rows.iter().any(|row| of(row).is_some()))
     {

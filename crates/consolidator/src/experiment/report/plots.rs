@@ -13,6 +13,8 @@ const FONT: (&str, u32) = ("sans-serif", 16);
 const TITLE: (&str, u32) = ("sans-serif", 19);
 const WIDTH: u32 = 560;
 const ROW: u32 = 24;
+/// The width of a letter of `FONT`, with a little to spare.
+const LETTER: u32 = 8;
 const LONGEST_LABEL: usize = 30;
 
 pub struct Bar {
@@ -47,6 +49,12 @@ type Chart<'a, 'b> = ChartContext<
     Cartesian2d<plotters::coord::types::RangedCoordf64, plotters::coord::types::RangedCoordf64>,
 >;
 
+/// The room on the left for these labels.
+fn margin(labels: &[&str]) -> u32 {
+    let widest = labels.iter().map(|label| console::measure_text_width(label)).max().unwrap_or(0);
+    16 + LETTER * widest.min(LONGEST_LABEL) as u32
+}
+
 /// A chart with a labelled row for each of `labels`. Row n spans -n - 1 to -n.
 fn rows(
     (title, axis): (&str, &str),
@@ -55,27 +63,28 @@ fn rows(
     span: std::ops::Range<f64>,
     draw: impl FnOnce(&mut Chart) -> anyhow::Result<()>,
 ) -> anyhow::Result<String> {
-    let short = |label: &&str| console::truncate_str(label, LONGEST_LABEL, "...").into_owned();
-    let labels: Vec<String> = labels.iter().map(short).collect();
-    let widest = labels.iter().map(|label| console::measure_text_width(label)).max().unwrap_or(0);
-    svg((width, 90 + ROW * labels.len() as u32), |canvas| {
+    let height = 90 + ROW * labels.len() as u32;
+    svg((width, height), |canvas| {
+        // These have the whole width. Long labels leave too little above and below the chart itself.
+        let middle = Pos::new(HPos::Center, VPos::Center);
+        canvas.draw_text(title, &TextStyle::from(TITLE).pos(middle), (width as i32 / 2, 16))?;
+        canvas.draw_text(axis, &anchored(HPos::Right), (width as i32 - 16, height as i32 - 14))?;
         let mut chart = ChartBuilder::on(canvas)
-            .caption(title, TITLE)
             .margin(8)
+            .margin_top(36)
             .margin_right(16)
-            .margin_left(16 + 8 * widest as u32)
+            .margin_left(margin(labels))
             .x_label_area_size(42)
             .build_cartesian_2d(span.clone(), -(labels.len() as f64)..0.0)?;
         let mut mesh = chart.configure_mesh();
-        mesh.disable_y_mesh()
-            .x_labels(6)
-            .x_max_light_lines(0)
-            .label_style(FONT)
-            .x_desc(axis)
-            .draw()?;
+        mesh.disable_y_mesh().x_labels(6).x_max_light_lines(0).label_style(FONT).draw()?;
         for (at, label) in labels.iter().enumerate() {
             let (x, y) = chart.backend_coord(&(span.start, -(at as f64) - 0.5));
-            canvas.draw_text(label, &anchored(HPos::Right), (x - 6, y))?;
+            canvas.draw_text(
+                &console::truncate_str(label, LONGEST_LABEL, "..."),
+                &anchored(HPos::Right),
+                (x - 6, y),
+            )?;
         }
         draw(&mut chart)
     })
@@ -90,8 +99,11 @@ pub fn bars(title: &str, axis: &str, bars: &[Bar]) -> anyhow::Result<String> {
     // An interval from two rounds can be so wide that it would flatten every bar.
     let longest = bars.iter().map(|bar| bar.value.mean).fold(1e-9, f64::max);
     let top = |bar: &Bar| bar.value.top().min(1.5 * longest);
-    let end = 1.4 * bars.iter().map(top).fold(1e-9, f64::max);
     let labels: Vec<&str> = bars.iter().map(|bar| &*bar.label).collect();
+    let room = f64::from(WIDTH - margin(&labels) - 16);
+    let figures = bars.iter().map(|bar| LETTER * bar.value.to_string().chars().count() as u32);
+    let left = (room - 8.0 - f64::from(figures.max().unwrap_or(0))).max(room / 4.0);
+    let end = room / left * bars.iter().map(top).fold(1e-9, f64::max);
     rows((title, axis), &labels, WIDTH, 0.0..end, |chart| {
         for (at, bar) in bars.iter().enumerate() {
             let (y, value) = (-(at as f64) - 0.5, bar.value);
