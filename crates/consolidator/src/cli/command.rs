@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::base::output::Format;
 use crate::commands::args::{ExecArgs, RegisterArgs, SimulateArgs, StatArgs};
@@ -25,7 +25,10 @@ impl Cli {
         let is_run = words.get(1).is_some_and(|word| word == "run");
         let first = words.iter().position(|word| is_run && word == SEPARATOR);
         let values = words.split_off(first.unwrap_or(words.len()));
-        match Self::parse_from(words).command {
+        let all = Self::command();
+        let template = super::overview::template(&all);
+        let matches = all.help_template(template).get_matches_from(words);
+        match Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
             Command::Run(args) => Command::Run(RunArgs { values, ..args }),
             other => other,
         }
@@ -36,9 +39,9 @@ impl Cli {
 pub enum Command {
     /// Run a command with its thread pools fitted to the free CPUs
     Fit(crate::commands::fit::FitArgs),
-    /// Run shell commands side by side, one group each
+    /// Run shell commands side by side, in turns where that is faster
     Run(RunArgs),
-    /// Find the parallel programs that are fighting for CPUs, and have them take turns
+    /// Find running programs that fight for CPUs, and have them take turns
     Auto(crate::commands::auto::args::AutoArgs),
     /// Run one command in a group, with this terminal
     Exec(ExecArgs),
