@@ -20,7 +20,6 @@ from strategies import STRATEGIES
 PARTS = {
     "finish": finish.main,
     "fit": fitting.main,
-    "inside": gangs.inside,
     "users": gangs.users,
     "bystanders": bystanders.throughput,
     "watching": bystanders.watching,

@@ -10,7 +10,8 @@ import claims
 from batch import CPUS, Batch, TooSlow, batch
 from mixes import MIXES, Mix
 from result import Result
-from strategies import BASELINES, EXPERTS, STRATEGIES
+from rounds import interleave
+from strategies import EXPERTS, STRATEGIES
 from tables import print_table, spread
 
 
@@ -31,14 +32,8 @@ def measure(
             sys.exit(f"a job failed under {strategy.__name__}: {running.commands}")
         times = [limit if finish is None else finish for finish in finishes]
         summary = running.summary() or {}
-    slots = summary.get("schedule", [])
-    schedule = "/".join(",".join(slot) for slot in slots).replace("job", "")
     gains = (claims.interval(summary.get(key)) for key in ("gain", "gain_over_serial"))
-    return Result(max(times), statistics.mean(times), min(times), cut, schedule, *gains)
-
-
-def note(repeat: int, mix: str, strategy: str, result: Result) -> None:
-    print(f"round {repeat + 1}, {mix}, {strategy}: {result}", file=sys.stderr)
+    return Result(max(times), statistics.mean(times), cut, *gains)
 
 
 def cell(results: list[Result], figure: str) -> str:
@@ -61,49 +56,42 @@ def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...], us: str) ->
         return ""
     best = min(present, key=lambda name: statistics.mean(ratios(name)))
     bound = ">" if any(result.cut for result in results[best]) else ""
-    return bound + spread(ratios(best), 2) + (f" {best}" if rivals[1:] else "")
+    return bound + spread(ratios(best), 2) + (f" {best}" if present[1:] else "")
 
 
 def report(results: dict[str, dict[str, list[Result]]], strategies: list[str]) -> None:
-    for figure in ("last", "mean", "first"):
-        rows = [[m, *(cell(by[s], figure) for s in strategies)] for m, by in results.items()]
+    for figure in ("last", "mean"):
+        rows = [
+            [mix, *(cell(by.get(name, []), figure) for name in strategies)]
+            for mix, by in results.items()
+        ]
         print_table(f"Seconds to the {figure} finish", ["mix", *strategies], rows)
     rivals = {
         "plain Linux": ("linux",),
-        "best of serial and blind": ("serial", "blind"),
-        "best baseline": BASELINES,
-        "best expert": EXPERTS,
+        "a loop or turns": ("serial", "blind", "xargs"),
+        "the expert": EXPERTS,
         "no meter": ("no-perf",),
-        "other build": ("other-build",),
+        "the other build": ("other-build",),
     }
-    heading = ["mix", *rivals, "schedule"]
+    rivals = {title: names for title, names in rivals.items() if set(names) & set(strategies)}
     for us in [name for name in ("consolidator", "run-fit") if name in strategies]:
-        rows = []
-        for mix, by in results.items():
-            chosen = sorted({result.schedule for result in by[us]})
-            rows.append(
-                [mix, *(ratio(by, names, us) for names in rivals.values()), " or ".join(chosen)]
-            )
-        print_table(f"Their last finish over that of {us}", heading, rows)
+        rows = [
+            [mix, *(ratio(by, names, us) for names in rivals.values())]
+            for mix, by in results.items()
+        ]
+        print_table(f"Their last finish over that of `{us}`", ["mix", *rivals], rows)
     claims.report(results)
 
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
-    results: dict[str, dict[str, list[Result]]]
-    results = {mix: {strategy: [] for strategy in options.strategies} for mix in options.mixes}
-    try:
-        for repeat in range(options.repeats):
-            for mix in options.mixes:
-                jobs = len(MIXES[mix].jobs)
-                # Every other round runs backwards, so that drift favours no strategy.
-                for strategy in options.strategies[:: -1 if repeat % 2 else 1]:
-                    same_as_linux = (strategy == "xargs" and jobs <= len(CPUS)) or (
-                        strategy in ("serial", "blind") and jobs == 1
-                    )
-                    if same_as_linux or (repeat and strategy in options.once):
-                        continue
-                    result = measure(MIXES[mix], STRATEGIES[strategy], options, rates)
-                    results[mix][strategy].append(result)
-                    note(repeat, mix, strategy, result)
-    finally:
-        report(results, options.strategies)
+    def differs_from_linux(strategy: str, jobs: int) -> bool:
+        return jobs > {"xargs": len(CPUS), "serial": 1, "blind": 1}.get(strategy, 0)
+
+    def run(mix: str, strategy: str) -> Result:
+        return measure(MIXES[mix], STRATEGIES[strategy], options, rates)
+
+    cases = {
+        mix: [name for name in options.strategies if differs_from_linux(name, len(MIXES[mix].jobs))]
+        for mix in options.mixes
+    }
+    report(interleave(options.repeats, cases, run, options.once), options.strategies)

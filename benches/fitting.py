@@ -7,7 +7,8 @@ import finish
 from batch import BINARY, Batch
 from mixes import FIT_MIXES
 from result import Result
-from strategies import at_once, no_spin, one_thread, serial
+from rounds import interleave
+from strategies import at_once, consolidator, no_spin, one_thread, serial
 from tables import print_table
 
 
@@ -28,33 +29,41 @@ STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "no-spin": no_spin,
     "serial": one_after_another,
     "joblib": joblib,
+    "run": consolidator,
 }
 WITH_A_POOL = ("pool", "forked-openmp", "tail", "alternate")
+WITH_GANGS = ("pool", "pytest", "make")
 
 
 def applies(mix: str, strategy: str) -> bool:
     if mix.startswith("alone-"):
         return strategy in ("linux", "fit")
+    if strategy == "run":
+        return mix in WITH_GANGS
     if strategy == "joblib":
         return mix in WITH_A_POOL
     return strategy != "serial" or not mix.startswith("quota-")
 
 
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
-    results: dict[str, dict[str, list[Result]]]
-    results = {mix: {strategy: [] for strategy in STRATEGIES} for mix in options.cases}
-    for repeat in range(options.repeats):
-        for mix in options.cases:
-            for name in list(STRATEGIES)[:: -1 if repeat % 2 else 1]:
-                if applies(mix, name) and not (repeat and name in options.once):
-                    result = finish.measure(FIT_MIXES[mix], STRATEGIES[name], options, rates)
-                    results[mix][name].append(result)
-                    finish.note(repeat, mix, name, result)
-    rivals = tuple(name for name in STRATEGIES if name != "fit")
+    def run(mix: str, name: str) -> Result:
+        return finish.measure(FIT_MIXES[mix], STRATEGIES[name], options, rates)
+
+    cases = {mix: [name for name in STRATEGIES if applies(mix, name)] for mix in options.cases}
+    results = interleave(options.repeats, cases, run, options.once)
     rows = [
-        [mix, *(finish.cell(by[name], "last") for name in STRATEGIES)]
-        + [finish.ratio(by, names, "fit") for names in (("linux",), rivals)]
+        [mix, *(finish.cell(by.get(name, []), "last") for name in STRATEGIES)]
         for mix, by in results.items()
     ]
-    heading = ["case", *STRATEGIES, "linux over fit", "best rival over fit"]
-    print_table("Seconds to the last finish", heading, rows)
+    print_table("Seconds to the last finish", ["case", *STRATEGIES], rows)
+    rivals = ("linux",), tuple(name for name in STRATEGIES if name not in ("fit", "run"))
+    rows = [
+        [
+            mix,
+            *(finish.ratio(by, names, "fit") for names in rivals),
+            finish.ratio(by, rivals[0], "run"),
+        ]
+        for mix, by in results.items()
+    ]
+    heading = ["case", "`linux` over `fit`", "the best rival over `fit`", "`linux` over `run`"]
+    print_table("Their time over ours", heading, rows)

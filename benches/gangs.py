@@ -1,4 +1,4 @@
-"""Gangs that nobody registered: inside one job, and among the jobs of several users."""
+"""`auto`, on the jobs of several users who register nothing."""
 
 import argparse
 import os
@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import finish
 from batch import BINARY, Batch, Child
-from fitting import one_after_another
-from mixes import FIT_MIXES, Mix, together
+from mixes import together
 from result import Result
-from strategies import at_once, consolidator, one_thread, serial
+from rounds import interleave
+from strategies import one_thread, serial
 from tables import print_table
 
 Strategies = dict[str, Callable[[Batch], None]]
@@ -56,43 +56,6 @@ def by_hand(batch: Batch) -> None:
     wait_for(shells)
 
 
-def compare(
-    title: str,
-    mixes: dict[str, Mix],
-    strategies: Strategies,
-    options: argparse.Namespace,
-    rates: dict[str, float],
-) -> None:
-    """The last strategy is ours."""
-    results: dict[str, dict[str, list[Result]]]
-    results = {mix: {name: [] for name in strategies} for mix in mixes}
-    for repeat in range(options.repeats):
-        for mix in mixes:
-            for name in list(strategies)[:: -1 if repeat % 2 else 1]:
-                if not (repeat and name in options.once):
-                    result = finish.measure(mixes[mix], strategies[name], options, rates)
-                    results[mix][name].append(result)
-                    finish.note(repeat, mix, name, result)
-    *rivals, us = strategies
-    rows = [
-        [mix, *(finish.cell(by[name], "last") for name in strategies)]
-        + [finish.ratio(by, (name,), us) for name in rivals]
-        for mix, by in results.items()
-    ]
-    print_table(title, ["case", *strategies, *(f"{name} over {us}" for name in rivals)], rows)
-
-
-def inside(options: argparse.Namespace, rates: dict[str, float]) -> None:
-    mixes = {name: FIT_MIXES[name] for name in ("pool", "pytest", "make")}
-    strategies: Strategies = {
-        "linux": at_once,
-        "one-thread": one_thread,
-        "serial": one_after_another,
-        "run": consolidator,
-    }
-    compare("Seconds for one job with gangs inside", mixes, strategies, options, rates)
-
-
 def users(options: argparse.Namespace, rates: dict[str, float]) -> None:
     if os.geteuid() != 0:
         print("\nThe part users is left out, since it needs root.")
@@ -100,8 +63,15 @@ def users(options: argparse.Namespace, rates: dict[str, float]) -> None:
     strategies: Strategies = {
         "linux": lambda batch: wait_for(from_shells(batch)),
         "serial": serial,
+        "one-thread": one_thread,
         "by hand": by_hand,
         "auto": with_auto,
     }
-    mixes = {"lammps, gromacs, numpy": together("lammps gromacs numpy")}
-    compare("Seconds to the last finish of three users", mixes, strategies, options, rates)
+    mix = together("lammps gromacs numpy")
+
+    def run(_case: str, name: str) -> Result:
+        return finish.measure(mix, strategies[name], options, rates)
+
+    (by,) = interleave(options.repeats, {"users": list(strategies)}, run, options.once).values()
+    rows = [[name, finish.cell(by[name], "last"), finish.ratio(by, (name,), "auto")] for name in by]
+    print_table("Three users' jobs", ["strategy", "seconds", "over `auto`"], rows)

@@ -6,6 +6,7 @@ of the service under every strategy.
 """
 
 import argparse
+import itertools
 import os
 import re
 import shlex
@@ -22,6 +23,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from processes import cpu_seconds, started
+from rounds import interleave
 from tables import print_table, spread
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -146,14 +148,18 @@ def slo(bench: Bench, options: argparse.Namespace, stalls: bool = False) -> None
     target = 3 * statistics.median(bench.run("slo", "alone", load).windows)
     load = replace(load, stalls=stalls)
     flags = f"--slo {target:.0f}us --slo-source {bench.scratch}/latency"
-    strategies = options.strategies
-    runs: dict[str, list[tuple[Run, float]]] = {name: [] for name in strategies}
-    for _ in range(options.repeats):
-        alone = bench.batch_alone(options.day / 3)
-        for name in strategies:
-            run = bench.run("slo", name, load, flags if name == "consolidator" else "")
-            parts = [ours / theirs for ours, theirs in zip(run.batch, alone, strict=False)]
-            runs[name].append((run, statistics.mean(parts or [0])))
+    alone: list[float] = []
+
+    def measure(_case: str, name: str) -> tuple[Run, float]:
+        # The neighbours are timed alone once in each round, at whichever end it begins.
+        if next(turn) % len(options.strategies) == 0:
+            alone[:] = bench.batch_alone(options.day / 3)
+        run = bench.run("slo", name, load, flags if name == "consolidator" else "")
+        parts = [ours / theirs for ours, theirs in zip(run.batch, alone, strict=False)]
+        return run, statistics.mean(parts or [0])
+
+    turn = itertools.count()
+    runs = interleave(options.repeats, {"slo": options.strategies}, measure)["slo"]
     rows = []
     for name, all_runs in runs.items():
         met = [100 * statistics.mean(p95 <= target for p95 in run.windows) for run, _ in all_runs]
@@ -170,19 +176,20 @@ def stalled(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def reserved(bench: Bench, options: argparse.Namespace) -> None:
+    flags = {"alone": "", "plain Linux": "", "static split": "", "consolidator": "--cpus 1"}
+
+    def measure(rate: str, name: str) -> Run:
+        return bench.run("reserved", name, Load(options.day / 5, int(rate), int(rate)), flags[name])
+
+    cases = {str(rate): list(flags) for rate in (options.rate, options.rate // 50)}
     rows = []
-    for rate in (options.rate, options.rate // 50):
-        load = Load(options.day / 5, rate, rate)
-        flags = {"alone": "", "plain Linux": "", "static split": "", "consolidator": "--cpus 1"}
-        rounds = [
-            {name: bench.run("reserved", name, load, flags[name]) for name in flags}
-            for _ in range(options.repeats)
-        ]
-        for name in flags:
-            used = spread([runs[name].service_cpus for runs in rounds], 2)
-            p99 = spread([runs[name].p99 for runs in rounds], 0)
-            gain = spread([runs["plain Linux"].p99 / runs[name].p99 for runs in rounds], 1)
-            rows.append([str(rate), name, used, p99, gain])
+    for rate, by in interleave(options.repeats, cases, measure).items():
+        for name, runs in by.items():
+            used = spread([run.service_cpus for run in runs], 2)
+            gains = [
+                linux.p99 / run.p99 for linux, run in zip(by["plain Linux"], runs, strict=True)
+            ]
+            rows.append([rate, name, used, spread([run.p99 for run in runs], 0), spread(gains, 1)])
     heading = ["requests a second", "strategy", "memcached's CPUs", "p99, µs", "times lower"]
     print_table("A reserved core", heading, rows)
 

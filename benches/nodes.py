@@ -16,6 +16,7 @@ from pathlib import Path
 
 from batch import BINARY, PROGRAMS, ROOT, Batch, TooSlow, batch, descendants, install, rate
 from mixes import Mix
+from rounds import interleave
 from slurm import STRATEGIES, UNHOOKED
 from tables import print_table, spread
 
@@ -90,22 +91,22 @@ def slurm(options: argparse.Namespace, rates: Rates) -> None:
         "2 LAMMPS": ([wide, wide], ["oversubscribed", "one after another"]),
         "mixed": ([wide, wide, *local, narrow(late, "n1", "narrow", 1)], ["Slurm's gang"]),
     }
+
+    def limit(mix: str) -> float:
+        return float(options.limit * options.seconds * (4 if mix == "mixed" else 2))
+
+    def run(mix: str, strategy: str) -> list[float]:
+        return under_slurm(mixes[mix][0], strategy, limit(mix), rates)
+
+    cases = {mix: ["consolidator", *rivals] for mix, (_, rivals) in mixes.items()}
     rows = []
-    for name, (jobs, rivals) in mixes.items():
-        limit = options.limit * options.seconds * (2 if len(jobs) == 2 else 4)
-        strategies = ["consolidator", *rivals]
-        rounds = [
-            {strategy: under_slurm(jobs, strategy, limit, rates) for strategy in strategies}
-            for _ in range(options.repeats)
-        ]
-        for strategy in strategies:
-            ends = [max(runs[strategy]) for runs in rounds]
-            ratios = [max(runs[strategy]) / max(runs["consolidator"]) for runs in rounds]
-            short = (
-                spread([runs[strategy][-1] - late for runs in rounds], 1) if len(jobs) > 2 else ""
-            )
-            bound = ">" * (limit in ends)
-            rows.append([name, strategy, bound + spread(ends, 1), bound + spread(ratios, 2), short])
+    for mix, by in interleave(options.repeats, cases, run).items():
+        for strategy, rounds in by.items():
+            ends = [max(each) for each in rounds]
+            ratios = [end / max(ours) for end, ours in zip(ends, by["consolidator"], strict=True)]
+            short = spread([each[-1] - late for each in rounds], 1) if mix == "mixed" else ""
+            bound = ">" * (limit(mix) in ends)
+            rows.append([mix, strategy, bound + spread(ends, 1), bound + spread(ratios, 2), short])
     heading = ["mix", "strategy", "seconds", "over ours", "the 1 s job, seconds"]
     print_table("Two nodes under Slurm", heading, rows)
 
@@ -148,15 +149,15 @@ def skewed(skew_ms: int, seconds: float, rates: Rates) -> tuple[float, float]:
 
 
 def skews(options: argparse.Namespace, rates: Rates) -> None:
-    rounds = [
-        [skewed(ms, options.seconds / 2, rates) for ms in SKEWS_MS] for _ in range(options.repeats)
-    ]
+    def run(_case: str, ms: str) -> tuple[float, float]:
+        return skewed(int(ms), options.seconds / 2, rates)
+
+    by = interleave(options.repeats, {"skews": list(map(str, SKEWS_MS))}, run)["skews"]
     rows = []
-    for at, ms in enumerate(SKEWS_MS):
-        loss = spread([100 * (each[at][0] / each[0][0] - 1) for each in rounds], 0)
-        rows.append(
-            [str(ms), spread([100 * each[at][1] for each in rounds], 1), loss if ms else ""]
-        )
+    for ms, rounds in by.items():
+        later = [100 * (each[0] / none[0] - 1) for each, none in zip(rounds, by["0"], strict=True)]
+        together = spread([100 * each[1] for each in rounds], 1)
+        rows.append([ms, together, "" if ms == "0" else spread(later, 0)])
     print_table("Two daemons, with --turn", ["skew, ms", "% of time together", "% later"], rows)
 
 

@@ -10,9 +10,7 @@ Interval = tuple[float, float, float]
 class Result:
     last: float
     mean: float
-    first: float
     # The batch was stopped at its limit, so the figures are lower bounds.
     cut: bool
-    schedule: str
     over_linux: Interval | None
     over_serial: Interval | None

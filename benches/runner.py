@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from batch import BINARY, CPUS, PROGRAMS, Batch, batch
 from mixes import Mix, together
+from rounds import interleave
 from tables import print_table, spread
 
 LIMIT = 900
@@ -34,13 +35,8 @@ LAUNCHERS = {
 def rounds(
     options: argparse.Namespace, names: list[str], measure: Callable[[str], list[float]]
 ) -> dict[str, list[list[float]]]:
-    """Each strategy's figures, by round. Every other round runs backwards."""
-    results: dict[str, list[list[float]]] = {name: [] for name in names}
-    for repeat in range(options.repeats):
-        for name in names[:: -1 if repeat % 2 else 1]:
-            results[name].append(measure(name))
-            print(f"round {repeat + 1}, {name}: {results[name][-1]}", file=sys.stderr)
-    return results
+    """Each strategy's figures, by round."""
+    return interleave(options.repeats, {"all": names}, lambda _case, name: measure(name))["all"]
 
 
 def cells(by_round: list[list[float]], decimals: int) -> list[str]:

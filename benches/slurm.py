@@ -11,6 +11,7 @@ import time
 
 from batch import BINARY, CPUS, ROOT, Batch, TooSlow, batch, install
 from mixes import MIXES, Mix
+from rounds import interleave
 from tables import print_table, spread
 
 ROOM = "s/FORCE:4/FORCE:8/;s/State=UP/& Default=YES/"
@@ -52,22 +53,23 @@ def main() -> None:
     add("--limit", type=float, default=10, help="stop a batch at this many times its serial time")
     options = parser.parse_args()
     rates, rows = install(), []
-    for name in options.mixes:
+
+    def run(name: str, strategy: str) -> tuple[float, bool]:
+        """Its seconds, and whether it was stopped."""
         mix = MIXES[name]
         limit = options.limit * options.seconds * len(mix.jobs)
-        times: dict[str, list[float]] = {strategy: [] for strategy in STRATEGIES}
-        cut = set()
-        for _ in range(options.repeats):
-            for strategy, seconds in times.items():
-                with batch(mix, options.seconds, rates, limit) as running:
-                    with contextlib.suppress(TooSlow):
-                        submit(running, mix, strategy)
-                    finishes = running.finishes()
-                    cut |= {strategy} if None in finishes else set()
-                    seconds.append(max(end or time.time() - running.began for end in finishes))
-        for strategy, seconds in times.items():
-            ratios = [a / b for a, b in zip(seconds, times["consolidator"], strict=True)]
-            bound = ">" if strategy in cut else ""
+        with batch(mix, options.seconds, rates, limit) as running:
+            with contextlib.suppress(TooSlow):
+                submit(running, mix, strategy)
+            ends = running.finishes()
+            return max(end or time.time() - running.began for end in ends), None in ends
+
+    cases = dict.fromkeys(options.mixes, list(STRATEGIES))
+    for name, by in interleave(options.repeats, cases, run).items():
+        for strategy, rounds in by.items():
+            seconds = [each[0] for each in rounds]
+            ratios = [a / ours[0] for a, ours in zip(seconds, by["consolidator"], strict=True)]
+            bound = ">" * any(each[1] for each in rounds)
             rows.append([name, strategy, bound + spread(seconds, 1), bound + spread(ratios, 2)])
     print_table("Time to the last finish", ["mix", "strategy", "seconds", "over ours"], rows)
 

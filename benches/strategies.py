@@ -120,5 +120,4 @@ STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "one-thread": one_thread,
     "taskset": taskset,
 }
-BASELINES = ("linux", "serial", "blind", "xargs")
 EXPERTS = ("no-spin", "one-thread", "taskset")

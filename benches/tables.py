@@ -10,6 +10,6 @@ def spread(values: list[float], decimals: int) -> str:
 
 
 def print_table(title: str, heading: list[str], rows: list[list[str]]) -> None:
-    print(f"\n{title}\n")
+    print(f"\n{title}{'' if title.endswith('.') else ':'}\n")
     for row in (heading, ["---"] * len(heading), *rows):
         print("| " + " | ".join(row) + " |", flush=True)

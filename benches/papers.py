@@ -1,0 +1,60 @@
+#!/usr/bin/env python3
+"""Runs a shipped experiment in a form that takes minutes, and prints its figures as tables."""
+
+import argparse
+import json
+import shutil
+import subprocess
+from typing import Any
+
+from batch import BINARY, PROGRAMS, ROOT, install
+from tables import print_table
+
+# What each changes in its quick form, so that learning is a small part of a trial.
+LONGER = {
+    "thesis-stressors": ["--set", "TIME=10s"],
+    "thesis-vms": ["--set", "SIZE=2"],
+    "isolation": ["--set", "TIME=10"],
+    "mitigations": [],
+    "two-guests": ["--set", "STEPS=10000"],
+}
+COLUMNS = {
+    "speedup_over_linux": "speed against plain Linux",
+    "score": "score",
+    "performance_isolation": "performance isolation",
+    "fault_isolation": "fault isolation",
+}
+
+
+def cell(figure: dict[str, Any] | None) -> str:
+    if not figure:
+        return ""
+    return f"{figure['mean']:.2f}" + ("" if figure["ci95"] is None else f" ±{figure['ci95']:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=LONGER)
+    parser.add_argument("--repeats", default="3")
+    options = parser.parse_args()
+    install()
+    guest, out = PROGRAMS / "guest", PROGRAMS / f"{options.name}-results"
+    if not guest.exists():
+        subprocess.run([BINARY, "experiment", "guest", guest], check=True, capture_output=True)
+    shutil.rmtree(out, ignore_errors=True)
+    file = ROOT / f"configs/experiments/{options.name}.toml"
+    flags = ["--quick", "--json", "--repeats", options.repeats, *LONGER[options.name]]
+    argv = [BINARY, "experiment", "run", file, "--guest", guest, "--out", out, *flags]
+    digest = json.loads(subprocess.check_output(argv))
+    rows = [(mix["name"], row) for mix in digest["mixes"] for row in mix["rows"]]
+    keys = [key for key in COLUMNS if any(row[key] for _, row in rows)]
+    lines = [
+        [mix, f"partition {row['partition']}" if row["partition"] else row["strategy"]]
+        + [cell(row[key]) for key in keys]
+        for mix, row in rows
+    ]
+    print_table(digest["verdict"], ["mix", "strategy", *(COLUMNS[key] for key in keys)], lines)
+
+
+if __name__ == "__main__":
+    main()
