@@ -37,3 +37,27 @@ pub fn turns(all: &[Arc<Pod>], node: &str) -> BTreeMap<String, Option<Turn>> {
     let here = ours.filter(|pod| pod.spec.node_name == node);
     here.filter_map(|pod| Some((pods::group_name(pod), *turns.get(&job(pod))?))).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn worker(job: &str, node: &str) -> Arc<Pod> {
+        let metadata = json!({"name": format!("{job}-{node}"), "namespace": "lab", "uid": format!("{job}{node}"),
+            "labels": {"training.kubeflow.org/job-name": job}, "annotations": {"consolidator/class": "batch"}});
+        let pod = json!({"metadata": metadata, "spec": {"nodeName": node}});
+        Arc::new(serde_json::from_value(pod).expect("a pod"))
+    }
+
+    #[test]
+    fn the_workers_of_an_mpi_job_get_one_turn_on_every_node() {
+        let all = [worker("a", "x"), worker("b", "x"), worker("b", "y"), worker("a", "y")];
+        for node in ["x", "y"] {
+            let expected =
+                json!({format!("k8s:lab:a-{node}"): "1/2", format!("k8s:lab:b-{node}"): "2/2"});
+            assert_eq!(json!(turns(&all, node)), expected);
+        }
+    }
+}

@@ -56,12 +56,14 @@ fn containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     pod.spec.containers.iter().chain(sidecars)
 }
 
-/// A quarter of its shortest probe's timeout: an answer may take more than one turn.
+/// A quarter of its shortest probe's timeout, or of the time that it has been given to end in: either may
+/// take more than one turn.
 fn longest_pause(pod: &Pod) -> Option<Duration> {
     let probes = containers(pod)
         .flat_map(|c| [&c.liveness_probe, &c.readiness_probe, &c.startup_probe])
         .flatten();
-    let seconds = probes.map(|probe| probe.timeout_seconds.unwrap_or(1).clamp(1, 1200)).min()?;
+    let timeouts = probes.map(|probe| i64::from(probe.timeout_seconds.unwrap_or(1)));
+    let seconds = timeouts.chain(pod.metadata.deletion_grace_period_seconds).min()?.clamp(1, 1200);
     Some(Duration::from_secs(seconds as u64) / 4)
 }
 
