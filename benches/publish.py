@@ -89,11 +89,11 @@ def main() -> None:
             failed.append(name)
         else:
             replace(name, f"    {command}\n\n{stamp}\n\n{ran.stdout.strip()}")
+    if failed:
+        sys.exit(f"these failed, and keep their old tables: {' '.join(failed)}")
     if {"fit", "batches"} & set(names):
         plot = [ROOT / "benches/plot.py", PAGE, ROOT / "docs/plots/headline.svg"]
         subprocess.run([PROGRAMS / "venv/bin/python", *plot], check=True)
-    if failed:
-        sys.exit(f"these failed, and keep their old tables: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

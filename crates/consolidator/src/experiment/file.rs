@@ -400,7 +400,8 @@ impl Experiment {
     /// The strategy that is a mix's plain Linux. It need not be in the file.
     pub fn plain_of(&self, mix: &Mix) -> &str {
         let plain = self.strategies_of(mix).into_iter().find(|strategy| strategy.is_plain());
-        plain.map_or(PLAIN, |strategy| &strategy.name)
+        let free = if self.strategy(PLAIN).is_some() { "plain Linux, untuned" } else { PLAIN };
+        plain.map_or(free, |strategy| &strategy.name)
     }
 
     fn check(&self) -> Result<(), BadKey> {

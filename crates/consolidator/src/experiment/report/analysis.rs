@@ -342,6 +342,23 @@ mod tests {
     }
 
     #[test]
+    fn a_noisy_leader_hides_no_clear_winner_and_uncompared_mixes_do_not_count() {
+        let experiment = "steady = '1s'\n[[mix]]\nname = 'm'\n[[strategy]]\nname = 'turns'";
+        let uncompared = || figures_of(experiment, &[("turns", &[("w", 1.0)])]);
+        let mut mix = figures_of(
+            experiment,
+            &[("a", &[("w", 3.0)]), ("b", &[("w", 2.0)]), (PLAIN, &[("w", 1.0)])],
+        );
+        mix.rows[0].speedup_over_linux = Some(Interval { mean: 3.0, ci95: Some(2.5) });
+        let of_all = super::super::verdict::of_all;
+        assert!(
+            of_all(&[uncompared(), mix])
+                .starts_with("In a single round, b won 1 of 1 mixes, with on average 2.00")
+        );
+        assert!(of_all(&[uncompared(), uncompared()]).starts_with("Nothing has been compared"));
+    }
+
+    #[test]
     fn the_papers_four_servers_have_a_performance_isolation_of_0_72374() {
         let mix = figures(&[
             ("linux", &[("java", 84.502), ("file", 6.3641), ("db", 1456.7), ("web", 0.68518)]),

@@ -4,6 +4,8 @@ use super::analysis::{MixFigures, Row};
 use super::stats::Interval;
 use crate::experiment::file::PLAIN;
 
+const UNCOMPARED: &str = "Nothing has been compared with plain Linux.";
+
 /// The strategies, the fastest first, with their speeds against plain Linux. A fixed partition is
 /// chosen in hindsight, so it competes only where there is nothing else.
 fn ranking(mix: &MixFigures) -> Vec<(&Row, Interval)> {
@@ -24,58 +26,59 @@ fn name(row: &Row) -> String {
     }
 }
 
-/// Whether the rounds cannot tell it from plain Linux.
-fn is_level(speed: Interval) -> bool {
-    (speed.bottom()..=speed.top()).contains(&1.0)
+/// The fastest that beat plain Linux by more than the noise.
+fn winner<'a>(ranking: &[(&'a Row, Interval)]) -> Option<(&'a Row, Interval)> {
+    ranking.iter().copied().find(|(row, speed)| !row.is_plain && speed.bottom() > 1.0)
+}
+
+/// How much a verdict on these rests on.
+fn rounds<'a>(rows: impl Iterator<Item = &'a (&'a Row, Interval)>) -> String {
+    match rows.map(|(row, _)| row.rounds).min() {
+        Some(count @ 2..) => format!("Over {count} rounds"),
+        _ => "In a single round".into(),
+    }
 }
 
 pub fn of_mix(mix: &MixFigures) -> String {
-    let [(first, best), (second, next), ..] = ranking(mix)[..] else {
-        return "Nothing has been compared with plain Linux.".into();
-    };
-    let (rival, speed) = if first.is_plain { (name(second), next) } else { (name(first), best) };
-    let rounds = match first.rounds.min(second.rounds) {
-        1 => "In a single round".into(),
-        count => format!("Over {count} rounds"),
-    };
-    if is_level(speed) {
-        format!(
-            "{rounds}, nothing won clearly: {rival} had {speed} times the speed of plain Linux."
-        )
-    } else if first.is_plain {
-        format!("{rounds}, plain Linux won: the next best, {rival}, had {speed} times its speed.")
-    } else {
-        let is_close = !second.is_plain && next.top() >= best.bottom();
+    let ranking = ranking(mix);
+    let mut rivals = ranking.iter().filter(|(row, _)| !row.is_plain);
+    let Some((best, speed)) = rivals.clone().next() else { return UNCOMPARED.into() };
+    let (rounds, best) = (rounds(ranking.iter()), name(best));
+    if let Some((winner, speed)) = winner(&ranking) {
+        let close = rivals
+            .find(|(row, other)| !std::ptr::eq(*row, winner) && other.top() >= speed.bottom());
         let close =
-            is_close.then(|| format!(", and {} was within the noise of that", name(second)));
-        format!(
-            "{rounds}, {rival} won, with {speed} times the speed of plain Linux{}.",
-            close.unwrap_or_default()
-        )
+            close.map(|(row, _)| format!(", and {} was within the noise of that", name(row)));
+        let (winner, close) = (name(winner), close.unwrap_or_default());
+        format!("{rounds}, {winner} won, with {speed} times the speed of plain Linux{close}.")
+    } else if rivals.all(|(_, speed)| speed.top() < 1.0) {
+        format!("{rounds}, plain Linux won: the next best, {best}, had {speed} times its speed.")
+    } else {
+        format!("{rounds}, nothing won clearly: {best} had {speed} times the speed of plain Linux.")
     }
 }
 
-/// The sentence that opens a report. With several mixes, it names the strategy that clearly won the most.
+/// The sentence that opens a report. With several mixes, it names the strategy that won the most.
 pub fn of_all(mixes: &[MixFigures]) -> String {
-    if let [only] = mixes {
-        return of_mix(only);
+    let compared: Vec<_> = mixes.iter().map(ranking).filter(|ranking| ranking.len() > 1).collect();
+    match mixes {
+        [only] => return of_mix(only),
+        _ if compared.is_empty() => return UNCOMPARED.into(),
+        _ => {}
     }
-    let winner = |mix| {
-        let (row, speed) = *ranking(mix).first()?;
-        (!is_level(speed)).then(|| (name(row), speed.mean))
+    let (rounds, all) = (rounds(compared.iter().flatten()), compared.len());
+    let winners: Vec<_> = compared.iter().filter_map(|ranking| winner(ranking)).collect();
+    let wins = |row: &Row| -> Vec<f64> {
+        winners.iter().filter(|win| name(win.0) == name(row)).map(|win| win.1.mean).collect()
     };
-    let winners: Vec<_> = mixes.iter().filter_map(winner).collect();
-    let wins = |name: &str| -> Vec<f64> {
-        winners.iter().filter(|win| win.0 == name).map(|win| win.1).collect()
+    let Some((row, _)) = winners.iter().max_by_key(|(row, _)| wins(row).len()) else {
+        return format!("{rounds}, nothing clearly beat plain Linux in any of {all} mixes.");
     };
-    let Some((name, _)) = winners.iter().max_by_key(|(name, _)| wins(name).len()) else {
-        return "No strategy clearly beat plain Linux in any mix.".into();
-    };
-    let (speeds, all) = (wins(name), mixes.len());
-    let mean = speeds.iter().sum::<f64>() / speeds.len() as f64;
+    let (count, sum) = (wins(row).len(), wins(row).iter().sum::<f64>());
     format!(
-        "In {} of {all} mixes, {name} won, with on average {mean:.2} times the speed of plain Linux.",
-        speeds.len()
+        "{rounds}, {} won {count} of {all} mixes, with on average {:.2} times the speed of plain Linux in those.",
+        name(row),
+        sum / count as f64
     )
 }
 
