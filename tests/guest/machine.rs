@@ -89,8 +89,8 @@ pub fn settings() -> BTreeMap<PathBuf, String> {
 pub struct Machine;
 
 impl Machine {
-    /// The service runs with this config.
-    pub fn with(config: &str) -> Self {
+    /// Installs the package if need be, with the service stopped, and returns the program.
+    pub fn install() -> &'static str {
         assert!(in_guest(), "these tests change the machine; start them with tests/guest/run");
         if !Path::new(INSTALLED).exists() {
             sh("dpkg -i /payload/consolidator.deb; systemctl stop consolidator");
@@ -98,6 +98,12 @@ impl Machine {
             sh("mkdir -p /run/systemd/system/consolidator.service.d; cd /run/systemd/system/consolidator.service.d
                 printf '[Unit]\nStartLimitIntervalSec=0\n' >often.conf; systemctl daemon-reload");
         }
+        INSTALLED
+    }
+
+    /// The service runs with this config.
+    pub fn with(config: &str) -> Self {
+        Self::install();
         fs::write(CONFIG, config).unwrap();
         sh("systemctl start consolidator");
         Self

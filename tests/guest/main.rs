@@ -4,12 +4,17 @@
 mod auto;
 #[path = "../../benches/hooks.rs"]
 mod bench;
+mod clocks;
 mod containers;
 mod faults;
 mod fit;
 mod hypervisor;
+mod kubelet;
 mod large;
 mod machine;
+#[path = "../support/manual.rs"]
+mod manual;
+mod release;
 #[allow(dead_code, unused_imports)]
 #[path = "../support/sandbox.rs"]
 mod sandbox;
@@ -17,6 +22,7 @@ mod sanitiser;
 mod servers;
 mod service;
 mod shim;
+mod slurm;
 mod stores;
 mod units;
 mod vhost;

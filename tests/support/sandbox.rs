@@ -205,8 +205,12 @@ impl Sandbox {
 
     /// Any user may enter it and run its binary.
     pub fn public() -> Self {
+        Self::public_with(BINARY)
+    }
+
+    fn public_with(binary: &str) -> Self {
         let mut sandbox = Self::new();
-        sandbox.binary = sandbox.copy(BINARY, "consolidator");
+        sandbox.binary = sandbox.copy(binary, "consolidator");
         fs::set_permissions(sandbox.dir.path(), fs::Permissions::from_mode(0o755)).unwrap();
         sandbox
     }
@@ -220,11 +224,14 @@ impl Sandbox {
 
     /// Its commands run without root, even if the tests have it.
     pub fn ordinary() -> Self {
-        let mut sandbox = if is_root() { Self::public() } else { Self::new() };
-        if is_root() {
-            std::os::unix::fs::chown(sandbox.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-            sandbox.uid = Some(NOBODY);
-        }
+        if is_root() { Self::ordinary_with(BINARY) } else { Self::new() }
+    }
+
+    /// The same with another build. The tests must have root.
+    pub fn ordinary_with(binary: &str) -> Self {
+        let mut sandbox = Self::public_with(binary);
+        std::os::unix::fs::chown(sandbox.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        sandbox.uid = Some(NOBODY);
         sandbox
     }
 

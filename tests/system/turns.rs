@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde_json::json;
+
 use crate::sandbox::*;
 
 /// Of the looks that found either process running, the part that found both.
@@ -37,6 +39,31 @@ fn the_halves_of_a_job_on_two_daemons_switch_together_and_outlive_one() {
     see_turns(first[1], 2);
     nodes[1].ok("off");
     assert!(!is_paused(first[1]) && !is_paused(second[1]));
+}
+
+#[test]
+fn a_job_goes_on_while_two_nodes_disagree_and_is_in_step_once_they_agree() {
+    let (_machine, mut nodes) = (own_machine(), [Sandbox::new(), Sandbox::new()]);
+    let halves = nodes.each_mut().map(|node| {
+        node.write("config.toml", "trust_clock = true\n");
+        node.daemon_again();
+        // A rival leaves the job no room outside its turn.
+        let wide = "exec $C workload $(nproc) 1000000000";
+        [node.job("a", wide), node.job("b", wide)][0]
+    });
+    let assign = |node: &Sandbox, a: &str, b: &str| {
+        let request =
+            json!({"version": 1, "request": "turns", "turns": {"a": a, "b": b}, "lease": "60s"});
+        assert!(node.ask(&request.to_string())["error"].is_null());
+        node.status_when("the turn", |status| group(status, "a")["turn"] == a);
+    };
+    assign(&nodes[0], "1/2", "2/2");
+    assign(&nodes[1], "2/2", "1/2");
+    halves.into_iter().for_each(|half| see_turns(half, 2));
+    assign(&nodes[1], "1/2", "2/2");
+    see_turns(halves[1], 1);
+    let share = together(halves[0], halves[1]);
+    assert!(share > 0.7, "{share}");
 }
 
 #[test]
