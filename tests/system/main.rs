@@ -16,7 +16,10 @@ mod jobs;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod layout;
+#[path = "../support/manual.rs"]
+mod manual;
 mod metrics;
+mod newcomer;
 mod pausing;
 mod protect;
 mod released;

@@ -1,0 +1,84 @@
+//! What a newcomer types first: `--help`, and the commands of the README and the recipes. Those that
+//! need a machine of their own are in the guest's `release` tests.
+
+use crate::manual::{README, RECIPES, commands};
+use crate::sandbox::*;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+/// Notes its name, its argument, and whether it is fitted.
+const PROGRAM: &str = "import os, sys
+with open('ran', 'a') as ran:
+    print(*sys.argv, 'fitted' if 'CONSOLIDATOR_FIT' in os.environ else 'plain', file=ran)";
+
+/// Types a script, and returns what it printed and the programs that ran.
+#[track_caller]
+fn typed(sandbox: &Sandbox, script: &str) -> (String, Vec<String>) {
+    let path = format!("$(dirname $C):${{CARGO_TARGET_DIR:-{ROOT}/target}}/wheels/bin:$PATH");
+    let output =
+        sandbox.shell(&format!("set -e; PATH={path}; :>ran\n{script}\nwait")).output().unwrap();
+    assert!(output.status.success(), "{script}: {}{}", stdout(&output), stderr(&output));
+    let mut ran: Vec<String> = sandbox.read("ran").lines().map(String::from).collect();
+    ran.sort();
+    (stdout(&output), ran)
+}
+
+#[test]
+#[ignore = "it needs Python's wheels; `tests/run --all` runs it"]
+fn the_readmes_and_the_recipes_commands_work_as_typed() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
+    for name in ["pool.py", "train.py", "plot.py", "solve.py"] {
+        sandbox.write(name, PROGRAM);
+    }
+    sandbox.write(
+        "test_it.py",
+        format!("def test_it():\n    exec({:?})", PROGRAM.replace("*sys.argv", "'test'")),
+    );
+    // Plain `auto` would reach processes that are not this test's.
+    let first = commands(README, "Three ways in")
+        .replace("consolidator auto", "consolidator auto --dry-run --duration 250ms --below $$");
+    for (script, ran) in [
+        (first, &["solve.py plain", "test fitted", "train.py plain"][..]),
+        (commands(RECIPES, "A process pool"), &["pool.py fitted"]),
+        (
+            commands(RECIPES, "A test suite") + "\npython plot.py",
+            &["plot.py fitted", "test fitted"],
+        ),
+        (
+            commands(RECIPES, "A sweep"),
+            &["train.py 0.1 fitted", "train.py 0.3 fitted", "train.py 1 fitted"],
+        ),
+        (commands(RECIPES, "A sweep"), &[]),
+        (commands(RECIPES, "An urgent job"), &["plot.py plain", "train.py plain"]),
+    ] {
+        assert_eq!(typed(&sandbox, &script).1, ran, "{script}");
+    }
+}
+
+#[test]
+fn the_readmes_experiment_needs_nothing_installed_and_opens_with_a_verdict() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
+    let command = commands(README, "Try it on your own work");
+    let (text, _) =
+        typed(&sandbox, &format!("ln -s {ROOT}/configs .; {command} --quick --set STEPS=20"));
+    assert!(text.lines().nth(1).unwrap().starts_with("In a single round, "), "{text}");
+    assert!(
+        sandbox
+            .read("first-quick-results/report.html")
+            .contains("</h1><p class=\"verdict\">In a single")
+    );
+}
+
+#[test]
+fn help_fits_a_screen_and_names_every_command_with_the_three_ways_in_first() {
+    let sandbox = Sandbox::new();
+    let help = stdout(&sandbox.ok("--help"));
+    assert!(help.lines().count() <= 24 && help.lines().all(|line| line.len() <= 100), "{help}");
+    let listed = help.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    assert_eq!(listed.take(3).collect::<Vec<_>>(), ["fit", "run", "auto"]);
+    sandbox.ok("manuals man");
+    let pages = stdout(&sandbox.shell("cd man; ls consolidator-*.1").output().unwrap());
+    let names = pages.lines().map(|page| &page["consolidator-".len()..page.len() - ".1".len()]);
+    let names: Vec<&str> = names.filter(|name| !name.starts_with("experiment-")).collect();
+    let missing = |name: &&&str| !help.split([' ', ',', '\n']).any(|word| word == **name);
+    assert_eq!((names.len() > 20, names.iter().find(missing)), (true, None));
+}
