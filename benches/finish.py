@@ -55,7 +55,10 @@ def ratio(results: dict[str, list[Result]], rivals: tuple[str, ...], us: str) ->
     if not present or not results.get(us):
         return ""
     best = min(present, key=lambda name: statistics.mean(ratios(name)))
-    bound = ">" if any(result.cut for result in results[best]) else ""
+    theirs, ours = (any(result.cut for result in results[name]) for name in (best, us))
+    if theirs and ours:
+        return "unknown"
+    bound = ">" * theirs + "<" * ours
     return bound + spread(ratios(best), 2) + (f" {best}" if present[1:] else "")
 
 

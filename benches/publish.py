@@ -17,7 +17,7 @@ from batch import CPUS, PROGRAMS, ROOT, install
 PAGE = ROOT / "docs/benchmarks.md"
 BATCHES = "2-lammps 2-gromacs 2-numpy 4-barrier barrier-narrow-bursty 2-sysbench stressors"
 CASES = "pool pytest make quota-numpy tail late-arrivals alternate"
-BENCH = "benches/bench.py --seconds 4 --limit 3 --parts"
+BENCH = "benches/bench.py --seconds 4 --limit 3.5 --parts"
 # By the name that marks its place in the page: the command that prints a block of tables.
 HEADLINE = {
     "fit": f"{BENCH} fit --cases {CASES}",

@@ -112,7 +112,7 @@ impl Drop for Node {
         let kubectl = "/payload/kubectl --kubeconfig /payload/kubeconfig";
         if std::thread::panicking() {
             let logs = format!(
-                "set +e; journalctl -n 40 -o cat -u kubelet -u containerd | cut -c -400
+                "set +e; journalctl -n 15 -o cat -u kubelet -u containerd | cut -c -400
                 tail -n 20 /var/log/pods/*/*/*.log; {kubectl} get -A pods,events"
             );
             println!("{}\n{}", status(), stdout(&try_sh(&logs)));
@@ -213,6 +213,7 @@ fn fit_and_auto_work_in_a_pod_with_no_privilege() {
     };
     let mut fit = shipped
         .replace("python:3", IMAGE)
+        .replace("{cpu: 2}", "{cpu: 1}")
         .replace("[python, train.py]", "[sh, -c, 'cd /tmp; SLOW=1 exec /payload/blas until end']");
     for (name, path) in [("lib", "/usr/lib"), ("etc", "/etc/alternatives"), ("payload", "/payload")]
     {
@@ -229,9 +230,7 @@ fn fit_and_auto_work_in_a_pod_with_no_privilege() {
     let job = in_time("the fitted job", || found("/payload/blas until end"));
     let width = || fs::read_link(format!("/proc/{job}/root/tmp/width.1")).ok();
     assert_eq!(allowed(job).len(), 3);
-    in_time("a width within its quota", || {
-        width().filter(|width| ["1", "2"].contains(&&*width.to_string_lossy()))
-    });
+    in_time("a width within its quota", || width().filter(|width| width.as_os_str() == "1"));
     kubectl("delete pod fitted --grace-period 1");
 
     kubectl("apply -f /tmp/auto.yaml");

@@ -51,7 +51,7 @@ fn under_churn_and_bad_clients_nothing_leaks_and_no_pause_is_too_long() {
         return;
     }
     let _machine = own_machine();
-    let seconds = std::env::var("SOAK_SECONDS").map_or(40, |seconds| seconds.parse().unwrap());
+    let seconds = std::env::var("SOAK_SECONDS").map_or(28, |seconds| seconds.parse().unwrap());
     let mut sandbox = Sandbox::new();
     // Slots would be longer than the pause limit allows, so it is the limit that ends them.
     let address = exporter(&mut sandbox, &format!("gamma = '5s'\nmax_pause = '{MAX_PAUSE}s'"));

@@ -260,9 +260,10 @@ fn no_fault_leaves_a_qemu_behind_or_loses_a_result() {
         "repeats = 1\ncool_down = '0s'\ntimeout = '3s'\naccelerator = 'tcg'\n".to_owned();
     for (at, (command, vm, _)) in cases.iter().enumerate() {
         file += &format!("[[workload]]\nname = '{at}'\ncommand = '{command}'\n{vm}\n");
-        file += &format!(
-            "[[mix]]\nname = '{at}'\nworkloads = ['{at}']\nstrategies = ['consolidator']\n"
-        );
+        // Each mix under the daemon also runs under plain Linux, so only the interrupted one is.
+        let strategy = if at + 1 < cases.len() { "linux" } else { "consolidator" };
+        file +=
+            &format!("[[mix]]\nname = '{at}'\nworkloads = ['{at}']\nstrategies = ['{strategy}']\n");
     }
     sandbox.write("e.toml", file);
     sandbox.write("junk", [0; 4096]);
@@ -276,9 +277,11 @@ fn no_fault_leaves_a_qemu_behind_or_loses_a_result() {
     kill(runner, Signal::SIGINT);
     sandbox.wait(runner);
     assert_eq!(sandbox.processes(), [0; 0]);
-    assert!(sandbox.read("err").contains("1 of 6 trials are saved"), "{}", sandbox.read("err"));
-    assert_eq!(saved(&sandbox).len(), 5);
-    for (outcome, (.., cause)) in saved(&sandbox).iter().zip(cases) {
+    assert!(sandbox.read("err").contains("1 of 7 trials are saved"), "{}", sandbox.read("err"));
+    let mut outcomes = saved(&sandbox);
+    outcomes.retain(|outcome| outcome["trial"]["strategy"] != "plain Linux");
+    assert_eq!(outcomes.len(), 5);
+    for (outcome, (.., cause)) in outcomes.iter().zip(cases) {
         let failure = outcome["failure"].as_str();
         assert!(
             cause.map_or(failure.is_none(), |cause| failure.unwrap().contains(cause)),
