@@ -21,13 +21,13 @@ BENCH = "benches/bench.py --seconds 4 --limit 3.5 --parts"
 # By the name that marks its place in the page: the command that prints a block of tables.
 HEADLINE = {
     "fit": f"{BENCH} fit --cases {CASES}",
-    "batches": f"{BENCH} finish --mixes {BATCHES} "
+    "batches": f"benches/bench.py --seconds 3 --limit 3.5 --parts finish --mixes {BATCHES} "
     "--strategies linux serial one-thread taskset no-spin consolidator run-fit",
     "sweep": f"{BENCH} sweep",
     "users": f"{BENCH} users",
 }
 REST = {
-    "nodes": "benches/nodes.py --seconds 10 --limit 2.5",
+    "nodes": "benches/nodes.py --seconds 9 --limit 2.5",
     "stressors": "benches/papers.py thesis-stressors",
     "vms": "benches/papers.py thesis-vms",
     "isolation": "benches/papers.py isolation",

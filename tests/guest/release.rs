@@ -56,7 +56,7 @@ fn the_static_archive_works_and_so_does_the_recipe_for_a_container() {
 
     // This image has no C library, and its `python` prints what it was told to preload.
     let python = "/tmp/image/bin/python";
-    std::fs::write(python, "#!/bin/busybox sh\n/bin/busybox ls $LD_PRELOAD; echo $1").unwrap();
+    std::fs::write(python, "#!/bin/busybox sh\necho $LD_PRELOAD; echo $1").unwrap();
     std::fs::set_permissions(python, PermissionsExt::from_mode(0o755)).unwrap();
     sh(
         "cp /bin/busybox /tmp/image/bin; systemctl start docker; tar -C /tmp/image -c . | docker import - my-image",
