@@ -115,7 +115,7 @@ def watching(options: argparse.Namespace, rates: dict[str, float]) -> None:
                     before = sum(map(cpu_seconds, pids))
                     time.sleep(options.seconds)
                     costs.append(100 * (sum(map(cpu_seconds, pids)) - before) / options.seconds)
-                    sizes.append(f"{resident_mib(pids[1]):.1f}")
-                rows.append([name, spread(costs, 3), ", ".join(sizes)])
-    heading = ["machine", "% of one CPU", "the daemon's MiB, round by round"]
+                    sizes.append(resident_mib(pids[1]))
+                rows.append([name, spread(costs, 3), spread(sizes, 1)])
+    heading = ["machine", "% of one CPU", "the daemon's resident MiB"]
     print_table("What looking for gangs costs", heading, rows)

@@ -6,7 +6,6 @@ of the service under every strategy.
 """
 
 import argparse
-import itertools
 import os
 import re
 import shlex
@@ -19,7 +18,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from processes import cpu_seconds, started
@@ -39,6 +38,8 @@ PREFIXES = {
     "SCHED_IDLE": ("", "chrt --idle 0"),
     "static split": (f"taskset -c {SERVICE_CPU}", f"taskset -c {OTHER_CPUS}"),
 }
+# Each round also times the neighbours with no service, as the measure of their work.
+NEIGHBOURS_ALONE = "neighbours alone"
 # The controller starts with the most protection, and takes this long to give it all back.
 WARM_UP = 6
 # A stall takes a CPU from everything on it, as a busy hypervisor does. All CPUs stall together, in
@@ -62,12 +63,12 @@ while True:
 class Run:
     """Latencies are in microseconds."""
 
-    windows: list[float]
-    p95: float
-    p99: float
-    rate: float
-    service_cpus: float
-    batch: list[float]
+    windows: list[float] = field(default_factory=list)
+    p95: float = 0
+    p99: float = 0
+    rate: float = 0
+    service_cpus: float = 0
+    batch: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -148,20 +149,22 @@ def slo(bench: Bench, options: argparse.Namespace, stalls: bool = False) -> None
     target = 3 * statistics.median(bench.run("slo", "alone", load).windows)
     load = replace(load, stalls=stalls)
     flags = f"--slo {target:.0f}us --slo-source {bench.scratch}/latency"
-    alone: list[float] = []
 
-    def measure(_case: str, name: str) -> tuple[Run, float]:
-        # The neighbours are timed alone once in each round, at whichever end it begins.
-        if next(turn) % len(options.strategies) == 0:
-            alone[:] = bench.batch_alone(options.day / 3)
-        run = bench.run("slo", name, load, flags if name == "consolidator" else "")
-        parts = [ours / theirs for ours, theirs in zip(run.batch, alone, strict=False)]
-        return run, statistics.mean(parts or [0])
+    def measure(_case: str, name: str) -> Run:
+        if name == NEIGHBOURS_ALONE:
+            return Run(batch=bench.batch_alone(options.day / 3))
+        return bench.run("slo", name, load, flags if name == "consolidator" else "")
 
-    turn = itertools.count()
-    runs = interleave(options.repeats, {"slo": options.strategies}, measure)["slo"]
+    def batch_work(run: Run, alone: Run) -> float:
+        parts = [ours / theirs for ours, theirs in zip(run.batch, alone.batch, strict=False)]
+        return statistics.mean(parts or [0])
+
+    cases = {"slo": [NEIGHBOURS_ALONE, *options.strategies]}
+    runs = interleave(options.repeats, cases, measure)["slo"]
+    alone = runs.pop(NEIGHBOURS_ALONE)
     rows = []
-    for name, all_runs in runs.items():
+    for name, rounds in runs.items():
+        all_runs = list(zip(rounds, map(batch_work, rounds, alone), strict=True))
         met = [100 * statistics.mean(p95 <= target for p95 in run.windows) for run, _ in all_runs]
         tails = [spread([getattr(run, q) for run, _ in all_runs], 0) for q in ("p95", "p99")]
         work = spread([work for _, work in all_runs], 2)

@@ -6,7 +6,6 @@ times leave out the job's start-up, and the windows in which it was being evalua
 """
 
 import argparse
-import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +77,6 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
         rows = []
         for name, runs in figures.items():
             truths, readings = [run[0] for run in runs], [run[1] for run in runs]
-            error = statistics.mean(readings) / statistics.mean(truths) - 1
-            rows.append([name, spread(truths, 3), spread(readings, 3), f"{error:+.0%}"])
-        print_table(title, [heading, "true", "meter", "error"], rows)
+            errors = [100 * (reading / truth - 1) for truth, reading in runs]
+            rows.append([name, spread(truths, 3), spread(readings, 3), spread(errors, 0)])
+        print_table(title, [heading, "true", "meter", "error, %"], rows)

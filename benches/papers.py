@@ -29,7 +29,8 @@ COLUMNS = {
 def cell(figure: dict[str, Any] | None) -> str:
     if not figure:
         return ""
-    return f"{figure['mean']:.2f}" + ("" if figure["ci95"] is None else f" ±{figure['ci95']:.2f}")
+    spread = "in one round" if figure["ci95"] is None else f"±{figure['ci95']:.2f}"
+    return f"{figure['mean']:.2f} {spread}"
 
 
 def main() -> None:

@@ -28,6 +28,13 @@ def added(argv: list[str], plain: dict[str, str], fitted: dict[str, str]) -> flo
     return sorted(pairs)[STARTS // 2]
 
 
+def micros_while_idle(pids: list[int]) -> float:
+    """The CPU time that each of these processes takes in a second."""
+    before = sum(map(cpu_seconds, pids))
+    time.sleep(1)
+    return (sum(map(cpu_seconds, pids)) - before) / len(pids) * 1e6
+
+
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows = []
     with batch(Mix(()), 0, rates, 3600) as running:
@@ -40,11 +47,9 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
             while len(residents) < count:
                 residents.append(running.start([str(PROGRAMS / "resident.bin")]).pid)
             time.sleep(4)
-            before = sum(map(cpu_seconds, residents))
-            time.sleep(2)
-            idle = (sum(map(cpu_seconds, residents)) - before) / 2 / count * 1e6
             rounds = range(options.repeats)
+            idle = [micros_while_idle(residents) for _ in rounds]
             costs = ([added(argv, plain, running.env) for _ in rounds] for argv in PROGRAMS_STARTED)
-            rows.append([str(count), *(spread(cost, 0) for cost in costs), f"{idle:.1f}"])
+            rows.append([str(count), *(spread(cost, 0) for cost in costs), spread(idle, 1)])
     heading = ["idle fitted processes", "true", "an OpenMP program", "each idle one, a second"]
     print_table("Microseconds that fitting adds", heading, rows)
