@@ -15,7 +15,7 @@ LONGER = {
     "thesis-stressors": ["--set", "TIME=10s"],
     "thesis-vms": ["--set", "SIZE=2"],
     "isolation": ["--set", "TIME=10"],
-    "mitigations": [],
+    "mitigations": ["--set", "TIME=3"],
     "two-guests": ["--set", "STEPS=10000"],
 }
 COLUMNS = {
