@@ -45,7 +45,7 @@ REST = {
     "overhead": f"{BENCH} overhead --loads '4 barrier' '160 barrier'",
     "sampling": "benches/bench.py --seconds 1 --parts sampling",
     "shuffle": "benches/shuffle.py --repeats 15",
-    "checkpoints": "cargo bench --quiet -p writetrace",
+    "checkpoints": "cargo bench --quiet -p writetrace --bench checkpoints",
 }
 
 
