@@ -85,8 +85,10 @@ def trivial(options: argparse.Namespace, rates: dict[str, float]) -> None:
             return [feed(running, LAUNCHERS[name], ["true"] * n) / n * 1e3 for n in counts]
 
     results = rounds(options, list(LAUNCHERS), measure)
-    rows = [[name, *cells(figures, 2), "not run"][:3] for name, figures in results.items()]
-    print_table("Milliseconds for each trivial job", ["", "of 1,000", "of 10,000"], rows)
+    rows = {name: [name, *cells(figures, 2)] for name, figures in results.items()}
+    rows["parallel"].append("not run")
+    heading = ["", "of 1,000", "of 10,000"]
+    print_table("Milliseconds for each trivial job", heading, list(rows.values()))
 
 
 def crowd(options: argparse.Namespace, rates: dict[str, float]) -> None:
