@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from batch import BINARY, CPUS, PROGRAMS, Batch, batch
 from mixes import Mix
 from overhead import resident_mib, status
-from processes import cpu_seconds
+from processes import cpu_seconds, cpus_used
 from tables import print_table, spread
 
 # Each round of a bystander is this many pairs of short runs, since the machine's speed drifts.
@@ -112,9 +112,7 @@ def watching(options: argparse.Namespace, rates: dict[str, float]) -> None:
                 time.sleep(5)
                 costs, sizes = [], []
                 for _ in range(options.repeats):
-                    before = sum(map(cpu_seconds, pids))
-                    time.sleep(options.seconds)
-                    costs.append(100 * (sum(map(cpu_seconds, pids)) - before) / options.seconds)
+                    costs.append(100 * cpus_used(pids, options.seconds))
                     sizes.append(resident_mib(pids[1]))
                 rows.append([name, spread(costs, 3), spread(sizes, 1)])
     heading = ["machine", "% of one CPU", "the daemon's resident MiB"]

@@ -164,12 +164,11 @@ def slo(bench: Bench, options: argparse.Namespace, stalls: bool = False) -> None
     alone = runs.pop(NEIGHBOURS_ALONE)
     rows = []
     for name, rounds in runs.items():
-        all_runs = list(zip(rounds, map(batch_work, rounds, alone), strict=True))
-        met = [100 * statistics.mean(p95 <= target for p95 in run.windows) for run, _ in all_runs]
-        tails = [spread([getattr(run, q) for run, _ in all_runs], 0) for q in ("p95", "p99")]
-        work = spread([work for _, work in all_runs], 2)
-        utilisation = spread([run.rate / options.rate + work for run, work in all_runs], 2)
-        rows.append([name, spread(met, 0), *tails, work, utilisation])
+        met = [100 * statistics.mean(p95 <= target for p95 in run.windows) for run in rounds]
+        tails = [spread([getattr(run, q) for run in rounds], 0) for q in ("p95", "p99")]
+        work = list(map(batch_work, rounds, alone))
+        emu = [run.rate / options.rate + done for run, done in zip(rounds, work, strict=True)]
+        rows.append([name, spread(met, 0), *tails, spread(work, 2), spread(emu, 2)])
     heading = ["strategy", "% of windows met", "p95, µs", "p99, µs", "batch work", "EMU"]
     print_table(f"A p95 target of {target:.0f} µs{', with stalls' * stalls}", heading, rows)
 

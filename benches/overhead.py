@@ -10,7 +10,7 @@ from typing import Any
 
 from batch import BINARY, CPUS, Batch, batch
 from mixes import Mix
-from processes import cpu_seconds
+from processes import cpus_used
 from rounds import interleave
 from tables import print_table, spread
 
@@ -65,9 +65,7 @@ def measure(name: str, seconds: float, rates: dict[str, float]) -> Cost:
         pids = [now["daemon_pid"], now["guardian_pid"]]
         # A new schedule is measured without a break at first.
         time.sleep(PROBATION)
-        before = sum(map(cpu_seconds, pids))
-        time.sleep(seconds)
-        percent = 100 * (sum(map(cpu_seconds, pids)) - before) / seconds
+        percent = 100 * cpus_used(pids, seconds)
         now, mib = status(running), sum(map(resident_mib, pids))
         return Cost(settled, len(now["schedule"]), percent, mib, now["switch_late_p99_ms"])
 

@@ -8,7 +8,7 @@ import time
 
 from batch import BINARY, PROGRAMS, batch
 from mixes import Mix
-from processes import cpu_seconds
+from processes import cpus_used
 from tables import print_table, spread
 
 STARTS = 500
@@ -28,13 +28,6 @@ def added(argv: list[str], plain: dict[str, str], fitted: dict[str, str]) -> flo
     return sorted(pairs)[STARTS // 2]
 
 
-def micros_while_idle(pids: list[int]) -> float:
-    """The CPU time that each of these processes takes in a second."""
-    before = sum(map(cpu_seconds, pids))
-    time.sleep(1)
-    return (sum(map(cpu_seconds, pids)) - before) / len(pids) * 1e6
-
-
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows = []
     with batch(Mix(()), 0, rates, 3600) as running:
@@ -48,7 +41,7 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
                 residents.append(running.start([str(PROGRAMS / "resident.bin")]).pid)
             time.sleep(4)
             rounds = range(options.repeats)
-            idle = [micros_while_idle(residents) for _ in rounds]
+            idle = [cpus_used(residents, 1) / count * 1e6 for _ in rounds]
             costs = ([added(argv, plain, running.env) for _ in rounds] for argv in PROGRAMS_STARTED)
             rows.append([str(count), *(spread(cost, 0) for cost in costs), spread(idle, 1)])
     heading = ["idle fitted processes", "true", "an OpenMP program", "each idle one, a second"]
