@@ -162,10 +162,12 @@ fn a_group_and_its_helper_together_keep_to_the_cap() {
         ["own_cpu_s", "offloaded_cpu_s"].map(|key| group(status, "client")[key].as_f64().unwrap())
     };
     sandbox
-        .status_when("the first debt to be paid", |status| spent(status).iter().sum::<f64>() > 3.0);
+        .status_when("the first debt to be paid", |status| spent(status).iter().sum::<f64>() > 1.2);
     let used = || [client, helper].map(cpu_seconds).iter().sum::<f64>();
     let (began, before) = (Instant::now(), used());
-    until("some work", || used() > before + 2.4);
+    // After a stall, the group may spend the half second of its cap that it has saved up. That is
+    // over 5% of any time under 10 s.
+    until("20 s of its cap", || used() > before + 20.0 * 0.3);
     let rate = (used() - before) / began.elapsed().as_secs_f64();
     assert!((0.285..0.315).contains(&rate), "{rate}");
     let [own, offloaded] = spent(&sandbox.status());
