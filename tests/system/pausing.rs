@@ -166,7 +166,9 @@ fn a_new_group_is_not_paused_during_its_grace_period() {
 #[test]
 fn pause_limits_hold_for_the_daemon_for_a_group_and_for_a_virtual_machine() {
     let _machine = own_machine();
-    let vm = "ln -s /bin/sleep qemu-system-x86; exec ./qemu-system-x86 600";
+    // With so many files to search, it is known for a VM only once its first pause has begun.
+    let vm = "ln -s /bin/sleep qemu-system-x86
+        exec bash -c 'for _ in {1..900}; do exec {file}</dev/null; done; exec ./qemu-system-x86 600'";
     for (setting, flag, script, limit) in [
         ("max_pause = '400ms'", "", IDLE, 0.4),
         ("", "--max-pause 300ms", IDLE, 0.3),
@@ -177,7 +179,7 @@ fn pause_limits_hold_for_the_daemon_for_a_group_and_for_a_virtual_machine() {
         sandbox.job("a", IDLE);
         let job = sandbox.start(script);
         until("the job to start", || {
-            std::fs::read_to_string(format!("/proc/{job}/comm")).is_ok_and(|name| name != "sh\n")
+            std::fs::read_link(format!("/proc/{job}/exe")).is_ok_and(|path| path.ends_with("sleep"))
         });
         sandbox.ok(&format!("register b --pid {job} {flag}"));
         see_turns(job, 4);

@@ -103,6 +103,10 @@ impl Engine {
                 }
             }
             Event::Recall(lessons) => self.known.lessons.recall(lessons),
+            Event::Identify(id, reading) => {
+                self.known.scene.groups.entry(id).and_modify(|group| group.identify(&reading));
+                self.arbitrate();
+            }
             Event::Unapplied => {
                 self.dispatcher.give_up_pauses(now, &mut self.known.scene);
                 self.arbitrate();
@@ -328,6 +332,7 @@ impl Engine {
             }
             Event::Sample(_)
             | Event::Think
+            | Event::Identify(..)
             | Event::Unapplied
             | Event::Latency(..)
             | Event::Recall(_) => {}

@@ -265,6 +265,17 @@ impl Host {
         Some(groups.get_mut(&id)?.read(procs, scanner, plain, closely))
     }
 
+    /// What kind of job a group is, if a search of its open files has ended since its last reading.
+    pub fn identify(&mut self, id: GroupId) -> Option<Reading> {
+        let Roster { groups, procs, .. } = &mut self.roster;
+        groups.get_mut(&id)?.gauge.identify(procs)
+    }
+
+    /// Wakes an edge-triggered poll whenever such a search has found a GPU or a virtual machine.
+    pub fn search_alarm(&self) -> BorrowedFd<'_> {
+        self.roster.scanner.alarm.as_fd()
+    }
+
     /// What a service has had to put up with on these CPUs since the last call. `None` at the first.
     pub fn strain(&mut self, id: GroupId, cpus: &CpuSet) -> Option<Strain> {
         self.roster.strain(id, cpus)

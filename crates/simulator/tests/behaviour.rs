@@ -447,6 +447,28 @@ fn late_switches_do_not_carry_a_pause_past_its_limit() {
 }
 
 #[test]
+fn a_pause_is_cut_short_if_its_group_turns_out_to_be_a_vm_or_to_hold_a_gpu() {
+    for is_vm in [true, false] {
+        let mut simulation =
+            Simulation::new(World::plain(2, &[BARRIER; 2]), Settings::default(), 1);
+        let limit = Duration::from_millis(200);
+        while simulation.engine.plan().paused.is_empty()
+            || simulation.engine.plan().until < simulation.now() + limit
+        {
+            assert!(simulation.now() < MINUTE, "no pause was long enough to cut");
+            let sample = simulation.play();
+            simulation.send(Event::Sample(sample));
+        }
+        let id = *simulation.engine.plan().paused.first().unwrap();
+        let mut reading = engine::Reading::default();
+        (reading.vm, reading.gpu) = (Some(is_vm), Some(!is_vm));
+        simulation.send(Event::Identify(id, Box::new(reading)));
+        let plan = simulation.engine.plan();
+        assert!(!plan.paused.contains(&id) || is_vm && plan.until < simulation.now() + limit);
+    }
+}
+
+#[test]
 fn guests_whose_samples_show_only_the_exit_path_take_turns_and_the_meter_is_called_blind() {
     let mut simulation = Simulation::new(World::plain(2, &[BARRIER; 2]), Settings::default(), 1);
     while simulation.now() < MINUTE {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use types::{CpuSet, Cpus, GroupId, Machine, Sample, Strain, Topology};
+use types::{CpuSet, Cpus, GroupId, Machine, Reading, Sample, Strain, Topology};
 
 use super::protection::Protection;
 use super::settings::Settings;
@@ -101,4 +101,6 @@ pub enum Event {
     Clock(Clock),
     /// A cluster manager says that exactly these groups span nodes, and gives each this turn, or none for now.
     Turns(BTreeMap<GroupId, Option<Turn>>),
+    /// What kind of job a group is was found out within a window. The reading measures nothing.
+    Identify(GroupId, Box<Reading>),
 }

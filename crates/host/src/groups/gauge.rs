@@ -65,7 +65,7 @@ impl Default for Gauge {
 }
 
 impl Gauge {
-    /// Starts a search of open files. The first reading after it has ended gives the result.
+    /// Starts a search of open files. Once it has ended, `identify` or the next reading gives the result.
     pub fn scan(&mut self, scanner: &Scanner, mut pids: Vec<i32>) {
         pids.sort_by_key(|pid| Some(*pid) != self.busiest);
         (self.scan, self.is_capped) = (Some(scanner.scan(pids)), false);
@@ -80,6 +80,22 @@ impl Gauge {
         self.wants_scan() || self.looked_at.elapsed() >= THREADS_EVERY
     }
 
+    /// What kind of job the group is, if a search has ended since that was last said.
+    pub fn identify(&mut self, procs: &Procs) -> Option<Reading> {
+        let kinds = self.scan.as_ref()?.try_recv().ok()?;
+        let mut reading = Reading::default();
+        (reading.gpu, reading.vm) = (Some(kinds.gpu), Some(!kinds.vms.is_empty()));
+        reading.program = kinds.program;
+        self.quota = if self.is_capped { self.quota } else { kinds.quota };
+        (self.vms, self.scan) = (kinds.vms, None);
+        reading.migrating = self.is_migrating(procs);
+        Some(reading)
+    }
+
+    fn is_migrating(&self, procs: &Procs) -> Option<bool> {
+        self.vms.iter().filter_map(|&pid| vms::is_migrating(procs.root(), pid)).max()
+    }
+
     /// A window's reading, given the group's `cpu` time in it. `plain` says that it had the same
     /// company as in its last window, and with `threads_of`, every thread of those processes is looked at.
     pub fn read(
@@ -89,16 +105,9 @@ impl Gauge {
         plain: bool,
         threads_of: Option<&[i32]>,
     ) -> Reading {
-        let mut reading = Reading::default();
+        let mut reading = self.identify(procs).unwrap_or_default();
         reading.cpu = cpu;
-        if let Some(kinds) = self.scan.as_ref().and_then(|scan| scan.try_recv().ok()) {
-            (reading.gpu, reading.vm) = (Some(kinds.gpu), Some(!kinds.vms.is_empty()));
-            reading.program = kinds.program;
-            self.quota = if self.is_capped { self.quota } else { kinds.quota };
-            (self.vms, self.scan) = (kinds.vms, None);
-        }
-        reading.migrating =
-            self.vms.iter().filter_map(|&pid| vms::is_migrating(procs.root(), pid)).max();
+        reading.migrating = reading.migrating.or_else(|| self.is_migrating(procs));
         self.unlooked_cpu = self
             .unlooked_cpu
             .filter(|before| plain || (threads_of.is_some() && before.is_zero()))

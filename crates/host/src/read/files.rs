@@ -2,7 +2,10 @@
 //! have a million files, and reading a command line can block, so that is done on a thread of its own.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::mpsc::{Receiver, Sender, channel};
+
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::procs::Procs;
 use super::{machine, program};
@@ -20,11 +23,17 @@ pub(crate) struct Kinds {
 
 /// Its thread ends when it is dropped.
 #[derive(Debug)]
-pub(crate) struct Scanner(Sender<(Vec<i32>, Sender<Kinds>)>);
+pub(crate) struct Scanner {
+    sender: Sender<(Vec<i32>, Sender<Kinds>)>,
+    /// An eventfd, which is written to after each answer that has a GPU or a virtual machine in it.
+    pub alarm: OwnedFd,
+}
 
 impl Scanner {
     pub fn start(procs: Procs) -> io::Result<Self> {
         let (sender, questions) = channel::<(Vec<i32>, Sender<Kinds>)>();
+        let alarm = eventfd(0, EventfdFlags::CLOEXEC)?;
+        let bell = alarm.try_clone()?;
         let serve = move || {
             for (pids, answer) in questions {
                 let program = pids.first().and_then(|pid| program::of(&procs, *pid));
@@ -35,17 +44,21 @@ impl Scanner {
                     kinds.gpu |= gpu;
                     kinds.vms.extend(vm.then_some(pid));
                 }
+                let is_delicate = kinds.gpu || !kinds.vms.is_empty();
                 // The group may have left meanwhile.
-                let _ = answer.send(kinds);
+                if answer.send(kinds).is_ok() && is_delicate {
+                    let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+                }
             }
         };
-        std::thread::Builder::new().name("cons-files".into()).spawn(serve).map(|_| Self(sender))
+        std::thread::Builder::new().name("cons-files".into()).spawn(serve)?;
+        Ok(Self { sender, alarm })
     }
 
     /// Returns at once, with the place where the answer will come.
     pub fn scan(&self, pids: Vec<i32>) -> Receiver<Kinds> {
         let (sender, answer) = channel();
-        let _ = self.0.send((pids, sender));
+        let _ = self.sender.send((pids, sender));
         answer
     }
 }

@@ -1,7 +1,7 @@
 //! The loop that switches slots. It waits for nothing but the next thing to happen, and each of its
 //! passes ends with the plan applied.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,7 @@ const FIRST_WORK: Duration = Duration::from_secs(10);
 /// comes in as long again.
 const CHORES_EVERY: Duration = Duration::from_secs(1);
 
-/// What the loop listens to, besides the clock and the groups' exits.
+/// What the loop listens to, besides the clock and the host.
 pub struct Inputs {
     pub signals: Signals,
     pub home: Home,
@@ -45,6 +45,12 @@ fn is_unwanted(daemon: &Daemon, age: Duration) -> bool {
     life.on_demand && is_idle && (life.has_had_work || age > FIRST_WORK)
 }
 
+fn listen(descriptor: BorrowedFd) -> anyhow::Result<AsyncFd<OwnedFd>> {
+    let copy = descriptor.try_clone_to_owned()?;
+    // SAFETY: the `AsyncFd` owns this descriptor, so it stays open and the same while registered.
+    Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}
+
 /// Returns when the daemon is to end.
 pub async fn run(
     shared: &Shared,
@@ -53,9 +59,8 @@ pub async fn run(
     service: &mut Service,
 ) -> anyhow::Result<()> {
     let Inputs { mut signals, mut home, mut messages, mut latencies } = inputs;
-    let exits = shared.read().host.as_fd().try_clone_to_owned()?;
-    // SAFETY: the `AsyncFd` owns this descriptor, so it stays open and the same while registered.
-    let exits = unsafe { AsyncFd::register_with_interest(exits, Interest::READABLE) }?;
+    let exits = listen(shared.read().host.as_fd())?;
+    let searches = listen(shared.read().host.search_alarm())?;
     let (began, on_demand) = (Instant::now(), shared.read().life.on_demand);
     let (chores, mut chores_at) = (Arc::new(Semaphore::new(1)), began + CHORES_EVERY);
     while !shared.read().life.ending {
@@ -102,6 +107,10 @@ pub async fn run(
                 windows::note_exits(&mut shared.pass());
                 shared.stirred.notify_one();
                 desk.send(Job::Tidy)?;
+            }
+            ready = searches.readable() => {
+                ready?.clear_ready();
+                windows::identify(&mut shared.pass());
             }
             () = shared.changed.notified() => {}
             Some(heard) = latencies.recv() => windows::hear(&mut shared.pass(), heard),

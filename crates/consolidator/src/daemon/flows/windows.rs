@@ -42,6 +42,19 @@ pub fn note_exits(daemon: &mut Daemon) {
     daemon.doubt();
 }
 
+/// Call when a search has found a GPU or a virtual machine. That cannot wait for the group's next
+/// reading, since it may have been paused meanwhile, and a paused group is not read.
+pub fn identify(daemon: &mut Daemon) {
+    let Daemon { host, registry, .. } = daemon;
+    let found = registry.groups.iter().filter_map(|(id, group)| {
+        let mut reading = host.identify(*id)?;
+        let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
+        reading.migrating = reading.migrating.max(asked);
+        Some(Event::Identify(*id, Box::new(reading)))
+    });
+    found.collect::<Vec<_>>().into_iter().for_each(|event| daemon.tell(event));
+}
+
 pub fn hear(daemon: &mut Daemon, (id, reading): Heard) {
     let group = daemon.registry.groups.get_mut(&id);
     if let Some(listener) = group.and_then(|group| group.listener.as_mut()) {
