@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use engine::report::{Explanation, Matrix};
+use engine::report::{Explanation, Matrix, Trial};
 use serde::{Deserialize, Serialize};
 
 use super::connection::Client;
@@ -18,6 +18,13 @@ pub struct Seen {
     pub timeline: Timeline,
     /// The time from the first look to this one.
     pub after_s: f64,
+}
+
+impl Seen {
+    /// The figures of the partition that was in force, if the daemon had measured them.
+    pub fn scored(&self) -> Option<&Trial> {
+        self.explanation.trials.iter().find(|trial| trial.chosen && trial.measured)
+    }
 }
 
 #[derive(Default)]
@@ -47,7 +54,48 @@ impl Watcher {
         };
         // The caller's next request finds out if the daemon has gone.
         if let Ok(seen) = look() {
-            (self.seen, self.best) = (Some(seen), Some((worth, Instant::now())));
+            self.keep(seen);
+            self.best = Some((worth, Instant::now()));
         }
+    }
+
+    /// When a group seems to change, the daemon drops what it has measured and begins again. A look
+    /// that falls in that gap must not replace one that has the same schedule's score.
+    fn keep(&mut self, new: Seen) {
+        let knows_more = |old: &Seen| {
+            old.status.status.schedule == new.status.status.schedule
+                && old.scored().is_some()
+                && new.scored().is_none()
+        };
+        if !self.seen.as_ref().is_some_and(knows_more) {
+            self.seen = Some(new);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn look(after_s: f64, measured: bool) -> Seen {
+        let trial = include_str!("../../../../tests/data/results-1/trials/m01-t0002-r0001.json");
+        let trial: serde_json::Value = serde_json::from_str(trial).unwrap();
+        let mut seen = Seen::deserialize(&trial["seen"]).unwrap();
+        seen.explanation.trials.iter_mut().for_each(|trial| trial.measured = measured);
+        Seen { after_s, ..seen }
+    }
+
+    #[test]
+    fn a_score_is_kept_until_there_is_a_newer_one_or_another_schedule() {
+        let mut other = look(6.0, false);
+        other.status.status.schedule.push(vec!["late".into()]);
+        let looks = [(1.0, false), (2.0, false), (3.0, true), (4.0, false), (5.0, true)];
+        let mut watcher = Watcher::default();
+        let looks = looks.into_iter().map(|(at, measured)| look(at, measured)).chain([other]);
+        let kept = looks.map(|look| {
+            watcher.keep(look);
+            watcher.seen.as_ref().unwrap().after_s
+        });
+        assert_eq!(kept.collect::<Vec<_>>(), [1.0, 2.0, 3.0, 3.0, 5.0, 6.0]);
     }
 }

@@ -101,7 +101,7 @@ pub struct MixFigures {
 
 /// The daemon's figures for the partition that was in force, if it measured them.
 pub fn scored(outcome: &Outcome) -> Option<&Scored> {
-    outcome.seen.as_ref()?.explanation.trials.iter().find(|trial| trial.chosen && trial.measured)
+    outcome.seen.as_ref()?.scored()
 }
 
 /// Of a strategy's many partitions, plain Linux's stands for it.
