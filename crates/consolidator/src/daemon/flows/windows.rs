@@ -8,7 +8,6 @@ use engine::{Event, GroupId, Sample, Shuffle};
 
 use super::state::Daemon;
 use crate::daemon::readers::latency::Heard;
-use crate::daemon::readers::monitor::Monitor;
 use crate::daemon::readers::progress::Progress;
 
 /// Looking at each thread of no more than this many groups, with no more than this many each, costs next to nothing.
@@ -48,8 +47,7 @@ pub fn identify(daemon: &mut Daemon) {
     let Daemon { host, registry, .. } = daemon;
     let found = registry.groups.iter().filter_map(|(id, group)| {
         let mut reading = host.identify(*id)?;
-        let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
-        reading.migrating = reading.migrating.max(asked);
+        group.note_migration(&mut reading);
         Some(Event::Identify(*id, Box::new(reading)))
     });
     found.collect::<Vec<_>>().into_iter().for_each(|event| daemon.tell(event));
@@ -100,8 +98,7 @@ fn sample(daemon: &mut Daemon) -> Sample {
         let closely = closely || is_telling && host.threads(id).len() <= FEW_THREADS;
         let Some(mut reading) = host.read(id, as_before, closely) else { continue };
         reading.progress = group.progress.as_mut().and_then(Progress::take);
-        let asked = group.monitor.as_ref().map(Monitor::may_be_migrating);
-        reading.migrating = reading.migrating.max(asked);
+        group.note_migration(&mut reading);
         sample.groups.insert(id, reading);
     }
     // A job's clocks count its gangs' time too.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use engine::{GroupId, GroupSpec, SearchMode};
+use engine::{GroupId, GroupSpec, Reading, SearchMode};
 use host::Root;
 use partitioner::{EXHAUSTIVE_LIMIT, EnumerateError};
 
@@ -75,6 +75,12 @@ impl Registered {
     /// Whether an ordinary user, or without one an operator, may see it.
     pub fn is_seen_by(&self, user: Option<u32>) -> bool {
         user.is_none_or(|uid| self.spec.user == uid)
+    }
+
+    /// Adds to a reading what its QMP monitor says of a migration, if it has a monitor.
+    pub fn note_migration(&self, reading: &mut Reading) {
+        let asked = self.monitor.as_ref().map(Monitor::may_be_migrating);
+        reading.migrating = reading.migrating.max(asked);
     }
 
     /// Takes in which of its processes the detector suspects, if any. Returns whether it is to be
