@@ -44,8 +44,10 @@ def report(results: dict[str, dict[str, list[Result]]]) -> None:
             times = [timed for _, timed in runs]
             claims = [claim for claim, _ in runs if claim]
             false = sum(low > 1 for low, _, _ in claims) if statistics.mean(times) < NO_GAIN else 0
-            reported = spread([ratio for _, ratio, _ in claims], 2) if claims else ""
-            rows.append([*row(mix, runs, false), reported, spread(times, 2)])
+            # A gain that only one round gave has no spread, and is left out.
+            gains = ([ratio for _, ratio, _ in claims], times)
+            cells = [spread(values, 2) if len(values) > 1 else "" for values in gains]
+            rows.append([*row(mix, runs, false), *cells])
             everything += runs
             all_false += false
         heading = ["mix", "runs", "with a figure", "held", "within 25%", "false claims"]

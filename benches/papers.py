@@ -27,28 +27,30 @@ COLUMNS = {
 
 
 def cell(figure: dict[str, Any] | None) -> str:
-    if not figure:
+    """A figure that only one round gave has no spread, and is left out."""
+    if not figure or figure["ci95"] is None:
         return ""
-    spread = "in one round" if figure["ci95"] is None else f"±{figure['ci95']:.2f}"
-    return f"{figure['mean']:.2f} {spread}"
+    return f"{figure['mean']:.2f} ±{figure['ci95']:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=LONGER)
-    parser.add_argument("--repeats", default="3")
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    if options.repeats < 2:
+        parser.error("--repeats must be at least 2, so that each figure has a spread")
     install()
     guest, out = PROGRAMS / "guest", PROGRAMS / f"{options.name}-results"
     if not guest.exists():
         subprocess.run([BINARY, "experiment", "guest", guest], check=True, capture_output=True)
     shutil.rmtree(out, ignore_errors=True)
     file = ROOT / f"configs/experiments/{options.name}.toml"
-    flags = ["--quick", "--json", "--repeats", options.repeats, *LONGER[options.name]]
+    flags = ["--quick", "--json", "--repeats", str(options.repeats), *LONGER[options.name]]
     argv = [BINARY, "experiment", "run", file, "--guest", guest, "--out", out, *flags]
     digest = json.loads(subprocess.check_output(argv))
     rows = [(mix["name"], row) for mix in digest["mixes"] for row in mix["rows"]]
-    keys = [key for key in COLUMNS if any(row[key] for _, row in rows)]
+    keys = [key for key in COLUMNS if any(cell(row[key]) for _, row in rows)]
     lines = [
         [mix, f"partition {row['partition']}" if row["partition"] else row["strategy"]]
         + [cell(row[key]) for key in keys]
