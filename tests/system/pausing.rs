@@ -94,6 +94,36 @@ fn a_wrapper_above_the_group_that_stops_itself_is_resumed() {
 }
 
 #[test]
+fn a_wrapper_that_is_starved_of_cpu_time_is_not_left_stopped() {
+    let _machine = own_machine();
+    let cpus: Vec<u32> = allowed(std::process::id()).iter().collect();
+    let [first, .., last] = cpus[..] else { return skip("it needs two CPUs") };
+    for is_member in [true, false] {
+        let (mut sandbox, _) = turns("signal");
+        // Linux shares a CPU among sessions first, so the hogs must be in the wrapper's.
+        let hogs = format!(
+            "for n in 1 2 3; do (taskset -c {first} sh -c '{BUSY}' & echo $! >hog$n); done"
+        );
+        let wrapper = sandbox.start(&format!("{hogs}; {FOLLOWER} taskset -c {last} {CHILD}"));
+        let child = sandbox.pid_in("child");
+        let starve = format!("taskset -pc {first} {wrapper} && chrt --idle -p 0 {wrapper}");
+        assert!(sandbox.shell(&starve).output().unwrap().status.success());
+        let hogs = ["hog1", "hog2", "hog3"].map(|name| sandbox.pid_in(name));
+        sandbox.ok(&format!("register b --pid {}", if is_member { wrapper } else { child }));
+        // It is fed for a moment now and then, so that it acts on what it has seen.
+        for signal in
+            [Signal::SIGSTOP, Signal::SIGCONT].repeat(4).into_iter().chain([Signal::SIGKILL])
+        {
+            std::thread::sleep(std::time::Duration::from_millis(330));
+            hogs.iter().for_each(|hog| kill(*hog, signal));
+        }
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        kill(child, Signal::SIGKILL);
+        sandbox.wait(wrapper);
+    }
+}
+
+#[test]
 fn a_group_that_something_keeps_resuming_is_reported_as_not_pausable() {
     let _machine = share_machine();
     let (mut sandbox, partner) = turns("signal");

@@ -4,6 +4,10 @@
 //! nothing. But the SIGCHLD stays queued. Most parents pass over it. A few, such as `script`, read
 //! "stopped" in it and stop themselves, and while it is queued they can also miss the child's exit.
 //! A group that has such a parent is not paused by signals.
+//!
+//! That order can fail: a parent may get no CPU to stop on in time, and the shim signals all members
+//! at once. The parent is then a *witness*, since `waitpid` may have shown it the stop. One such as
+//! `su` stops itself as soon as it is resumed, so it is watched in the same way.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,18 +16,38 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::members::family::Family;
-use crate::read::process::Identity;
+use crate::read::process::{Identity, cpu_time};
 use crate::read::procs::{Procs, Status};
 use crate::undo::log::{Change, UndoLog};
 use crate::write::signals;
 
 /// A busy parent that has taken its notice, and still runs this long after, has passed over it.
 const PROOF: Duration = Duration::from_millis(100);
+/// A witness that has used this much CPU time since it was resumed has had its chance to stop.
+const WITNESS_PROOF: Duration = Duration::from_millis(20);
+
+/// A parent that may be about to stop itself. Each has an open echo in the undo log.
+#[derive(Debug)]
+struct Watch {
+    who: Identity,
+    /// When it was last resumed, and its CPU time then.
+    since: Instant,
+    cpu: Duration,
+    /// It was resumed with a notice, so what it does shows what it always will.
+    has_notice: bool,
+    is_witness: bool,
+}
+
+impl Watch {
+    /// Whether it may yet act on a stop that it saw.
+    fn is_due(&self) -> bool {
+        self.is_witness && cpu_time(self.who.pid).is_some_and(|now| now < self.cpu + WITNESS_PROOF)
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Notices {
-    /// Parents that were resumed with a notice, and when. Each has an open echo in the undo log.
-    watched: Vec<(Identity, Instant)>,
+    watched: Vec<Watch>,
     /// The parents that have shown what they do: true for those that stop themselves.
     known: Vec<(Identity, bool)>,
 }
@@ -48,15 +72,25 @@ impl Notices {
         })
     }
 
-    /// Call before a member is resumed.
-    pub fn watch(&mut self, procs: &Procs, log: &mut UndoLog, who: Identity) {
-        self.watched.iter_mut().filter(|(old, _)| *old == who).for_each(|w| w.1 = Instant::now());
-        let is_new = !self.known.contains(&(who, false)) && self.watched.iter().all(|w| w.0 != who);
-        if is_new && signals::has_notice(procs, who.pid) {
+    /// Call before a parent is resumed.
+    pub fn watch(&mut self, procs: &Procs, log: &mut UndoLog, who: Identity, is_witness: bool) {
+        let has_notice = !self.known.contains(&(who, false)) && signals::has_notice(procs, who.pid);
+        let is_witness = is_witness && !signals::is_held_by_another(procs, who.pid);
+        let old = self.watched.extract_if(.., |watch| watch.who == who).next();
+        if old.is_none() {
+            if !has_notice && !is_witness {
+                return;
+            }
             // It must be resumed and watched even if this cannot be recorded.
             let _ = log.record(&[Change::Echo(who)]);
-            self.watched.push((who, Instant::now()));
         }
+        self.watched.push(Watch {
+            who,
+            since: Instant::now(),
+            cpu: cpu_time(who.pid).unwrap_or_default(),
+            has_notice: has_notice || old.as_ref().is_some_and(|old| old.has_notice),
+            is_witness: is_witness || old.as_ref().is_some_and(Watch::is_due),
+        });
     }
 
     /// Call while the group is not paused. It waits for at most `patience` in all.
@@ -68,19 +102,23 @@ impl Notices {
         patience: Duration,
     ) {
         let began = Instant::now();
-        for (who, since) in std::mem::take(&mut self.watched) {
-            let left = patience.saturating_sub(began.elapsed());
-            let member = family.members.get(&who.pid);
+        for watch in std::mem::take(&mut self.watched) {
+            let (who, left) = (watch.who, patience.saturating_sub(began.elapsed()));
+            let member =
+                family.members.get(&who.pid).filter(|_| watch.has_notice || watch.is_due());
+            let is_unproven = || {
+                watch.is_due()
+                    || watch.since.elapsed() < PROOF
+                    || signals::has_notice(procs, who.pid)
+            };
             match member.map(|member| signals::lift_late_echo(procs, &member.process, left)) {
-                Some(Ok(None))
-                    if since.elapsed() < PROOF || signals::has_notice(procs, who.pid) =>
-                {
-                    self.watched.push((who, since));
+                Some(Ok(None)) if is_unproven() => {
+                    self.watched.push(watch);
                     continue;
                 }
-                Some(Ok(stops)) => self.known.push((who, stops == Some(true))),
+                Some(Ok(stops)) if watch.has_notice => self.known.push((who, stops == Some(true))),
                 Some(Err(_)) => log.failures += 1,
-                None => {}
+                _ => {}
             }
             log.settle(&[Change::Echo(who)]);
         }
@@ -89,6 +127,6 @@ impl Notices {
 
     /// Call when the group is let go.
     pub fn forget(&mut self, log: &mut UndoLog) {
-        self.watched.drain(..).for_each(|(who, _)| log.settle(&[Change::Echo(who)]));
+        self.watched.drain(..).for_each(|watch| log.settle(&[Change::Echo(watch.who)]));
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use super::gang::Seat;
 use super::notices::Notices;
 use crate::members::family::{Family, Member};
-use crate::read::process::{Identity, Process};
+use crate::read::process::{Identity, Process, cpu_time};
 use crate::read::procs::{Procs, Status};
 use crate::undo::log::{Change, UndoLog};
 use crate::write::signals;
@@ -32,6 +32,10 @@ pub(crate) struct Stops {
     since: Option<Instant>,
     /// Parents known not to stop when a child does.
     calm: Vec<Identity>,
+    /// The CPU time of each of the present pause's wrappers when it began.
+    wrapper_cpu: BTreeMap<i32, Duration>,
+    /// The parents that had halted before any child of theirs was stopped in it.
+    unaware: BTreeSet<i32>,
     pub notices: Notices,
     /// Leaving a supervisor running has failed once, so every member is stopped.
     stop_supervisors: bool,
@@ -45,9 +49,22 @@ pub(crate) struct Stops {
     by_hand: BTreeSet<i32>,
 }
 
-/// Whether it will run no more of its own code. Only a fatal signal wakes a `D` sleep.
-fn is_halted(procs: &Procs, pid: i32) -> bool {
-    procs.status(pid).is_none_or(|status| !matches!(status.state, 'R' | 'S'))
+/// Waits until it will run no more of its own code. Only a fatal signal wakes a `D` sleep.
+fn halts_by(procs: &Procs, pid: i32, deadline: Instant) -> bool {
+    while procs.status(pid).is_some_and(|status| matches!(status.state, 'R' | 'S')) {
+        if Instant::now() >= deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(50));
+    }
+    true
+}
+
+fn wrapper_pids(changes: &[Change]) -> impl Iterator<Item = i32> {
+    changes.iter().filter_map(|change| match change {
+        Change::Echo(who) => Some(who.pid),
+        _ => None,
+    })
 }
 
 impl Stops {
@@ -109,6 +126,9 @@ impl Stops {
             let new: Vec<Change> = echoes.into_iter().filter(|c| !changes.contains(c)).collect();
             changes.extend(new);
         }
+        self.wrapper_cpu =
+            wrapper_pids(&changes).filter_map(|pid| Some((pid, cpu_time(pid)?))).collect();
+        self.unaware.clear();
         changes.extend(order.iter().map(|pid| Change::Stop(family.members[pid].identity)));
         log.record(&changes)?;
         (self.changes, self.since) = (changes, Some(Instant::now()));
@@ -121,13 +141,14 @@ impl Stops {
         }
 
         // A parent that is still running when its child stops may see that, and act on it later.
-        let (deadline, mut halted) = (Instant::now() + PARENT_PATIENCE, BTreeSet::new());
+        let (deadline, mut awaited) = (Instant::now() + PARENT_PATIENCE, BTreeSet::new());
         for pid in order {
             let parent = targets[&pid].parent;
-            if targets.contains_key(&parent) && halted.insert(parent) {
-                while !is_halted(procs, parent) && Instant::now() < deadline {
-                    std::thread::sleep(Duration::from_micros(50));
-                }
+            if targets.contains_key(&parent)
+                && awaited.insert(parent)
+                && halts_by(procs, parent, deadline)
+            {
+                self.unaware.insert(parent);
             }
             family.members[&pid].process.signal(Signal::STOP).map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot signal process {pid}: {error}"))
@@ -208,7 +229,7 @@ impl Stops {
             if let Change::Stop(who) = change
                 && parents.contains(&who.pid)
             {
-                self.notices.watch(procs, log, *who);
+                self.notices.watch(procs, log, *who, !self.unaware.contains(&who.pid));
             }
         }
     }
@@ -217,6 +238,12 @@ impl Stops {
     /// should not be paused again.
     pub fn resume(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
         let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
+        // One that has waited for a CPU throughout has shown nothing.
+        let is_starved = |(pid, cpu): &(i32, Duration)| {
+            procs.is_runnable(*pid, *pid) && cpu_time(*pid) == Some(*cpu)
+        };
+        let starved: BTreeMap<i32, Duration> =
+            std::mem::take(&mut self.wrapper_cpu).into_iter().filter(is_starved).collect();
         self.strict = false;
         self.watch_parents(procs, family, log);
         let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
@@ -247,7 +274,9 @@ impl Stops {
                         format!("process {} stops itself whenever its child does", who.pid);
                     outcome = Err(io::Error::other(message));
                 }
-                (Change::Echo(who), Ok(false)) if proven => self.calm.push(*who),
+                (Change::Echo(who), Ok(false)) if proven && !starved.contains_key(&who.pid) => {
+                    self.calm.push(*who)
+                }
                 _ => {}
             }
             lifted.map_err(|error| outcome = Err(error)).is_ok()

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use rustix::process::Signal;
 use serde::Serialize;
 
 use super::lock::{Lock, UndoError};
@@ -13,7 +12,7 @@ use crate::read::process::{Identity, Process};
 use crate::read::procs::Procs;
 use crate::write::{affinity, cgroupfs, cookie, settings, signals};
 
-/// How long resumed parents are given, in all, to act on the notice of a child's stop.
+/// How long resumed parents are given, in all, to act on a child's stop.
 const ECHO_PATIENCE: Duration = Duration::from_millis(100);
 
 /// How long systemd is given to say whether an operator has frozen a unit too.
@@ -67,15 +66,18 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
     let with = |identity: &Identity, act: &dyn Fn(&Process) -> io::Result<bool>| {
         Process::find(&procs, *identity)?.map_or(Ok(false), |process| act(&process))
     };
-    let with_notice = |change: &Change| match change {
-        Change::Stop(who) if signals::has_notice(&procs, who.pid) => Some(*who),
+    // The log does not say which parents saw a child stop, so any may have.
+    let parent = |change: &Change| match change {
+        Change::Stop(who)
+            if signals::has_notice(&procs, who.pid) || !procs.children(who.pid).is_empty() =>
+        {
+            Some(*who)
+        }
         Change::Echo(who) => Some(*who),
         _ => None,
     };
-    let is_ours = |who: &Identity| {
-        !procs.status(who.pid).is_some_and(|s| s.is_stopped() && s.is_pending(Signal::STOP))
-    };
-    let parents: Vec<Identity> = open.iter().filter_map(with_notice).filter(is_ours).collect();
+    let is_ours = |who: &Identity| !signals::is_held_by_another(&procs, who.pid);
+    let parents: Vec<Identity> = open.iter().filter_map(parent).filter(is_ours).collect();
     // Newest first, so that children run again before their parents can see them stopped.
     for change in open.iter().rev() {
         let outcome = match change {

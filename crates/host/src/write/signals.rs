@@ -30,6 +30,11 @@ pub(crate) fn lift(procs: &Procs, process: &Process) -> io::Result<bool> {
     Ok(true)
 }
 
+/// Whether someone else has stopped it too, by the sign that [`lift`] goes by.
+pub(crate) fn is_held_by_another(procs: &Procs, pid: i32) -> bool {
+    procs.status(pid).is_some_and(|status| status.is_stopped() && status.is_pending(Signal::STOP))
+}
+
 /// Resumes a wrapper, such as `su`, if it has stopped itself because its child did.
 pub(crate) fn lift_echo(procs: &Procs, process: &Process) -> io::Result<bool> {
     let stopped = procs.status(process.pid()).is_some_and(|status| status.is_stopped());
@@ -44,9 +49,9 @@ pub(crate) fn has_notice(procs: &Procs, pid: i32) -> bool {
     procs.status(pid).is_some_and(|status| status.is_pending(Signal::CHILD))
 }
 
-/// Looks after a parent that was resumed with such a notice. It may answer by stopping itself, though
-/// the child runs again, and is then resumed. Returns whether it did so, or `None` if it is still
-/// too busy to tell after `patience`.
+/// Looks after a resumed parent that may know of a child's stop. It may answer by stopping itself,
+/// though the child runs again, and is then resumed. Returns whether it did so, or `None` if it is
+/// still too busy to tell after `patience`.
 pub(crate) fn lift_late_echo(
     procs: &Procs,
     parent: &Process,
