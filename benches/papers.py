@@ -5,6 +5,7 @@ import argparse
 import json
 import shutil
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from batch import BINARY, PROGRAMS, ROOT, install
@@ -47,8 +48,8 @@ def main() -> None:
     shutil.rmtree(out, ignore_errors=True)
     file = ROOT / f"configs/experiments/{options.name}.toml"
     flags = ["--quick", "--json", "--repeats", str(options.repeats), *LONGER[options.name]]
-    argv = [BINARY, "experiment", "run", file, "--guest", guest, "--out", out, *flags]
-    digest = json.loads(subprocess.check_output(argv))
+    argv: list[str | Path] = [BINARY, "experiment", "run", file, "--guest", guest, "--out", out]
+    digest = json.loads(subprocess.check_output([*argv, *flags]))
     rows = [(mix["name"], row) for mix in digest["mixes"] for row in mix["rows"]]
     keys = [key for key in COLUMNS if any(cell(row[key]) for _, row in rows)]
     lines = [
