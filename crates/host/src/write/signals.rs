@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::read::process::Process;
-use crate::read::procs::Procs;
+use crate::read::procs::{Procs, Status};
 
 /// Lifts a stop of ours, and returns whether it did.
 ///
@@ -14,7 +14,7 @@ use crate::read::procs::Procs;
 /// pending one is somebody else's, and must still take effect.
 pub(crate) fn lift(procs: &Procs, process: &Process) -> io::Result<bool> {
     let status = procs.status(process.pid()).unwrap_or_default();
-    if status.is_stopped() && status.is_pending(Signal::STOP) {
+    if has_second_stop(&status) {
         return Ok(false);
     }
     match process.signal(Signal::CONT) {
@@ -30,9 +30,13 @@ pub(crate) fn lift(procs: &Procs, process: &Process) -> io::Result<bool> {
     Ok(true)
 }
 
-/// Whether someone else has stopped it too, by the sign that [`lift`] goes by.
+fn has_second_stop(status: &Status) -> bool {
+    status.is_stopped() && status.is_pending(Signal::STOP)
+}
+
+/// Whether someone else has stopped it too, so that [`lift`] would leave it stopped.
 pub(crate) fn is_held_by_another(procs: &Procs, pid: i32) -> bool {
-    procs.status(pid).is_some_and(|status| status.is_stopped() && status.is_pending(Signal::STOP))
+    procs.status(pid).is_some_and(|status| has_second_stop(&status))
 }
 
 /// Resumes a wrapper, such as `su`, if it has stopped itself because its child did.
