@@ -16,8 +16,7 @@ spec:
   containers:
     - name: job
       image: python:3
-      command: [/opt/consolidator/consolidator, fit, --]
-      args: [python, train.py]
+      args: [/opt/consolidator/consolidator, fit, --, python, train.py]
       resources:
         limits: {cpu: 2}
       volumeMounts:

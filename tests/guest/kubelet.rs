@@ -195,14 +195,16 @@ fn a_pod_passes_its_probes_and_ends_cleanly_when_it_is_deleted_or_evicted_in_a_p
 #[test]
 fn fit_and_auto_work_in_a_pod_with_no_privilege() {
     let _node = Node::with_agent();
-    let shipped = fs::read_to_string("/payload/fitted-pod.yaml").unwrap();
+    // The entry points of these images would not start their arguments.
+    let shipped =
+        fs::read_to_string("/payload/fitted-pod.yaml").unwrap().replace("args:", "command:");
     // The image of BusyBox has no C library, so only a static program can run there.
     let jobs = "C=/opt/consolidator/consolidator; $C workload 3 1000000000 & $C workload 3 1000000000 & wait";
     let auto = shipped
         .replace("fitted}", "auto}")
         .replace("python:3", BOX)
-        .replace("fit, --]", "exec, job, --]")
-        .replace("[python, train.py]", &format!("[/busybox, sh, -c, '{jobs}']"))
+        .replace("fit, --,", "exec, job, --,")
+        .replace("python, train.py]", &format!("/busybox, sh, -c, '{jobs}']"))
         .replace("{cpu: 2}", "{}");
     // This one's program and OpenBLAS are the node's.
     let lent = |name: &str, path: &str| {
@@ -214,7 +216,7 @@ fn fit_and_auto_work_in_a_pod_with_no_privilege() {
     let mut fit = shipped
         .replace("python:3", IMAGE)
         .replace("{cpu: 2}", "{cpu: 1}")
-        .replace("[python, train.py]", "[sh, -c, 'cd /tmp; SLOW=1 exec /payload/blas until end']");
+        .replace("python, train.py]", "sh, -c, 'cd /tmp; SLOW=1 exec /payload/blas until end']");
     for (name, path) in [("lib", "/usr/lib"), ("etc", "/etc/alternatives"), ("payload", "/payload")]
     {
         let (volume, mount) = lent(name, path);

@@ -72,7 +72,9 @@ static void deny_close_range(void) {
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_close_range, 0, 1),
       BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
   struct sock_fprog filter = {4, steps};
-  if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) abort();
+  /* By the C library's own function, since `fit` would take a filter that it sees for a sandbox. */
+  int (*control)(int, ...) = dlsym(dlopen("libc.so.6", RTLD_NOW), "prctl");
+  if (control(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || control(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) abort();
 }
 
 int main(int count, char **words) {
@@ -94,6 +96,7 @@ int main(int count, char **words) {
     else if (!strcmp(word, "thread-until")) pthread_create(&other, NULL, work_until, words[++at]);
     else if (!strcmp(word, "product")) product();
     else if (!strcmp(word, "read")) fopen(words[++at], "r");
+    else if (!strcmp(word, "touch")) fclose(fopen(words[++at], "w"));
     else if (!strcmp(word, "save")) saved = get();
     else if (!strcmp(word, "set")) set(atoi(words[++at]));
     else if (!strcmp(word, "alias")) set = dlsym(library, "goto_set_num_threads");

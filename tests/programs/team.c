@@ -1,4 +1,4 @@
-/* An OpenMP program. It prints its default width, its CPUs and the size of a team. With an argument
+/* An OpenMP program. It prints its default width and the size of a team. With an argument
    it then keeps a team of that many threads busy at barriers, where the first always waits. */
 #include <omp.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@ int main(int count, char **arguments) {
   int width = omp_get_max_threads(), team = 0;
 #pragma omp parallel reduction(+ : team)
   team++;
-  printf("%d %d %d\n", width, omp_get_num_procs(), team);
+  printf("%d %d\n", width, team);
   fflush(stdout);
   if (count > 1) {
 #pragma omp parallel num_threads(atoi(arguments[1]))

@@ -34,7 +34,7 @@ impl Table {
 
 /// When a crowd was last found to be lasting, and on which CPUs: a time and a [`Seat::place`].
 pub const CROWDS: Table = Table { start: 0, rows: 16, words: 2 };
-/// Every fitted process, at the row of its PID: the time at which it began, and the PID.
+/// Every process that has a runtime, at the row of its PID: the time since which it has, and the PID.
 pub const ARRIVALS: Table = Table { start: CROWDS.end(), rows: 256, words: 2 };
 /// A [`Seat`] for each busy process that has a thread pool, at any row.
 pub const SEATS: Table = Table { start: ARRIVALS.end(), rows: 512, words: 4 };

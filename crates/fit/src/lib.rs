@@ -6,6 +6,7 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod asked;
+pub mod calls;
 pub mod kernel;
 pub mod ledger;
 pub mod outside;

@@ -11,10 +11,15 @@ pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
 pub const TURNS: &str = "CONSOLIDATOR_FIT_TURNS";
 /// The library's file name.
 pub const LIBRARY: &str = "libconsolidator-fit.so";
-/// In `LD_PRELOAD`, glibc's loader replaces this with the program's kind of CPU.
+/// Another name for it. glibc comes with a library of this name, which does nothing and which no program
+/// needs. So the loader has something to find, and stays silent, on a machine that lacks ours.
+pub const ALIAS: &str = "libpcprofile.so";
+/// In `LD_PRELOAD` and `LD_LIBRARY_PATH`, glibc's loader replaces this with the program's kind of CPU.
 pub const PLATFORM: &str = "${PLATFORM}";
-/// The most CPUs that are seen, and the most threads that can be asked for.
-pub const MOST_CPUS: u32 = 1024;
+/// The most CPUs that a kernel can be built for.
+pub const MOST_CPUS: u32 = 8192;
+/// The most threads that [`Mode::Threads`] can give.
+pub const MOST_THREADS: u32 = 1024;
 
 /// How widths are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,10 +39,15 @@ impl Mode {
             b"follow" => Some(Self::Follow),
             b"steady" => Some(Self::Steady),
             _ => crate::kernel::number(text)
-                .filter(|count| (1..=u64::from(MOST_CPUS)).contains(count))
+                .filter(|count| (1..=u64::from(MOST_THREADS)).contains(count))
                 .map(|count| Self::Threads(count as u32)),
         }
     }
+}
+
+/// Whether an entry of `LD_PRELOAD` is the library, by either name.
+pub fn is_library(entry: &[u8]) -> bool {
+    entry.ends_with(LIBRARY.as_bytes()) || entry == ALIAS.as_bytes()
 }
 
 /// The entries of an `LD_PRELOAD`, which may be empty.

@@ -67,12 +67,14 @@ pub enum Reason {
     Bound = 7,
     /// It is resting or forking, and so has its full width back.
     Idle = 8,
+    /// The program may count on a thread for each CPU.
+    Counted = 9,
 }
 
 impl Reason {
-    const ALL: [Self; 9] = {
+    const ALL: [Self; 10] = {
         use Reason::*;
-        [Alone, Quota, Peers, Outside, Callers, Asked, Fixed, Bound, Idle]
+        [Alone, Quota, Peers, Outside, Callers, Asked, Fixed, Bound, Idle, Counted]
     };
 }
 

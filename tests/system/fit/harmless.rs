@@ -3,15 +3,6 @@
 use super::support::*;
 use crate::sandbox::*;
 
-/// `FIT` in the script stands for the prefix, or for nothing.
-#[track_caller]
-fn assert_unchanged(sandbox: &Sandbox, script: &str) {
-    let run = |prefix| sandbox.shell(&script.replace("FIT", prefix)).output().unwrap();
-    let (plain, fitted) = (run(""), run("timeout 50 $C fit"));
-    assert!(plain.status.success(), "{script}: {plain:?}");
-    assert_eq!(plain, fitted, "{script}");
-}
-
 #[test]
 fn programs_of_every_kind_of_build_run_as_they_would() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
@@ -44,7 +35,7 @@ fn the_library_needs_nothing_but_the_loader_and_the_environment() {
     if builds(&sandbox, "readelf --version") {
         let listing = said(
             &sandbox,
-            "$C fit true; readelf -Wd --dyn-syms .cache/consolidator/*/$(uname -m)/*.so",
+            "$C fit true; readelf -Wd --dyn-syms .cache/consolidator/*/$(uname -m)/libconsolidator-fit.so",
         );
         let mut imports: Vec<_> = listing
             .lines()

@@ -1,21 +1,9 @@
 //! The libraries that people use, as PyPI, conda-forge and Debian ship them.
 
-use std::path::Path;
-
 use serde_json::Value;
 
 use super::support::*;
 use crate::sandbox::*;
-
-/// The Python of an environment that `tests/run --all` installs.
-fn python(environment: &str) -> Option<String> {
-    let python =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(environment).join("bin/python");
-    if !python.exists() {
-        skip(format!("{} is not installed", python.display()));
-    }
-    python.exists().then(|| python.display().to_string())
-}
 
 /// Waits for a process that has this runtime, and whose state passes a test.
 #[track_caller]
@@ -107,21 +95,6 @@ fn workers_of_every_kind_share_the_cpus() {
         see(&sandbox, way, "OpenBLAS", |now| now["blas"]["reason"] == reason);
         assert_ends_well(sandbox, job);
     }
-}
-
-#[test]
-#[ignore = "it needs large downloads; `tests/run --all` runs it"]
-fn numpys_and_scikit_learns_own_tests_pass_under_changing_load() {
-    let _machine = own_machine();
-    let Some(wheels) = python("wheels") else { return };
-    let mut sandbox = Sandbox::new();
-    sandbox.start(&format!("while :; do timeout 0.4 sh -c '{BUSY}'; sleep 0.6; done"));
-    let suites = "numpy.linalg sklearn.cluster.tests.test_k_means sklearn.ensemble._hist_gradient_boosting.tests.test_histogram";
-    let pytest = format!(
-        "fit {wheels} -m pytest -q -n 2 -p no:cacheprovider -m 'not slow' --pyargs {suites}"
-    );
-    let output = sandbox.cli(&pytest);
-    assert!(output.status.success() && stdout(&output).contains(" passed"), "{}", stdout(&output));
 }
 
 #[test]

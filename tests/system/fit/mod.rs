@@ -1,7 +1,10 @@
 //! `fit`, on real programs and real runtimes.
 
+mod answers;
+mod asked;
 mod command;
 mod harmless;
 mod libraries;
 mod support;
+mod unnoticed;
 mod widths;

@@ -1,7 +1,7 @@
 //! The programs, loads and quotas of these tests.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -39,6 +39,25 @@ pub fn said(sandbox: &Sandbox, script: &str) -> String {
     let output = sandbox.shell(script).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{script}: {output:?}");
     stdout(&output).trim_end().into()
+}
+
+/// The Python of an environment that `tests/run --all` installs.
+pub fn python(environment: &str) -> Option<String> {
+    let python =
+        Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(environment).join("bin/python");
+    if !python.exists() {
+        skip(format!("{} is not installed", python.display()));
+    }
+    python.exists().then(|| python.display().to_string())
+}
+
+/// `FIT` in the script stands for the prefix, or for nothing.
+#[track_caller]
+pub fn assert_unchanged(sandbox: &Sandbox, script: &str) {
+    let run = |prefix| sandbox.shell(&script.replace("FIT", prefix)).output().unwrap();
+    let (plain, fitted) = (run(""), run("timeout 50 $C fit"));
+    assert!(plain.status.success(), "{script}: {plain:?}");
+    assert_eq!(plain, fitted, "{script}");
 }
 
 /// Starts a busy loop for each CPU, none of them fitted.

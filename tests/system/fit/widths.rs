@@ -130,14 +130,14 @@ fn openmp_starts_as_wide_as_there_is_room_unless_the_user_has_chosen() {
     let _machine = own_machine();
     for runtime in [GOMP, LLVM] {
         let Some((mut sandbox, cpus)) = with(runtime) else { continue };
-        let full = format!("{cpus} {cpus} {cpus}");
+        let full = format!("{cpus} {cpus}");
         until("the full width on an idle machine", || said(&sandbox, "$C fit ./team") == full);
-        assert_eq!(said(&sandbox, "$C fit --threads 3 ./team"), format!("3 {cpus} 3"));
-        // Fitted processes count before they have any pool, as the workers of a test runner must.
+        assert_eq!(said(&sandbox, "$C fit --threads 3 ./team"), "3 3");
+        // The workers of a test runner count before they have any pool.
         for load in [BUSY.to_owned(), format!("exec $C fit sh -c '{BUSY}'")] {
             let loads: Vec<u32> = (0..cpus).map(|_| sandbox.start(&load)).collect();
             until("the load", || loads.iter().all(|pid| cpu_seconds(*pid) > 0.05));
-            assert_eq!(said(&sandbox, "$C fit ./team"), format!("1 {cpus} 1"), "{load}");
+            assert_eq!(said(&sandbox, "$C fit ./team"), "1 1", "{load}");
             assert_eq!(said(&sandbox, &format!("OMP_NUM_THREADS={cpus} $C fit ./team")), full);
             assert_eq!(said(&sandbox, "$C fit env CONSOLIDATOR_FIT=off ./team"), full);
             assert_eq!(said(&sandbox, "OMP_PROC_BIND=true $C fit ./team"), full);
@@ -157,9 +157,9 @@ fn a_forked_worker_is_narrowed_only_if_its_parent_has_not_used_the_width() {
             return;
         };
         for (flags, early, width) in
-            [("", "", 1), ("", "read", cpus), ("", "set", cpus), ("--steady", "", cpus)]
+            [("", "", 1), ("", "read", cpus), ("", "set", cpus), ("--steady", "", 1)]
         {
-            // A passing load on the machine would narrow it as it is loaded.
+            // A passing load on the machine would narrow it at an early use.
             let job = find("a start at full width", || {
                 let job = sandbox
                     .start(&format!("rm -f loaded; exec $C fit {flags} ./late {early} >result"));
@@ -171,7 +171,7 @@ fn a_forked_worker_is_narrowed_only_if_its_parent_has_not_used_the_width() {
                 });
                 let now =
                     fitted(&sandbox).into_iter().find(|now| now["pid"] == job).unwrap_or(story);
-                let is_wide = latest(&now)["openmp"]["threads"] == cpus;
+                let is_wide = early.is_empty() || latest(&now)["openmp"]["threads"] == cpus;
                 end(if is_wide { vec![] } else { vec![job] });
                 is_wide.then_some(job)
             });
@@ -208,7 +208,7 @@ fn a_team_that_asks_for_more_than_its_default_spins_again_once_it_has_room() {
     let _machine = own_machine();
     let Some((mut sandbox, cpus)) = with(GOMP) else { return };
     let hogs = hogs(&mut sandbox);
-    let team = sandbox.start(&format!("exec $C fit ./team {cpus}"));
+    let team = sandbox.start(&format!("exec $C fit ./team {cpus}threads"));
     reported(&sandbox, team, "narrowing", |now| {
         now["openmp"]["threads"] == 1 && now["passive_waits"] == true
     });
@@ -245,8 +245,8 @@ fn a_quota_on_a_parent_cgroup_is_the_budget() {
     let _machine = own_machine();
     let Some(quota) = Quota::new() else { return };
     for runtime in [GOMP, LLVM] {
-        let Some((sandbox, cpus)) = with(&format!("{runtime} && {BLAS}")) else { continue };
-        assert_eq!(said(&sandbox, &quota.run("$C fit ./team")), format!("1 {cpus} 1"));
+        let Some((sandbox, _)) = with(&format!("{runtime} && {BLAS}")) else { continue };
+        assert_eq!(said(&sandbox, &quota.run("$C fit ./team")), "1 1");
         assert_eq!(
             said(&sandbox, &quota.run("$C fit ./blas product width threads")),
             "width 1\nthreads 1"

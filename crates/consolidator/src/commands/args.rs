@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, value_parser};
 
 use crate::base::output::{Format, warn};
-use crate::fitting::environment::{self, Variables};
+use crate::fitting::environment::{self, Purpose, Variables};
 use crate::formats::preferences::Preferences;
 
 #[derive(Args, Default)]
@@ -26,7 +26,7 @@ impl Fitting {
         if self.no_fit || !(self.fit || Preferences::load()?.fit) {
             return Ok(Variables::new());
         }
-        let variables = environment::variables(fit::settings::Mode::Follow, true);
+        let variables = environment::variables(fit::settings::Mode::Follow, Purpose::Job);
         Ok(variables
             .inspect_err(|error| warn(format!("{error:#}; nothing will be fitted")))
             .unwrap_or_default())

@@ -10,12 +10,12 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Context;
-use fit::settings::{self, MOST_CPUS, Mode};
+use fit::settings::{self, MOST_THREADS, Mode};
 
 use super::foreground;
 use crate::base::output::{Format, print, report, say, warn};
 use crate::base::{inherited, runtime};
-use crate::fitting::environment::{self, Variables};
+use crate::fitting::environment::{self, Purpose, Variables};
 use crate::fitting::stories;
 use crate::helpers::keeper::handle::{Keeper, cannot_run};
 
@@ -33,7 +33,7 @@ pub struct FitArgs {
     steady: bool,
     /// Give every pool this many threads, unless the program chooses
     #[arg(long, value_name = "N", conflicts_with = "steady")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_CPUS)))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_THREADS)))]
     threads: Option<u32>,
     /// Print the settings for a shell, as in: eval "$(consolidator fit --env)"
     #[arg(long, conflicts_with = "command")]
@@ -48,7 +48,8 @@ pub struct FitArgs {
 
 pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
     let follows = if args.steady { Mode::Steady } else { Mode::Follow };
-    let variables = environment::variables(args.threads.map_or(follows, Mode::Threads), false);
+    let purpose = if args.env { Purpose::Saved } else { Purpose::Command };
+    let variables = environment::variables(args.threads.map_or(follows, Mode::Threads), purpose);
     if args.env {
         return print_settings(&variables?, args.json).map(|()| 0);
     }

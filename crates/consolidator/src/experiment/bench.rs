@@ -197,7 +197,7 @@ impl<'a> Bench<'a> {
             .chain(&strategy.vars)
             .map(|(name, value)| (&**name, text(value).into()));
         let fitted = match strategy.method() {
-            Method::Fit => environment::variables(Mode::Follow, false)?,
+            Method::Fit => environment::variables(Mode::Follow, environment::Purpose::Command)?,
             _ => Default::default(),
         };
         let vars = ours.into_iter().chain(fitted).chain(given);

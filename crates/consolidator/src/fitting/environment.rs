@@ -6,11 +6,11 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use fit::settings::{self, LIBRARY, Mode, preloads};
+use fit::settings::{self, ALIAS, LIBRARY, Mode, is_library, preloads};
 
-use super::library;
+use super::{library, seccomp};
 use crate::base::runtime;
 
 pub type Variables = BTreeMap<&'static str, OsString>;
@@ -30,9 +30,18 @@ fn ledger() -> anyhow::Result<PathBuf> {
 /// Ours comes last, since a sanitiser that the user preloads must be first.
 fn preload_list(ours: OsString) -> OsString {
     let before = var_os("LD_PRELOAD").unwrap_or_default();
-    let theirs = preloads(before.as_bytes())
-        .filter(|entry| !entry.is_empty() && !entry.ends_with(LIBRARY.as_bytes()));
+    let theirs =
+        preloads(before.as_bytes()).filter(|entry| !entry.is_empty() && !is_library(entry));
     OsString::from_vec(theirs.chain([ours.as_bytes()]).collect::<Vec<_>>().join(&b':'))
+}
+
+/// Ours comes first, and holds nothing but the library.
+fn search_path(ours: &Path) -> OsString {
+    let (ours, before) =
+        (ours.as_os_str().as_bytes(), var_os("LD_LIBRARY_PATH").unwrap_or_default());
+    let theirs = before.as_bytes().split(|byte| *byte == b':');
+    let theirs = theirs.filter(|entry| !before.is_empty() && *entry != ours);
+    OsString::from_vec([ours].into_iter().chain(theirs).collect::<Vec<_>>().join(&b':'))
 }
 
 /// The user's own options come last, and so win.
@@ -54,12 +63,28 @@ fn onnx_threads(mode: Mode) -> Option<u32> {
     (within_quota < rustix::thread::sched_getaffinity(None).ok()?.count()).then_some(within_quota)
 }
 
+/// What the variables are for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A command that starts now.
+    Command,
+    /// A job that the daemon schedules.
+    Job,
+    /// To be kept, and perhaps used when the library has gone, or on another machine.
+    Saved,
+}
+
 /// No thread count of OpenMP or a BLAS is among these. Programs take one as the user's own choice,
-/// and GROMACS refuses to start if it disagrees with its flags. A job that `has_turns` is one that the
-/// daemon schedules.
-pub fn variables(mode: Mode, has_turns: bool) -> anyhow::Result<Variables> {
+/// and GROMACS refuses to start if it disagrees with its flags.
+pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
+    seccomp::check()?;
+    let (dir, is_saved, has_turns) =
+        (library::install()?, purpose == Purpose::Saved, purpose == Purpose::Job);
     let mut variables = Variables::from([
-        ("LD_PRELOAD", preload_list(library::install()?)),
+        (
+            "LD_PRELOAD",
+            preload_list(if is_saved { ALIAS.into() } else { dir.join(LIBRARY).into() }),
+        ),
         ("ASAN_OPTIONS", asan_options()),
         (
             settings::MODE,
@@ -70,6 +95,7 @@ pub fn variables(mode: Mode, has_turns: bool) -> anyhow::Result<Variables> {
             },
         ),
     ]);
+    variables.extend(is_saved.then(|| ("LD_LIBRARY_PATH", search_path(&dir))));
     // Without a ledger, fitted processes still make room for each other, as for any other load.
     variables.extend(ledger().ok().map(|path| (settings::LEDGER, path.into())));
     let defaults = [

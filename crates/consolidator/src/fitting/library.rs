@@ -2,16 +2,15 @@
 //!
 //! Its directory is named after its contents, so a new release never replaces a running job's copy.
 
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use fit::settings::{LIBRARY, PLATFORM};
+use fit::settings::{ALIAS, LIBRARY, PLATFORM};
 use rustix::fs::Access;
 use rustix::process::{Resource, geteuid, getrlimit};
 
@@ -19,6 +18,9 @@ use super::stub;
 use crate::base::{paths, runtime};
 
 const CONTENTS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+
+/// The permissions that let the group or everyone write.
+const OTHERS_WRITE: u32 = 0o022;
 
 /// What goes in each directory that `${PLATFORM}` can stand for. musl does not replace that text,
 /// finds no file and says nothing. A script that expands it as a variable leaves an empty name.
@@ -46,7 +48,36 @@ fn places() -> Vec<PathBuf> {
         .map(|cache| cache.join("consolidator"));
     let shared =
         ["/tmp", "/dev/shm"].map(|dir| format!("{dir}/consolidator-fit-{}", uid.as_raw()).into());
-    caches.chain([runtime::dir()]).chain(shared).collect()
+    let mut places: Vec<PathBuf> = caches.chain([runtime::dir()]).chain(shared).collect();
+    // In a container, every directory that can be written may be open to all.
+    places.sort_by_cached_key(|place| others_can_replace(place));
+    places
+}
+
+/// Whether the group or anyone else can rename a directory on the way to this one.
+fn others_can_replace(place: &Path) -> bool {
+    const STICKY: u32 = 0o1000;
+    let above = place.ancestors().skip(1).filter_map(|dir| dir.metadata().ok());
+    above.map(|dir| dir.mode()).any(|mode| mode & OTHERS_WRITE != 0 && mode & STICKY == 0)
+}
+
+/// Makes a directory that only we can write, or makes one of ours so. Whoever can write the library can
+/// run code as its user.
+fn make_private(dir: &Path) -> anyhow::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(dir)?;
+    runtime::check_owner(dir)?;
+    let mode = dir.metadata()?.mode();
+    if mode & OTHERS_WRITE != 0 {
+        fs::set_permissions(dir, Permissions::from_mode(mode & !OTHERS_WRITE))?;
+    }
+    Ok(())
+}
+
+fn is_installed(path: &Path, contents: &[u8]) -> bool {
+    let is_private =
+        |file: fs::Metadata| file.uid() == geteuid().as_raw() && file.mode() & OTHERS_WRITE == 0;
+    path.symlink_metadata().is_ok_and(is_private)
+        && fs::read(path).is_ok_and(|found| found == contents)
 }
 
 fn write(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
@@ -56,7 +87,6 @@ fn write(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
         limit.is_none_or(|limit| limit >= contents.len() as u64),
         "the size of files is limited"
     );
-    DirBuilder::new().recursive(true).mode(0o755).create(dir)?;
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
     file.write_all(contents)?;
     file.as_file().set_permissions(Permissions::from_mode(0o755))?;
@@ -65,31 +95,38 @@ fn write(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
 }
 
 fn install_in(place: &Path) -> anyhow::Result<PathBuf> {
-    let special = |byte: &u8| byte.is_ascii_whitespace() || b":$".contains(byte);
+    let special = |byte: &u8| byte.is_ascii_whitespace() || b":;$".contains(byte);
     ensure!(!place.as_os_str().as_bytes().iter().any(special), "LD_PRELOAD cannot hold its name");
-    DirBuilder::new().recursive(true).mode(0o755).create(place)?;
-    // Whoever can write the library can run code as its user.
-    runtime::check_owner(place)?;
+    make_private(place)?;
     let mut hash = DefaultHasher::new();
     CONTENTS.hash(&mut hash);
     let dir = place.join(format!("fit-{:016x}", hash.finish()));
+    make_private(&dir)?;
     for (platform, contents) in files() {
-        let path = dir.join(platform).join(LIBRARY);
-        if fs::read(&path).ok().is_none_or(|found| found != contents) {
+        let (path, alias) = (dir.join(platform).join(LIBRARY), dir.join(platform).join(ALIAS));
+        make_private(&dir.join(platform))?;
+        if !is_installed(&path, &contents) {
             write(&path, &contents)?;
+        }
+        // Another process may be making it too. A file system that has no links gets a copy.
+        if !alias.exists()
+            && std::os::unix::fs::symlink(LIBRARY, &alias).is_err()
+            && !alias.exists()
+        {
+            write(&alias, &contents)?;
         }
         rustix::fs::access(&path, Access::EXEC_OK).context("programs cannot be run from it")?;
     }
     Ok(dir)
 }
 
-/// Returns the entry for `LD_PRELOAD`.
-pub fn install() -> anyhow::Result<OsString> {
+/// Returns the library's directory, as the loader is to be given it.
+pub fn install() -> anyhow::Result<PathBuf> {
     ensure!(!CONTENTS.is_empty(), "fitting works only on x86-64 and aarch64");
     let mut causes = Vec::new();
     for place in places() {
         match install_in(&place) {
-            Ok(dir) => return Ok(dir.join(PLATFORM).join(LIBRARY).into()),
+            Ok(dir) => return Ok(dir.join(PLATFORM)),
             Err(cause) => causes.push(format!("{}: {cause:#}", place.display())),
         }
     }

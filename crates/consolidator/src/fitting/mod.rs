@@ -3,5 +3,6 @@
 
 pub mod environment;
 mod library;
+mod seccomp;
 pub mod stories;
 mod stub;

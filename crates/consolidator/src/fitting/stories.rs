@@ -51,6 +51,7 @@ impl From<Width> for Threads {
             Reason::Asked => ("asked", "the user or the program chose it"),
             Reason::Fixed => ("fixed", "--threads"),
             Reason::Bound => ("bound", "its threads are bound to CPUs"),
+            Reason::Counted => ("counted", "the program may count on a thread for each CPU"),
             Reason::Idle => ("idle", "it is resting or forking"),
         };
         Self { threads, reason, in_words }

@@ -1,39 +1,48 @@
-//! libgomp and OpenBLAS size themselves by the CPUs that they may use. As they are loaded, they alone
-//! are told of fewer. No thread's real affinity changes, and the program gets the truth.
+//! libgomp and OpenBLAS ask for their CPUs as they are loaded, which is how we meet them. They alone
+//! may then be told of fewer. No thread's real affinity changes, and the program gets the truth.
 
 use fit::story::Runtime;
 
-use super::discover;
 use super::trampoline::{Call, trampoline};
+use super::{discover, first_use};
 use crate::os::cpus::Cpus;
 use crate::os::elf::Object;
 use crate::os::libc;
 use crate::peers::limits::Limits;
-use crate::pools::blas::Blas;
-use crate::pools::gomp;
+use crate::pools::controls::CONTROLS;
+use crate::pools::loaded::MOST;
+use crate::pools::openblas::OpenBlas;
+use crate::pools::{counting, gomp};
 
 trampoline!(pthread_getaffinity_np, |call, next| answer(call, next, Runtime::Gomp));
 trampoline!(sched_getaffinity, |call, next| answer(call, next, Runtime::OpenBlas));
 
 /// The number of CPUs that a runtime is to be told of, if this is its first question.
 fn first_answer(object: &Object, code: usize, runtime: Runtime) -> Option<u32> {
-    let mut blas = match runtime {
+    let blas = match runtime {
         Runtime::Gomp => object.defines(b"GOMP_parallel_start").map(|_| None)?,
-        _ => Some(Blas::of(object, runtime)?),
+        _ => Some(OpenBlas::of(object)?),
     };
-    discover::add(object, code, runtime, |loaded, mode| {
-        let count = Limits::on(Cpus::of(0)).and_then(|limits| match &mut blas {
-            Some(blas) => blas.start_openblas(loaded, mode, &limits),
-            None => gomp::start(loaded, mode, &limits),
-        });
-        (blas, count)
+    discover::add(object, code, runtime, |place, loaded, mode| {
+        let limits = Limits::on(Cpus::of(0))?;
+        let Some(mut blas) = blas else {
+            let count = gomp::start(loaded, mode, &limits, || first_use::wait_for(loaded))?;
+            first_use::answer_counts(loaded);
+            return Some(count);
+        };
+        let count = blas.start(place, loaded, mode, &limits);
+        CONTROLS.with(|controls| controls.openblas[place % MOST] = Some(blas));
+        count
     })?
 }
 
 /// Both functions take a thread, a size and a mask, and return zero if all is well.
 fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usize> {
     let is_runtime = |object: &&Object| Runtime::suggested_by(object.path()) == Some(runtime);
-    let Some(object) = libc::object_at(call.caller).filter(is_runtime) else { return next };
+    let Some(object) = libc::object_at(call.caller).filter(is_runtime) else {
+        counting::note(call.caller);
+        return next;
+    };
     let [thread, size, mask] = call.first();
     // SAFETY: this is the call that the runtime made.
     let status = unsafe {
@@ -41,14 +50,13 @@ fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usiz
             thread, size, mask,
         )
     };
-    if status == 0
-        && let Some(count) = first_answer(object, call.caller, runtime)
-    {
-        // SAFETY: the call has just filled the mask.
-        let mask = unsafe { core::slice::from_raw_parts_mut(mask as *mut u8, size) };
-        resize(mask, count);
-    }
-    call.answer(status as usize)
+    // A mask can be too small for the kernel. libgomp then asks again, and OpenBLAS does not.
+    let is_last = status == 0 || runtime == Runtime::OpenBlas;
+    let count = is_last.then(|| first_answer(object, call.caller, runtime)).flatten();
+    let Some(count) = count else { return call.answer(status as usize) };
+    // SAFETY: the runtime has given a mask of this size.
+    resize(unsafe { core::slice::from_raw_parts_mut(mask as *mut u8, size) }, count);
+    call.answer(0)
 }
 
 /// Takes the highest CPUs away, or adds the lowest.

@@ -1,31 +1,43 @@
 //! Takes a runtime into the table when a hook first meets it.
 
+use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use fit::settings::Mode;
+use fit::settings::{self, Mode};
 use fit::story::{Reason, Runtime, Width};
 
 use crate::os::cpus::Cpus;
 use crate::os::elf::{self, Object};
 use crate::os::{environment, libc, sys};
+use crate::peers::ledger::Ledger;
 use crate::peers::limits::Limits;
-use crate::pools::blas::Blas;
 use crate::pools::controls::CONTROLS;
-use crate::pools::loaded::{self, Loaded, MOST};
+use crate::pools::loaded::{self, Loaded};
+use crate::pools::mkl::Mkl;
 use crate::pools::{teller, unseen};
 use crate::watcher::thread;
 
-/// `size` is given the new entry. It returns the controls of a BLAS, and an answer for the hook.
+/// Lets the processes that are being sized count this one, which has no seat yet.
+extern "C" fn arrive() {
+    Ledger::open(&environment::path(settings::LEDGER)).inspect(Ledger::arrive);
+}
+
+/// `size` is given the new entry, with its place in the table.
 pub fn add<T>(
     object: &Object,
     code: usize,
     runtime: Runtime,
-    size: impl FnOnce(&Loaded, Mode) -> (Option<Blas>, T),
+    size: impl FnOnce(usize, &Loaded, Mode) -> T,
 ) -> Option<T> {
-    let mode = environment::mode()?;
+    static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
+    let mode = environment::mode().filter(|_| !sys::is_sandboxed())?;
     let (place, loaded) = loaded::add(object, code, runtime)?;
-    let (blas, answer) = size(loaded, mode);
-    CONTROLS.with(|controls| controls.put(place, blas));
+    CONTROLS.with(|controls| controls.forget(place));
+    if !HAS_ARRIVED.swap(true, Relaxed) {
+        arrive();
+        libc::around_forks(None, None, Some(arrive));
+    }
+    let answer = size(place, loaded, mode);
     teller::note_settings();
     teller::tell();
     // Anew for each runtime, so that ours runs before the one that it has just registered.
@@ -40,30 +52,30 @@ pub fn add<T>(
 /// A BLAS that has no threads of its own to show itself by.
 pub fn add_quiet_blas(object: &Object) -> Option<()> {
     match Runtime::suggested_by(object.path())? {
-        Runtime::Mkl => {
-            let (mut blas, limits) =
-                (Blas::of(object, Runtime::Mkl)?, Limits::on(Cpus::of(sys::pid()))?);
-            add(object, blas.set as usize, Runtime::Mkl, |mkl, mode| {
-                blas.start_mkl(mkl, mode, &limits);
-                (Some(blas), ())
-            })
+        // MKL's single library passes calls on to one that it loads, which has the same functions.
+        Runtime::Mkl if !loaded::all().any(|(_, loaded)| loaded.is(Runtime::Mkl)) => {
+            let mut mkl = Mkl::of(object)?;
+            add(object, mkl.functions[0], Runtime::Mkl, |_, loaded, mode| {
+                mkl.start(loaded, mode, &Limits::on(Cpus::of(sys::pid()))?);
+                CONTROLS.with(|controls| controls.mkl = Some(mkl));
+                Some(())
+            })?
         }
         Runtime::Blis => {
-            add(object, object.defines(b"bli_thread_set_num_threads")?, Runtime::Blis, |blis, _| {
+            let setter = object.defines(b"bli_thread_set_num_threads")?;
+            add(object, setter, Runtime::Blis, |_, blis, _| {
                 let asked = loaded::width_from(&["BLIS_NUM_THREADS", "OMP_NUM_THREADS"]);
                 blis.set_width(asked.or(Some(Width { threads: 1, reason: Reason::Alone })));
-                (None, ())
             })
         }
         _ => None,
     }
 }
 
-/// Call as an OpenMP starts, or starts its first thread. Returns whether that has left MKL narrow.
-pub fn look_for_quiet_blas(openmp: &Loaded) -> bool {
+/// Call as an OpenMP is sized, and as it starts its first thread. A BLAS may be what is using it.
+pub fn openmp_starts(openmp: &Loaded) {
     let (mut found, mut mkl_has_threads) = ([None; 2], false);
     libc::with_objects_locked(&mut |_| {
-        // MKL's single library comes before the one that it loads, and passes calls on to that.
         found = [Runtime::Mkl, Runtime::Blis].map(|runtime| {
             elf::objects().find(|object| Runtime::suggested_by(object.path()) == Some(runtime))
         });
@@ -73,10 +85,15 @@ pub fn look_for_quiet_blas(openmp: &Loaded) -> bool {
     });
     found.into_iter().flatten().for_each(|object| _ = add_quiet_blas(object));
     let mkl = loaded::all().find(|(_, loaded)| loaded.is(Runtime::Mkl) && mkl_has_threads);
-    let newly_running = mkl.filter(|(_, mkl)| mkl.workers.swap(1, Relaxed) == 0);
-    newly_running.zip(openmp.width()).is_some_and(|((place, _), width)| {
-        CONTROLS.with(|controls| {
-            controls.blas[place % MOST].as_mut().is_some_and(|mkl| mkl.inherit(width.threads))
-        })
-    })
+    let is_narrow = |(_, loaded): (_, &Loaded)| {
+        loaded.workers.swap(1, Relaxed) == 0
+            && CONTROLS.with(|controls| {
+                controls.mkl.as_mut().is_some_and(|mkl| mkl.inherit(loaded, openmp))
+            })
+    };
+    // An MKL that begins narrow starts no thread, and must still be widened later.
+    if mkl.is_some_and(is_narrow) {
+        thread::start();
+    }
+    teller::tell();
 }

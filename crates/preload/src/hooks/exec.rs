@@ -1,27 +1,38 @@
-//! The loader complains of a preloaded library that it cannot find. So when a program starts another
-//! where ours is out of reach, as in a chroot or as another user, ours is taken out of `LD_PRELOAD`.
+//! Takes the library out of `LD_PRELOAD` when a program starts another that would notice it.
 
 use core::ffi::CStr;
 
-use fit::settings::{LIBRARY, PLATFORM, preloads};
+use fit::settings::{is_library, preloads};
 
 use super::trampoline::{Call, trampoline};
+use super::{counts, sandbox};
+use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::Path;
 
-const OUR_PLATFORM: &str = if cfg!(target_arch = "x86_64") { "x86_64" } else { "aarch64" };
+/// `ldd` has the loader list a program's libraries, and people bundle what it lists.
+fn lists_libraries(environment: Environment, arguments: Environment) -> bool {
+    let mut words = arguments.entries();
+    let is_loader = |program: &[u8]| {
+        let file = program.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        file.starts_with(b"ld-") || file == b"ld.so"
+    };
+    environment.find("LD_TRACE_LOADED_OBJECTS").is_some()
+        || words.next().is_some_and(is_loader) && words.any(|word| word == b"--list")
+}
+
+/// The loader complains of a library that is out of its reach, as in a chroot or for another user.
+fn is_loadable() -> bool {
+    elf::us().is_some_and(|us| Path::of(&[us.path()]).is_loadable())
+}
 
 /// The text is changed where it is, since the caller may be the child of a `vfork`, which can allocate nothing.
-fn drop_if_unreachable(environment: Environment) -> Option<()> {
+fn drop_if_noticed(environment: Environment, arguments: Environment) -> Option<()> {
     let value = environment.find("LD_PRELOAD")?;
     // SAFETY: a value ends in a zero.
     let list = unsafe { CStr::from_ptr(value) }.to_bytes();
-    let entry = preloads(list).find(|entry| entry.ends_with(LIBRARY.as_bytes()))?;
-    let dir = entry
-        .strip_suffix(LIBRARY.as_bytes())?
-        .strip_suffix(b"/")?
-        .strip_suffix(PLATFORM.as_bytes())?;
-    if Path::of(&[dir, OUR_PLATFORM.as_bytes(), b"/", LIBRARY.as_bytes()]).is_loadable() {
+    let entry = preloads(list).find(|entry| is_library(entry))?;
+    if !lists_libraries(environment, arguments) && !sandbox::can_kill() && is_loadable() {
         return None;
     }
     let start = entry.as_ptr() as usize - list.as_ptr() as usize;
@@ -34,31 +45,48 @@ fn drop_if_unreachable(environment: Environment) -> Option<()> {
     Some(())
 }
 
-fn with_our_environment(_: &mut Call, next: Option<usize>) -> Option<usize> {
-    drop_if_unreachable(Environment::ours());
-    next
+/// Looks at a call that has its array of arguments, and its environment, at these places. One that
+/// takes no environment passes ours on.
+fn check(call: &Call, arguments: Option<usize>, environment: Option<usize>) {
+    // SAFETY: each hook below gives the places that its function has.
+    let at = |place| unsafe { Environment::at(call.argument(place)) };
+    drop_if_noticed(
+        environment.map_or(Environment::ours(), at),
+        arguments.map_or(Environment::NONE, at),
+    );
 }
 
-fn with_environment_at(at: usize, call: &Call, next: Option<usize>) -> Option<usize> {
-    // SAFETY: each hook below gives the place of its function's environment.
-    drop_if_unreachable(unsafe { Environment::at(call.argument(at)) });
-    next
+macro_rules! hooks {
+    ($($name:ident: $arguments:expr, $environment:expr;)*) => {$(
+        trampoline!($name, |call, next| {
+            check(call, $arguments, $environment);
+            next
+        });
+    )*};
 }
 
-trampoline!(execl, with_our_environment);
-trampoline!(execlp, with_our_environment);
-trampoline!(execv, with_our_environment);
-trampoline!(execvp, with_our_environment);
-trampoline!(popen, with_our_environment);
-trampoline!(system, with_our_environment);
-trampoline!(execve, |call, next| with_environment_at(2, call, next));
-trampoline!(execvpe, |call, next| with_environment_at(2, call, next));
-trampoline!(fexecve, |call, next| with_environment_at(2, call, next));
-trampoline!(execveat, |call, next| with_environment_at(3, call, next));
-trampoline!(posix_spawn, |call, next| with_environment_at(5, call, next));
-trampoline!(posix_spawnp, |call, next| with_environment_at(5, call, next));
+hooks! {
+    execl: None, None;
+    execlp: None, None;
+    system: None, None;
+    execv: Some(1), None;
+    execvp: Some(1), None;
+    execve: Some(1), Some(2);
+    execvpe: Some(1), Some(2);
+    fexecve: Some(1), Some(2);
+    execveat: Some(2), Some(3);
+    posix_spawn: Some(4), Some(5);
+    posix_spawnp: Some(4), Some(5);
+}
+
+trampoline!(popen, |call, next| {
+    check(call, None, None);
+    counts::before_reading(call, next)
+});
+
 trampoline!(execle, |call, next| {
     // SAFETY: its arguments end with a null pointer, and then comes the environment.
     let null = (1..).find(|at| unsafe { call.argument(*at) } == 0)?;
-    with_environment_at(null + 1, call, next)
+    check(call, None, Some(null + 1));
+    next
 });

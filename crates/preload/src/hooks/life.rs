@@ -1,36 +1,33 @@
 //! The life of a process and of its threads.
 
+use core::ffi::c_char;
+use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-use fit::settings;
+use fit::story::Runtime;
 
 use super::discover;
 use super::trampoline::trampoline;
-use crate::os::libc::{self, ENOSYS, call_next};
+use crate::os::libc::{ENOSYS, call_next};
 use crate::os::{environment, sys};
-use crate::peers::ledger::Ledger;
 use crate::pools::controls::CONTROLS;
-use crate::pools::{loaded, workers};
+use crate::pools::{loaded, openblas, workers};
 use crate::watcher::thread;
+
+static FIRST_THREAD: AtomicUsize = AtomicUsize::new(0);
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static AT_START: extern "C" fn() = at_start;
+static AT_START: extern "C" fn(i32, *mut *mut c_char) = at_start;
 
 /// A preloaded library's destructor runs before those of the runtimes.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
-extern "C" fn arrive() {
-    Ledger::open(&environment::path(settings::LEDGER)).inspect(Ledger::arrive);
-}
-
-extern "C" fn at_start() {
-    if environment::mode().is_some() {
-        arrive();
-        libc::around_forks(None, None, Some(arrive));
-    }
+extern "C" fn at_start(_count: i32, arguments: *mut *mut c_char) {
+    environment::note_arguments(arguments);
+    FIRST_THREAD.store(sys::thread_pointer(), Relaxed);
 }
 
 extern "C" fn at_exit() {
@@ -47,7 +44,10 @@ unsafe extern "C" fn pthread_create(
     start: usize,
     argument: usize,
 ) -> i32 {
-    let pool = loaded::at(start).inspect(|(_, pool)| pool.unread.store(false, Relaxed));
+    let pool = loaded::at(start).inspect(|(place, pool)| match pool.is(Runtime::OpenBlas) {
+        true => openblas::pool_starts(*place),
+        false => pool.unread.store(false, Relaxed),
+    });
     // SAFETY: this is the call that the program made.
     let status = unsafe {
         call_next!(pthread_create(thread => *mut usize, attributes => usize, start => usize, argument => usize) -> i32)
@@ -60,7 +60,7 @@ unsafe extern "C" fn pthread_create(
         };
         workers::add(clock, place);
         if pool.workers.fetch_add(1, Relaxed) == 0 && pool.is_openmp() {
-            discover::look_for_quiet_blas(pool);
+            discover::openmp_starts(pool);
         }
         thread::start();
     }
@@ -69,8 +69,10 @@ unsafe extern "C" fn pthread_create(
 
 // A process whose first thread ends lives until its last one does, and ours must not be that.
 trampoline!(pthread_exit, |_, next| {
-    if sys::tid() == sys::pid() {
-        thread::ban();
+    match loaded::all().next() {
+        Some(_) if sys::tid() == sys::pid() => thread::ban(),
+        None if sys::thread_pointer() == FIRST_THREAD.load(Relaxed) => thread::ban_in_advance(),
+        _ => {}
     }
     next
 });
@@ -106,6 +108,6 @@ unsafe extern "C" fn setns(descriptor: i32, kind: i32) -> i32 {
 /// GCC's AddressSanitizer refuses to run behind any preloaded library, unless it is told this. The
 /// command says the same in the environment, for programs that have this function themselves.
 #[unsafe(no_mangle)]
-extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
+extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }

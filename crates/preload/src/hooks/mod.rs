@@ -1,9 +1,12 @@
 //! The functions that this library exports. Each does what the C library's does, and a little more.
 
 mod affinity;
+mod counts;
 mod discover;
 mod exec;
+mod first_use;
 mod life;
+mod sandbox;
 mod symbols;
 mod tool;
 mod trampoline;

@@ -6,28 +6,31 @@ use core::ffi::{CStr, c_char};
 use super::discover;
 use super::trampoline::{Call, trampoline};
 use crate::os::libc::{self, ENOSYS, call_next};
-use crate::pools::blas::Blas;
 use crate::pools::controls::CONTROLS;
 use crate::pools::loaded::{self, Loaded, MOST};
+use crate::pools::mkl::Mkl;
+use crate::pools::openblas::OpenBlas;
 use crate::pools::unseen;
 
 trampoline!(dlsym, look_up);
 
-fn with_blas<T>(place: usize, work: impl FnOnce(&mut Blas, &Loaded) -> T) -> Option<T> {
+fn with_openblas<T>(place: usize, work: impl FnOnce(&mut OpenBlas, &Loaded) -> T) -> Option<T> {
     let (_, loaded) = loaded::all().find(|(at, _)| *at == place)?;
-    CONTROLS.with(|controls| Some(work(controls.blas.get_mut(place)?.as_mut()?, loaded)))
+    CONTROLS.with(|controls| Some(work(controls.openblas.get_mut(place)?.as_mut()?, loaded)))
 }
 
 extern "C" fn get<const PLACE: usize>() -> i32 {
-    // SAFETY: this is the function that the program looked up. No lock is held, since it may start OpenMP.
-    let count = with_blas(PLACE, |blas, _| blas.get).map_or(1, |get| unsafe { get() });
-    with_blas(PLACE, |blas, _| blas.program_got(count));
-    count
+    let read = |blas: &mut OpenBlas, _: &Loaded| {
+        // SAFETY: this is the function that the program looked up.
+        let count = unsafe { (blas.get)() };
+        blas.program_got(count);
+        count
+    };
+    with_openblas(PLACE, read).unwrap_or(1)
 }
 
 extern "C" fn set<const PLACE: usize>(count: i32) {
-    with_blas(PLACE, |blas, _| *blas).inspect(Blas::prepare);
-    with_blas(PLACE, |blas, loaded| blas.program_sets(loaded, count));
+    with_openblas(PLACE, |blas, loaded| blas.program_sets(loaded, count));
 }
 
 macro_rules! stand_ins {
@@ -37,15 +40,40 @@ macro_rules! stand_ins {
 static STAND_INS: [(extern "C" fn() -> i32, extern "C" fn(i32)); MOST] =
     stand_ins!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
 
+fn with_mkl<T>(work: impl FnOnce(&mut Mkl, &Loaded) -> T) -> Option<T> {
+    CONTROLS.with(|controls| controls.loaded_mkl().map(|(loaded, mkl)| work(mkl, loaded)))
+}
+
+/// Stands in for one of MKL's three functions, the first of which is the getter. The call is made as it
+/// is. No lock is held, since it may start OpenMP.
+extern "C" fn mkl<const FUNCTION: usize>(count: i32) -> i32 {
+    let Some(real) = with_mkl(|mkl, _| mkl.functions[FUNCTION]) else { return 1 };
+    // SAFETY: this is the call that the program made.
+    let answer =
+        unsafe { core::mem::transmute::<usize, unsafe extern "C" fn(i32) -> i32>(real)(count) };
+    with_mkl(|mkl, loaded| match FUNCTION {
+        0 => mkl.program_got(answer),
+        _ => mkl.program_sets(loaded, count),
+    });
+    answer
+}
+
 fn stand_in_for(function: usize) -> Option<usize> {
     let object = libc::object_at(function)?;
     discover::add_quiet_blas(object);
     let (place, _) = loaded::find(object)?;
     let (get, set) = *STAND_INS.get(place)?;
-    let pairs = with_blas(place, |blas, _| {
+    let of_openblas = with_openblas(place, |blas, _| {
         [(blas.get as usize, get as usize), (blas.set as usize, set as usize)]
-    })?;
-    pairs.into_iter().find(|(real, _)| *real == function).map(|(_, ours)| ours)
+    });
+    let for_mkl = [mkl::<0>, mkl::<1>, mkl::<2>].map(|ours| ours as usize);
+    let of_mkl = with_mkl(|mkl, _| mkl.functions).into_iter().flatten().zip(for_mkl);
+    of_openblas
+        .into_iter()
+        .flatten()
+        .chain(of_mkl)
+        .find(|(real, _)| *real == function)
+        .map(|(_, ours)| ours)
 }
 
 fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
@@ -57,11 +85,12 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     }
     // SAFETY: the name ends in a zero.
     let text = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
-    if !unseen::has(text, "_threads")
+    if !(unseen::has(text, "_threads") || unseen::has(text, "openblas_"))
         || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)
     {
         return next;
     }
+    unseen::note_seen(text);
     if DEFAULT_AND_NEXT.contains(&handle) {
         unseen::note(text);
         return next;

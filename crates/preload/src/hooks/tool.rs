@@ -4,14 +4,13 @@ use core::sync::atomic::AtomicUsize;
 
 use fit::story::Runtime;
 
-use super::discover;
 use super::trampoline::{Call, trampoline};
+use super::{discover, first_use};
 use crate::os::cpus::Cpus;
 use crate::os::environment::{self, variable};
-use crate::os::{elf, libc};
+use crate::os::{elf, libc, sys};
 use crate::peers::limits::Limits;
 use crate::pools::{loaded, omp};
-use crate::watcher::thread;
 
 trampoline!(ompt_start_tool, offer);
 
@@ -31,14 +30,12 @@ extern "C" fn initialise(lookup: usize, _device: i32, _data: usize) -> i32 {
         libc::object_at(lookup).filter(|object| object.defines(omp::SETTER).is_some())
     {
         let limits = Limits::on(Cpus::of(0));
-        let size = |omp: &_, mode| {
-            (None, limits.as_ref().and_then(|limits| omp::start(omp, mode, limits)))
-        };
-        discover::add(object, lookup, Runtime::Omp, size);
-        // An MKL that begins narrow starts no thread, and must still be widened later.
-        if loaded::find(object).is_some_and(|(_, omp)| discover::look_for_quiet_blas(omp)) {
-            thread::start();
-        }
+        discover::add(object, lookup, Runtime::Omp, |_, openmp, mode| {
+            omp::start(openmp, mode, limits.as_ref()?)?;
+            first_use::answer_counts(openmp);
+            Some(())
+        });
+        loaded::find(object).inspect(|(_, openmp)| discover::openmp_starts(openmp));
     }
     0
 }
@@ -54,7 +51,9 @@ fn offer(call: &mut Call, _next: Option<usize>) -> Option<usize> {
         other = tools.filter_map(|object| object.defines(b"ompt_start_tool")).next();
         sanitised = elf::objects().any(|object| object.defines(b"__tsan_init").is_some());
     });
-    let wanted =
-        environment::mode().is_some() && !sanitised && variable("OMP_TOOL_LIBRARIES").is_none();
+    let wanted = environment::mode().is_some()
+        && !sys::is_sandboxed()
+        && !sanitised
+        && variable("OMP_TOOL_LIBRARIES").is_none();
     other.or_else(|| call.answer(if wanted { &raw const TOOL as usize } else { 0 }))
 }

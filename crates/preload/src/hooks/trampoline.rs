@@ -48,6 +48,17 @@ impl Call {
         self.registers[0] = value;
         Some(echo as *const () as usize)
     }
+
+    /// Makes the call of a function that counts CPUs, and has it return no more than `most`.
+    pub fn answer_at_most(&mut self, counter: usize, most: u32) -> Option<usize> {
+        // SAFETY: this is the call that the program made. No such function has a second argument.
+        let count = unsafe {
+            core::mem::transmute::<usize, unsafe extern "C" fn(usize) -> i32>(counter)(
+                self.registers[0],
+            )
+        };
+        self.answer(count.min(most as i32) as usize)
+    }
 }
 
 /// Stands in for a function that this C library lacks.
@@ -59,44 +70,52 @@ pub extern "C" fn missing() -> isize {
     -1
 }
 
+/// The body of a naked function. `$enter` gets the [`Call`], and returns the address to jump to.
+macro_rules! enter_and_jump {
+    ($enter:path) => {
+        #[cfg(target_arch = "x86_64")]
+        core::arch::naked_asm!(
+            ".cfi_startproc",
+            "push rax; push r9; push r8; push rcx; push rdx; push rsi; push rdi",
+            ".cfi_adjust_cfa_offset 56",
+            "mov rdi, rsp; call {enter}; mov r11, rax",
+            "pop rdi; pop rsi; pop rdx; pop rcx; pop r8; pop r9; pop rax",
+            ".cfi_adjust_cfa_offset -56",
+            "jmp r11",
+            ".cfi_endproc",
+            enter = sym $enter,
+        );
+        #[cfg(target_arch = "aarch64")]
+        core::arch::naked_asm!(
+            "stp x0, x1, [sp, #-80]!; stp x2, x3, [sp, #16]; stp x4, x5, [sp, #32]",
+            "stp x6, x7, [sp, #48]; stp x29, x30, [sp, #64]",
+            "mov x0, sp; bl {enter}; mov x16, x0",
+            "ldp x29, x30, [sp, #64]; ldp x6, x7, [sp, #48]; ldp x4, x5, [sp, #32]",
+            "ldp x2, x3, [sp, #16]; ldp x0, x1, [sp], #80",
+            "br x16",
+            enter = sym $enter,
+        );
+    };
+}
+pub(super) use enter_and_jump;
+
 /// Exports `$name`. The `$hook` gets the [`Call`] and the address of the next definition, and
 /// returns the address to jump to.
 macro_rules! trampoline {
     ($name:ident, $hook:expr) => {
         const _: () = {
-            use $crate::hooks::trampoline::{Call, missing};
+            use $crate::hooks::trampoline::{Call, enter_and_jump, missing};
             extern "C" fn enter(call: &mut Call) -> usize {
                 static NEXT: $crate::os::libc::Next =
                     $crate::os::libc::Next::new(stringify!($name));
                 let hook: fn(&mut Call, Option<usize>) -> Option<usize> = $hook;
-                hook(call, NEXT.address()).unwrap_or(missing as *const () as usize)
+                hook(call, NEXT.address_for(call.caller)).unwrap_or(missing as *const () as usize)
             }
 
             #[unsafe(no_mangle)]
             #[unsafe(naked)]
             extern "C" fn $name() {
-                #[cfg(target_arch = "x86_64")]
-                core::arch::naked_asm!(
-                    ".cfi_startproc",
-                    "push rax; push r9; push r8; push rcx; push rdx; push rsi; push rdi",
-                    ".cfi_adjust_cfa_offset 56",
-                    "mov rdi, rsp; call {enter}; mov r11, rax",
-                    "pop rdi; pop rsi; pop rdx; pop rcx; pop r8; pop r9; pop rax",
-                    ".cfi_adjust_cfa_offset -56",
-                    "jmp r11",
-                    ".cfi_endproc",
-                    enter = sym enter,
-                );
-                #[cfg(target_arch = "aarch64")]
-                core::arch::naked_asm!(
-                    "stp x0, x1, [sp, #-80]!; stp x2, x3, [sp, #16]; stp x4, x5, [sp, #32]",
-                    "stp x6, x7, [sp, #48]; stp x29, x30, [sp, #64]",
-                    "mov x0, sp; bl {enter}; mov x16, x0",
-                    "ldp x29, x30, [sp, #64]; ldp x6, x7, [sp, #48]; ldp x4, x5, [sp, #32]",
-                    "ldp x2, x3, [sp, #16]; ldp x0, x1, [sp], #80",
-                    "br x16",
-                    enter = sym enter,
-                );
+                enter_and_jump!(enter);
             }
         };
     };

@@ -4,13 +4,13 @@ use fit::settings::MOST_CPUS;
 
 use super::sys;
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Cpus(pub [u64; MOST_CPUS as usize / 64]);
 
 impl Cpus {
     /// Where a thread may run. Zero stands for the calling one. It is empty if the thread has ended.
     pub fn of(tid: u32) -> Self {
-        let mut cpus = Self::default();
+        let mut cpus = Self([0; _]);
         let arguments = [tid as usize, size_of::<Self>(), sys::into(&mut cpus)];
         // SAFETY: the set is as long as the kernel is told.
         unsafe { sys::call(sys::SCHED_GETAFFINITY, arguments) };

@@ -17,6 +17,13 @@ const DT_SYMTAB: usize = 6;
 const DT_HASH: usize = 4;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
 const DT_VERSYM: usize = 0x6fff_fff0;
+const DT_VERDEF: usize = 0x6fff_fffc;
+const DT_VERNEED: usize = 0x6fff_fffe;
+/// In a symbol's version: it is not the default one.
+const HIDDEN: u16 = 0x8000;
+/// The kinds of relocation that write a symbol's address: in data, in the GOT and for the PLT.
+const ADDRESSES: [u32; 3] =
+    if cfg!(target_arch = "x86_64") { [1, 6, 7] } else { [257, 1025, 1026] };
 
 /// The public start of glibc's `link_map`. One is valid until its object is unloaded.
 #[repr(C)]
@@ -69,15 +76,42 @@ pub fn objects() -> impl Iterator<Item = &'static Object> {
     })
 }
 
+fn from_us() -> impl Iterator<Item = &'static Object> {
+    objects().skip_while(|object| object.dynamic != &raw const _DYNAMIC)
+}
+
+/// The program, and the libraries that are preloaded before this one.
+pub fn up_to_us() -> impl Iterator<Item = &'static Object> {
+    objects().take_while(|object| object.dynamic != &raw const _DYNAMIC)
+}
+
+pub fn us() -> Option<&'static Object> {
+    from_us().next()
+}
+
 /// The objects whose symbols this library's hide.
 pub fn after_us() -> impl Iterator<Item = &'static Object> {
-    objects().skip_while(|object| object.dynamic != &raw const _DYNAMIC).skip(1)
+    from_us().skip(1)
+}
+
+/// The records of a table of versions. Each has the distance to the next, or zero, in this word.
+fn chain(first: Option<*const u32>, word: usize) -> impl Iterator<Item = *const u32> {
+    // SAFETY: the loader has followed the same links.
+    core::iter::successors(first, move |record| unsafe {
+        Some(*record.add(word) as usize).filter(|step| *step != 0).map(|step| record.byte_add(step))
+    })
+}
+
+/// A name from the loader's tables.
+fn text(name: *const c_char) -> &'static [u8] {
+    // SAFETY: each ends in a zero, and lasts as long as its object.
+    unsafe { CStr::from_ptr(name) }.to_bytes()
 }
 
 impl Object {
+    /// The program's own is empty.
     pub fn path(&self) -> &[u8] {
-        // SAFETY: every object has a name, though the program's own is empty.
-        unsafe { CStr::from_ptr(self.name) }.to_bytes()
+        text(self.name)
     }
 
     pub fn file(&self) -> &[u8] {
@@ -102,28 +136,72 @@ impl Object {
         Some(if address < self.base { self.base + address } else { address } as _)
     }
 
-    fn definition(&self, name: &[u8]) -> Option<&Symbol> {
-        let (symbols, names) = (self.table::<Symbol>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+    /// The symbol at an index that the object's own tables give, with its name and its version.
+    fn symbol(&self) -> impl Fn(usize) -> Option<(&'static Symbol, *const c_char, u16)> + use<> {
+        let tables = self.table::<Symbol>(DT_SYMTAB).zip(self.table::<c_char>(DT_STRTAB));
         let versions = self.table::<u16>(DT_VERSYM);
-        self.candidates(name)?.find_map(|at| {
-            // SAFETY: the hash tables hold only indices of symbols.
-            unsafe {
-                let symbol = &*symbols.add(at);
-                let hidden = versions.is_some_and(|versions| *versions.add(at) & 0x8000 != 0);
-                let named = CStr::from_ptr(names.add(symbol.name as usize)).to_bytes() == name;
-                (named && !hidden && symbol.section != 0).then_some(symbol)
-            }
-        })
+        // SAFETY: the index is that of a symbol.
+        move |at| unsafe {
+            let (symbols, names) = tables?;
+            let symbol = &*symbols.add(at);
+            Some((symbol, names.add(symbol.name as usize), versions.map_or(0, |all| *all.add(at))))
+        }
     }
 
-    /// The address of a function that it defines, in its default version.
+    /// Its definitions of a name, with their versions.
+    fn definitions(&self, name: &[u8]) -> impl Iterator<Item = (&'static Symbol, u16)> {
+        let found = self.candidates(name).into_iter().flatten().filter_map(self.symbol());
+        found
+            .filter(move |(symbol, found, _)| symbol.section != 0 && text(*found) == name)
+            .map(|(symbol, _, version)| (symbol, version))
+    }
+
+    /// The address of a symbol that it defines, in its default version.
     pub fn defines(&self, name: &[u8]) -> Option<usize> {
-        Some(self.base.wrapping_add(self.definition(name)?.value))
+        let (symbol, _) = self.definitions(name).find(|(_, version)| version & HIDDEN == 0)?;
+        Some(self.base.wrapping_add(symbol.value))
     }
 
-    /// Where to write what, for the loader to find this function at another address.
-    pub fn redefinition(&self, name: &[u8], address: usize) -> Option<(*const usize, usize)> {
-        Some((&raw const self.definition(name)?.value, address.wrapping_sub(self.base)))
+    /// Whether it has other code for a name than that at this address.
+    pub fn has_other_versions(&self, name: &[u8], address: usize) -> bool {
+        self.definitions(name).any(|(symbol, _)| self.base.wrapping_add(symbol.value) != address)
+    }
+
+    /// The address of the version of a function that `user` was linked to.
+    pub fn defines_for(&self, name: &[u8], user: &Object) -> Option<usize> {
+        let (_, wanted) = user.versioned_imports().find(|(found, _)| *found == name)?;
+        let (their_names, names) =
+            (user.table::<c_char>(DT_STRTAB)?, self.table::<c_char>(DT_STRTAB)?);
+        // SAFETY: this follows the layouts of Verneed, Vernaux, Verdef and Verdaux.
+        let version = unsafe {
+            let files = chain(user.table(DT_VERNEED), 3);
+            let mut needs =
+                files.flat_map(|file| chain(Some(file.byte_add(*file.add(2) as usize)), 3));
+            let need = needs.find(|need| *need.cast::<u16>().add(3) == wanted & !HIDDEN)?;
+            let wanted = text(their_names.add(*need.add(2) as usize));
+            let name_of = |found: *const u32| {
+                text(names.add(*found.byte_add(*found.add(3) as usize) as usize))
+            };
+            *chain(self.table(DT_VERDEF), 4)
+                .find(|found| name_of(*found) == wanted)?
+                .cast::<u16>()
+                .add(2)
+        };
+        let (symbol, _) = self.definitions(name).find(|(_, found)| found & !HIDDEN == version)?;
+        Some(self.base.wrapping_add(symbol.value))
+    }
+
+    /// Where to write what, for the loader to find a function at the address `to` instead of `from`.
+    pub fn redefinitions(
+        &self,
+        name: &[u8],
+        from: usize,
+        to: usize,
+    ) -> impl Iterator<Item = (*const usize, usize)> {
+        let there = self
+            .definitions(name)
+            .filter(move |(symbol, _)| self.base.wrapping_add(symbol.value) == from);
+        there.map(move |(symbol, _)| (&raw const symbol.value, to.wrapping_sub(self.base)))
     }
 
     /// Each place where the loader writes a symbol's address, with the symbol's index.
@@ -138,7 +216,8 @@ impl Object {
         // Those that name no symbol come first, and are the most by far.
         let data = table(DT_RELA, DT_RELASZ).iter().skip(self.entry(DT_RELACOUNT).unwrap_or(0));
         let all = data.chain(table(DT_JMPREL, DT_PLTRELSZ));
-        all.map(|[offset, info, _]| (self.base.wrapping_add(*offset) as _, info >> 32))
+        all.filter(|[_, info, _]| ADDRESSES.contains(&(*info as u32)))
+            .map(|[offset, info, _]| (self.base.wrapping_add(*offset) as _, info >> 32))
             .filter(|(_, symbol)| *symbol > 0)
     }
 
@@ -162,7 +241,10 @@ impl Object {
 
     /// The names of the symbols that it takes from other objects.
     pub fn imports(&self) -> impl Iterator<Item = &[u8]> {
-        let tables = self.table::<Symbol>(DT_SYMTAB).zip(self.table::<c_char>(DT_STRTAB));
+        self.versioned_imports().map(|(name, _)| name)
+    }
+
+    fn versioned_imports(&self) -> impl Iterator<Item = (&[u8], u16)> {
         let hash = self.table::<u32>(DT_GNU_HASH).or_else(|| self.table(DT_HASH));
         // SAFETY: in either table, the second word is a count of symbols that exist. In GNU's it is
         // that of the undefined ones, which come first, but it is 1 if the object defines none.
@@ -170,15 +252,9 @@ impl Object {
             1 => self.bindings().map(|(_, symbol)| symbol + 1).max().unwrap_or(0),
             count => count,
         };
-        (1..count).filter_map(move |at| {
-            let (symbols, names) = tables?;
-            // SAFETY: as above.
-            unsafe {
-                let symbol = &*symbols.add(at);
-                (symbol.section == 0)
-                    .then(|| CStr::from_ptr(names.add(symbol.name as usize)).to_bytes())
-            }
-        })
+        let undefined =
+            (1..count).filter_map(self.symbol()).filter(|(symbol, ..)| symbol.section == 0);
+        undefined.map(|(_, name, version)| (text(name), version))
     }
 
     /// The words of each of its writable segments. There are none for a program that is not

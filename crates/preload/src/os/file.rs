@@ -35,12 +35,21 @@ impl Path {
         self.0.split(|byte| *byte == 0).next().unwrap_or_default()
     }
 
-    /// Whether the real user could load it as a library. A `noexec` mount forbids that too.
+    /// Whether the real user could load it as a library. A `noexec` mount forbids that too. The loader
+    /// makes the same system call in every program, so a sandbox that lets one start allows it.
     pub fn is_loadable(&self) -> bool {
         const READ_AND_EXECUTE: usize = 5;
         // SAFETY: the path ends in a zero.
-        unsafe { sys::call(sys::FACCESSAT, [sys::AT_FDCWD, from(self), READ_AND_EXECUTE]) }
-            .is_some()
+        unsafe {
+            match cfg!(target_arch = "x86_64") {
+                true => sys::call_even_in_sandbox(sys::ACCESS, [from(self), READ_AND_EXECUTE]),
+                false => sys::call_even_in_sandbox(
+                    sys::ACCESS,
+                    [sys::AT_FDCWD, from(self), READ_AND_EXECUTE],
+                ),
+            }
+        }
+        .is_some()
     }
 }
 

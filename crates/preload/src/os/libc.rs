@@ -2,7 +2,7 @@
 
 use core::ffi::c_void;
 use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::elf::{self, Object};
 
@@ -12,22 +12,41 @@ pub const ENOSYS: i32 = 38;
 pub struct Next {
     name: &'static str,
     address: AtomicUsize,
+    /// Its [`Object`], if that has other code for programs that were linked to an older version.
+    versioned: AtomicUsize,
 }
 
 impl Next {
     pub const fn new(name: &'static str) -> Self {
-        Self { name, address: AtomicUsize::new(0) }
+        Self { name, address: AtomicUsize::new(0), versioned: AtomicUsize::new(0) }
     }
 
     pub fn address(&self) -> Option<usize> {
         const MISSING: usize = 1;
         if self.address.load(Relaxed) == 0 {
-            let found = elf::after_us().find_map(|object| object.defines(self.name.as_bytes()));
+            let name = self.name.as_bytes();
+            let found = elf::after_us().find_map(|object| {
+                let address = object.defines(name)?;
+                if object.has_other_versions(name, address) {
+                    self.versioned.store(core::ptr::from_ref(object) as usize, Relaxed);
+                }
+                Some(address)
+            });
             // Before glibc 2.34, a later `dlopen` can bring the library that has it.
             let is_final = self.name == FIND_OBJECT;
-            self.address.store(found.unwrap_or(if is_final { MISSING } else { 0 }), Relaxed);
+            self.address.store(found.unwrap_or(if is_final { MISSING } else { 0 }), Release);
         }
-        Some(self.address.load(Relaxed)).filter(|address| *address > MISSING)
+        Some(self.address.load(Acquire)).filter(|address| *address > MISSING)
+    }
+
+    /// The same, in the version that the code at this address was linked to.
+    pub fn address_for(&self, caller: usize) -> Option<usize> {
+        let default = self.address()?;
+        // SAFETY: it is null, or the C library, which is never unloaded.
+        let versioned = unsafe { (self.versioned.load(Relaxed) as *const Object).as_ref() };
+        let linked = versioned
+            .and_then(|object| object.defines_for(self.name.as_bytes(), object_at(caller)?));
+        linked.or(Some(default))
     }
 }
 

@@ -23,7 +23,8 @@ impl<T> Lock<T> {
 
     /// No signal handler runs meanwhile, since it could call a hook that needs this lock.
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        let (_blocked, pid) = (sys::Blocked::all(), sys::pid());
+        // In a sandbox the PID reads as zero.
+        let (_blocked, pid) = (sys::Blocked::all(), sys::pid().max(1));
         while self.holder.swap(pid, Acquire) == pid {
             // Unlike a yield, a sleep lets a holder of lower priority go on.
             sys::sleep(50);

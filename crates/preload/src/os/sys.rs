@@ -1,47 +1,39 @@
 //! System calls. Made directly, they leave `errno` alone and pass by other preloaded libraries.
 
 use core::arch::asm;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::SeqCst;
 
-macro_rules! numbers {
-    ($($name:ident = $x86:literal, $arm:literal;)*) => {
-        $(pub const $name: usize = if cfg!(target_arch = "x86_64") { $x86 } else { $arm };)*
-    };
-}
-
-numbers! {
-    READ = 0, 63;
-    WRITE = 1, 64;
-    CLOSE = 3, 57;
-    SIGPROCMASK = 14, 135;
-    PREAD = 17, 67;
-    PWRITE = 18, 68;
-    SCHED_YIELD = 24, 124;
-    NANOSLEEP = 35, 101;
-    GETPID = 39, 172;
-    KILL = 62, 129;
-    GETPPID = 110, 173;
-    GETPGID = 121, 155;
-    SIGTIMEDWAIT = 128, 137;
-    GETPRIORITY = 140, 141;
-    PRCTL = 157, 167;
-    GETTID = 186, 178;
-    SCHED_GETAFFINITY = 204, 123;
-    TIMER_CREATE = 222, 107;
-    TIMER_SETTIME = 223, 110;
-    TIMER_DELETE = 226, 111;
-    CLOCK_GETTIME = 228, 113;
-    TGKILL = 234, 131;
-    OPENAT = 257, 56;
-    FACCESSAT = 269, 48;
-    UNSHARE = 272, 97;
-    PRLIMIT = 302, 261;
-    CLOSE_RANGE = 436, 436;
-}
+pub use fit::calls::*;
 
 pub const AT_FDCWD: usize = -100_isize as usize;
 pub const PROCESS_CLOCK: i32 = 2;
 pub const THREAD_CLOCK: i32 = 3;
 const BOOT_CLOCK: i32 = 7;
+
+static SANDBOXED: AtomicBool = AtomicBool::new(false);
+
+/// From now on every call fails without being made, here and in the children of forks.
+pub fn enter_sandbox() {
+    SANDBOXED.store(true, SeqCst);
+}
+
+pub fn is_sandboxed() -> bool {
+    SANDBOXED.load(SeqCst)
+}
+
+/// A number that no other live thread of the process has. It takes no system call.
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: this only reads what the C library has set up for each thread.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly));
+        #[cfg(target_arch = "aarch64")]
+        asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem));
+    }
+    pointer
+}
 
 /// `None` if the call fails.
 ///
@@ -49,6 +41,17 @@ const BOOT_CLOCK: i32 = 7;
 ///
 /// The arguments must be valid for the call. Those that are left out are zero.
 pub unsafe fn call<const N: usize>(number: usize, given: [usize; N]) -> Option<usize> {
+    // SAFETY: the caller vouches for the arguments.
+    (!is_sandboxed()).then(|| unsafe { call_even_in_sandbox(number, given) })?
+}
+
+/// # Safety
+///
+/// As for [`call`].
+pub unsafe fn call_even_in_sandbox<const N: usize>(
+    number: usize,
+    given: [usize; N],
+) -> Option<usize> {
     let [a, b, c, d] = [0, 1, 2, 3].map(|at| given.get(at).copied().unwrap_or(0));
     let result: isize;
     // SAFETY: this is the kernel's calling convention, and the caller vouches for the rest.

@@ -63,7 +63,7 @@ impl Ledger {
         self.0.write_at(ARRIVALS.offset(pid), &[sys::now(), pid.into()]);
     }
 
-    /// The PIDs of the processes that began last, newest first. Some will have ended.
+    /// The PIDs of the processes that arrived last, newest first. Some will have ended.
     pub fn arrivals(&self) -> impl Iterator<Item = u32> + use<> {
         let mut rows = [[0; 2]; ARRIVALS.rows as usize];
         self.0.read_at(ARRIVALS.offset(0), rows.as_flattened_mut());

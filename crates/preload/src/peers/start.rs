@@ -1,7 +1,7 @@
 //! Chooses the width of a runtime that can be sized only once, as it starts.
 //!
-//! The workers of a pool start together, and have no seats yet. So every fitted process that has
-//! lately arrived and is running counts as a peer too. A width that is too narrow lasts for the
+//! The workers of a pool start together, and have no seats yet. So every process that has lately
+//! loaded a runtime and is running counts as a peer too. A width that is too narrow lasts for the
 //! life of the process, so a crowd counts only if it lasts.
 
 use fit::kernel;

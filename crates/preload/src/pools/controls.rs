@@ -4,22 +4,28 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fit::story::{Runtime, Width};
 
-use super::blas::Blas;
 use super::gomp::Spins;
 use super::loaded::{self, Loaded, MOST};
+use super::mkl::Mkl;
+use super::openblas::OpenBlas;
 use super::unseen;
 use crate::os::lock::Lock;
 
 /// Each array has a runtime at its place in the table.
 pub struct Controls {
-    pub blas: [Option<Blas>; MOST],
+    pub openblas: [Option<OpenBlas>; MOST],
+    pub mkl: Option<Mkl>,
     spins: [Spins; MOST],
     /// While this is above zero the watcher touches no runtime, since one may be shutting down.
     pub holds: u32,
 }
 
-pub static CONTROLS: Lock<Controls> =
-    Lock::new(Controls { blas: [None; MOST], spins: [Spins::NotSought; MOST], holds: 0 });
+pub static CONTROLS: Lock<Controls> = Lock::new(Controls {
+    openblas: [None; MOST],
+    mkl: None,
+    spins: [Spins::NotSought; MOST],
+    holds: 0,
+});
 
 /// Whether it has threads. OpenBLAS ends them at a fork, and its setter would start them again. MKL's
 /// are its OpenMP's.
@@ -30,23 +36,24 @@ fn is_running(loaded: &Loaded) -> bool {
 /// A team has `room` CPUs, and each call of a BLAS has `for_a_call`. Returns the
 /// most threads that any pool could use, unless the runtimes are held.
 pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
-    let changing = unless_held(|controls| {
-        let changes = |(loaded, blas): (_, &mut Blas)| {
-            blas.would_change(loaded, for_a_call.threads).then_some(*blas)
-        };
-        // MKL comes last, since it is the one that needs preparing.
-        controls.running_blas().filter_map(changes).max_by_key(Blas::needs_preparing)
+    let may_change = unless_held(|controls| {
+        controls.running_mkl().is_some_and(|(_, mkl)| mkl.is_following())
+            || controls
+                .running_openblas()
+                .any(|(loaded, blas)| blas.would_change(loaded, for_a_call.threads))
     })?;
-    if let Some(blas) = changing {
+    if may_change {
         unseen::check_imports();
-        blas.prepare();
     }
     unless_held(|controls| {
         let reach = controls.reach();
-        for (loaded, blas) in controls.running_blas() {
-            if changing.is_some() || !blas.would_change(loaded, for_a_call.threads) {
+        for (loaded, blas) in controls.running_openblas() {
+            if may_change || !blas.would_change(loaded, for_a_call.threads) {
                 blas.follow(loaded, for_a_call);
             }
+        }
+        if let Some((loaded, mkl)) = controls.running_mkl().filter(|_| may_change) {
+            mkl.follow(loaded, for_a_call);
         }
         controls.mind_teams(Some(room));
         reach
@@ -55,12 +62,13 @@ pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
 
 /// Puts everything back as the runtimes had it.
 pub fn release() {
-    let is_narrow = |(loaded, blas): (_, &mut Blas)| blas.would_change(loaded, u32::MAX);
-    if unless_held(|controls| controls.running_blas().any(is_narrow)) == Some(true) {
+    let is_narrow = |(loaded, blas): (_, &mut OpenBlas)| blas.would_change(loaded, u32::MAX);
+    if unless_held(|controls| controls.running_openblas().any(is_narrow)) == Some(true) {
         unseen::check_imports();
     }
     unless_held(|controls| {
-        controls.running_blas().for_each(|(loaded, blas)| blas.release(loaded));
+        controls.running_openblas().for_each(|(loaded, blas)| blas.release(loaded));
+        controls.running_mkl().inspect(|(loaded, mkl)| mkl.release(loaded));
         controls.mind_teams(None);
     });
 }
@@ -71,25 +79,35 @@ fn unless_held<T>(work: impl FnOnce(&mut Controls) -> T) -> Option<T> {
 
 impl Controls {
     /// Forgets what was at this place before.
-    pub fn put(&mut self, place: usize, blas: Option<Blas>) {
-        (self.blas[place % MOST], self.spins[place % MOST]) = (blas, Spins::NotSought);
+    pub fn forget(&mut self, place: usize) {
+        (self.openblas[place % MOST], self.spins[place % MOST]) = (None, Spins::NotSought);
     }
 
-    fn running_blas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut Blas)> {
-        let running = |place| loaded::all().find(|(at, loaded)| *at == place && is_running(loaded));
-        let all = self.blas.iter_mut().enumerate();
-        all.filter_map(move |(place, blas)| Some((running(place)?.1, blas.as_mut()?)))
+    pub fn each_openblas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut OpenBlas)> {
+        let entry = |place| loaded::all().find(|(at, _)| *at == place);
+        let all = self.openblas.iter_mut().enumerate();
+        all.filter_map(move |(place, blas)| Some((entry(place)?.1, blas.as_mut()?)))
+    }
+
+    pub fn running_openblas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut OpenBlas)> {
+        self.each_openblas().filter(|(loaded, _)| is_running(loaded))
+    }
+
+    pub fn loaded_mkl(&mut self) -> Option<(&'static Loaded, &mut Mkl)> {
+        Some((loaded::all().find(|(_, loaded)| loaded.is(Runtime::Mkl))?.1, self.mkl.as_mut()?))
+    }
+
+    fn running_mkl(&mut self) -> Option<(&'static Loaded, &mut Mkl)> {
+        self.loaded_mkl().filter(|(loaded, _)| is_running(loaded))
     }
 
     /// The most threads that any pool could use.
     fn reach(&mut self) -> u32 {
         let teams = loaded::all().filter(|(_, loaded)| loaded.is_openmp());
         let widest_team = teams.map(|(_, team)| team.workers.load(Relaxed) + 1).max();
-        self.running_blas()
-            .map(|(loaded, blas)| blas.reach(loaded))
-            .chain(widest_team)
-            .max()
-            .unwrap_or(1)
+        let mkl = self.running_mkl().map(|(loaded, mkl)| mkl.reach(loaded));
+        let openblas = self.running_openblas().map(|(loaded, blas)| blas.reach(loaded));
+        openblas.chain(mkl).chain(widest_team).max().unwrap_or(1)
     }
 
     fn mind_teams(&mut self, room: Option<u32>) {

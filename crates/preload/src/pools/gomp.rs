@@ -1,32 +1,84 @@
 //! GCC's OpenMP. As it is loaded it asks for its CPUs, and their number becomes its default width.
 
 use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use fit::settings::Mode;
+use fit::story::{Reason, Width};
 
-use super::first_read;
+use super::counting::{self, Moment};
 use super::loaded::{self, Loaded};
 use crate::peers::limits::Limits;
+use crate::peers::start;
 
 /// How often it spins before it sleeps: usually, and when it knows that it has too many threads.
 const USUAL_SPINS: u64 = 300_000;
 const FEW_SPINS: u64 = 100;
 
-/// Returns the number of CPUs that it is to be told of, unless that is the truth.
-pub fn start(gomp: &Loaded, mode: Mode, limits: &Limits) -> Option<u32> {
+/// Call as it is loaded. Where it can, it leaves the sizing until its first use, which `wait` arranges.
+/// Otherwise it returns the number of CPUs that the runtime is to be told of, unless that is the truth.
+pub fn start(
+    gomp: &Loaded,
+    mode: Mode,
+    limits: &Limits,
+    wait: impl FnOnce() -> Option<()>,
+) -> Option<u32> {
     if let Some(theirs) =
         loaded::width_from(&["OMP_NUM_THREADS"]).or(loaded::width_if_bound(limits))
     {
         gomp.set_width(Some(theirs));
         return None;
     }
-    let width = loaded::width_for_life(mode, limits);
-    gomp.set_width(Some(width));
-    if mode == Mode::Follow && width.threads > 1 {
-        first_read::watch(gomp);
+    let is_fixed = matches!(mode, Mode::Threads(_));
+    if !is_fixed && wait().is_some() {
+        return None;
     }
+    let width = match is_fixed || counting::allows_narrowing(Moment::Unknown, limits) {
+        true => loaded::width_for_life(mode, limits),
+        false => counting::full_width(limits),
+    };
+    gomp.set_width(Some(width));
+    counting::note_narrowed(width.threads);
     Some(width.threads)
+}
+
+/// Call at its first use, with the address of `omp_get_max_threads`.
+pub fn size(gomp: &Loaded, getter: usize, limits: &Limits, may_narrow: bool) {
+    // SAFETY: this is the function's published signature.
+    let get =
+        || unsafe { core::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(getter)() } as u32;
+    let full = Width { threads: get(), reason: Reason::Alone };
+    let width = if may_narrow { start::width(limits) } else { counting::full_width(limits) };
+    let is_narrowed =
+        may_narrow && width.threads < full.threads && narrow(gomp, width.threads, get).is_some();
+    if is_narrowed {
+        counting::note_narrowed(width.threads);
+    }
+    gomp.set_width(Some(if is_narrowed || width.threads == full.threads { width } else { full }));
+}
+
+/// The public setter acts on one thread only, and all must agree. So this writes the runtime's own
+/// default: the one word that has the width, and is followed by the default schedule, or by another
+/// schedule and no limit on threads. It is put back unless the getter then gives the new width.
+fn narrow(gomp: &Loaded, threads: u32, get: impl Fn() -> u32) -> Option<()> {
+    const DYNAMIC_IN_CHUNKS_OF_ONE: u64 = 1 << 32 | 2;
+    let before = u64::from(get());
+    let is_default = |words: &&[AtomicU64; 3]| {
+        let [width, schedule, limit] = words.each_ref().map(|word| word.load(Relaxed));
+        let is_schedule = (1..=4).contains(&(schedule as u32 & !(1 << 31)));
+        width == before
+            && (schedule == DYNAMIC_IN_CHUNKS_OF_ONE
+                || is_schedule && limit >> 32 == u64::from(u32::MAX))
+    };
+    let mut found = gomp.object().data().flat_map(|words| words.array_windows()).filter(is_default);
+    let [default, ..] =
+        found.next().filter(|_| found.next().is_none() && gomp.unread.load(Acquire))?;
+    default.store(threads.into(), Relaxed);
+    if get() != threads {
+        default.store(before, Relaxed);
+        return None;
+    }
+    Some(())
 }
 
 /// Its two counts of spins, which have no public setter. This takes the one word of its data that has

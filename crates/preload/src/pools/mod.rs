@@ -1,11 +1,13 @@
 //! The runtimes that this process has loaded, and the sizing of their pools of threads.
 
-pub mod blas;
 pub mod controls;
-mod first_read;
+pub mod counting;
+mod dense;
 pub mod gomp;
 pub mod loaded;
+pub mod mkl;
 pub mod omp;
+pub mod openblas;
 pub mod teller;
 pub mod unseen;
 pub mod workers;

@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use fit::settings::Mode;
 use fit::story::{Reason, Width};
 
+use super::counting::{self, Moment};
 use super::loaded::{self, Loaded};
 use crate::os::environment::variable;
 use crate::os::file::Path;
@@ -26,10 +27,17 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         return None;
     }
     let room = loaded::width_for_life(mode, limits);
+    let is_too_few = ![Reason::Alone, Reason::Fixed].contains(&room.reason);
+    let counted = || {
+        (is_too_few && !counting::allows_narrowing(Moment::Unknown, limits))
+            .then(|| counting::full_width(limits))
+    };
+    let asked = asked.or_else(counted);
     omp.set_width(asked.or(Some(room)));
     let mut settings = Path::EMPTY;
     if asked.is_none() && room.reason != Reason::Alone {
         write!(settings, "OMP_NUM_THREADS={}|", room.threads).ok()?;
+        counting::note_narrowed(room.threads);
     }
     // With room for one thread, any team that the program asks for is too wide.
     let too_wide = room.threads == 1 || asked.is_some_and(|asked| asked.threads > room.threads);
@@ -37,7 +45,7 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         ["KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY", fit::settings::TURNS]
             .into_iter()
             .any(|name| variable(name).is_some());
-    if too_wide && ![Reason::Alone, Reason::Fixed].contains(&room.reason) && !waits_are_chosen {
+    if too_wide && is_too_few && !waits_are_chosen {
         omp.passive.store(true, Relaxed);
         write!(settings, "KMP_BLOCKTIME=0|").ok()?;
     }

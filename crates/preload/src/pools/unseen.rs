@@ -12,6 +12,8 @@ use crate::os::libc;
 
 static OPENBLAS: AtomicBool = AtomicBool::new(false);
 static MKL: AtomicBool = AtomicBool::new(false);
+static KNOWS_MKL: AtomicBool = AtomicBool::new(false);
+static THREADPOOLCTL: AtomicBool = AtomicBool::new(false);
 /// How many objects had ever been loaded when their imports were last read.
 static CHECKED: AtomicUsize = AtomicUsize::new(0);
 
@@ -23,12 +25,31 @@ pub fn is_part_of_mkl(object: &Object) -> bool {
     object.file().starts_with(b"libmkl_")
 }
 
-/// The program has got hold of a function of this name. A setter for one thread overrides ours anyway.
+/// The program has got hold of a function of this name, and we will not see its calls. OpenBLAS's setter
+/// for one thread acts on them all. A count that MKL's has set is seen at each call.
 pub fn note(name: &[u8]) {
-    if has(name, "set_num_threads") && !has(name, "local") {
+    note_seen(name);
+    if has(name, "set_num_threads") {
         OPENBLAS.fetch_or(has(name, "openblas_") || has(name, "goto_"), Relaxed);
-        MKL.fetch_or(has(name, "mkl_"), Relaxed);
+        MKL.fetch_or(has(name, "mkl_") && !has(name, "local"), Relaxed);
     }
+}
+
+/// The same, for any function at all. MKL obeys OpenMP's setter too, until its own has been called.
+pub fn note_seen(name: &[u8]) {
+    let is_mkls = has(name, "mkl_") && has(name, "_threads");
+    KNOWS_MKL.fetch_or(is_mkls || name.starts_with(b"omp_set_num_threads"), Relaxed);
+    THREADPOOLCTL.fetch_or(has(name, "openblas_get_corename"), Relaxed);
+}
+
+/// Whether the program may have read or set MKL's own width.
+pub fn knows_width_of_mkl() -> bool {
+    KNOWS_MKL.load(Relaxed)
+}
+
+/// Whether OpenBLAS's description has been looked up, as threadpoolctl does with each that it finds.
+pub fn has_threadpoolctl() -> bool {
+    THREADPOOLCTL.load(Relaxed)
 }
 
 /// Notes the setters that the program is linked to. Call it with no lock of ours held, since a program
@@ -43,9 +64,8 @@ pub fn check_imports() {
         };
         let programs =
             elf::objects().filter(|object| !is_part_of_mkl(object) && !is_openmp(object));
-        for name in programs.flat_map(Object::imports) {
+        for name in programs.flat_map(Object::imports).filter(|name| has(name, "_threads")) {
             note(name);
-            // MKL obeys OpenMP's setter too, until its own has been called.
             MKL.fetch_or(name.starts_with(b"omp_set_num_threads"), Relaxed);
         }
     });

@@ -11,7 +11,7 @@ use fit::story::Runtime;
 use super::{alarm, watch};
 use crate::os::libc::call_next;
 use crate::os::lock::Lock;
-use crate::os::{file, sys};
+use crate::os::{elf, file, sys};
 use crate::pools::controls::{self, CONTROLS};
 use crate::pools::{loaded, workers};
 
@@ -44,6 +44,12 @@ extern "C" fn main(_: usize) -> usize {
 
 /// Starts it, unless it is there. This waits for nothing, so a runtime may hold its own locks.
 pub fn start() {
+    // Valgrind would report our thread's memory and its races as the program's. It runs one thread at a
+    // time anyway.
+    let is_valgrinds = |object: &elf::Object| object.file().starts_with(b"vgpreload_");
+    if sys::is_sandboxed() || elf::up_to_us().any(is_valgrinds) {
+        return;
+    }
     let _blocked = sys::Blocked::all();
     if THREAD.compare_exchange(NONE, STARTING, SeqCst, SeqCst).is_err() {
         return;
@@ -59,9 +65,14 @@ pub fn start() {
     THREAD.store(if started { thread } else { NONE }, SeqCst);
 }
 
+/// As [`ban`], for a process that has no runtime yet. It makes no system call.
+pub fn ban_in_advance() {
+    BANS.fetch_add(1, SeqCst);
+}
+
 /// Ends it, puts the pools back as they were, and starts no other until [`allow`].
 pub fn ban() {
-    BANS.fetch_add(1, SeqCst);
+    ban_in_advance();
     ENDING.with(|()| {
         if ![0, sys::pid()].contains(&PID.load(SeqCst)) {
             return;
@@ -104,7 +115,7 @@ pub fn allow() {
 
 pub extern "C" fn before_fork() {
     ban();
-    CONTROLS.with(|controls| controls.blas.iter_mut().flatten().for_each(|blas| blas.forks()));
+    CONTROLS.with(|controls| controls.running_openblas().for_each(|(_, blas)| blas.before_fork()));
     // OpenBLAS's own handler is about to end its threads.
     let openblas = loaded::all().filter(|(_, loaded)| loaded.is(Runtime::OpenBlas));
     openblas.for_each(|(_, loaded)| loaded.workers.store(0, Relaxed));
@@ -114,11 +125,20 @@ pub extern "C" fn after_fork_in_parent() {
     allow();
 }
 
+/// There is a handler for each runtime, and the first does the work.
 pub extern "C" fn after_fork_in_child() {
-    CONTROLS.with(|controls| controls.holds = 0);
+    static DONE_IN: AtomicU32 = AtomicU32::new(0);
+    let pid = sys::pid();
+    if DONE_IN.swap(pid, SeqCst) == pid && BANS.load(SeqCst) == 0 {
+        return;
+    }
     loaded::all().for_each(|(_, loaded)| loaded.workers.store(0, Relaxed));
     workers::clear();
     [&TID, &PID].into_iter().for_each(|id| id.store(0, SeqCst));
     THREAD.store(NONE, SeqCst);
     BANS.store(0, SeqCst);
+    CONTROLS.with(|controls| {
+        controls.holds = 0;
+        controls.each_openblas().for_each(|(loaded, blas)| blas.after_fork_in_child(loaded));
+    });
 }
