@@ -253,6 +253,29 @@ fn the_progress_line_leaves_nothing_among_the_jobs_output() {
 }
 
 #[test]
+fn a_job_keeps_the_terminal_and_a_killed_run_gives_its_row_back() {
+    let _machine = share_machine();
+    let Some(terminal) = Terminal::open(Sandbox::new(), "signal", BASH) else { return };
+    let last_row = || terminal.tmux(&["display", "-p", "#{scroll_region_lower}"]);
+    terminal.enter("$C run '[ -t 1 -a -t 2 ] && ps -o ppid= $PPID >launcher; sleep 600' true");
+    let launcher = terminal.0.pid_in("launcher");
+    until("the row to be taken", || last_row() == "98\n");
+    kill(launcher, Signal::SIGKILL);
+    until("the row to be given back", || last_row() == "99\n");
+}
+
+#[test]
+fn a_job_that_stops_for_the_terminal_is_reported_whatever_wraps_it() {
+    let _machine = share_machine();
+    for job in ["cat /dev/tty", "timeout 600 cat /dev/tty; :", "timeout 600 stty -F /dev/tty -echo"]
+    {
+        let Some(terminal) = Terminal::open(Sandbox::new(), "signal", BASH) else { return };
+        terminal.enter(&format!("$C off; $C run '{job}'"));
+        terminal.shows("has stopped to use the terminal", 1);
+    }
+}
+
+#[test]
 fn top_scrolls_to_the_jobs_that_wait() {
     let _machine = share_machine();
     let Some(mut terminal) = Terminal::open(Sandbox::new(), "signal", BASH) else { return };

@@ -25,7 +25,7 @@ fn main() -> ExitCode {
     let subcommand = std::env::args_os().nth(1).unwrap_or_default();
     let name = CString::new(paths::process_name(&subcommand.to_string_lossy()));
     let _ = name.map(|name| rustix::thread::set_name(&name));
-    ExitCode::from(dispatch(command).unwrap_or_else(|error| {
+    ExitCode::from(command.and_then(dispatch).unwrap_or_else(|error| {
         output::warn(format!("{error:#}"));
         if error.is::<input::BadInput>() { 2 } else { 1 }
     }))

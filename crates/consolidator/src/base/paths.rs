@@ -41,6 +41,7 @@ pub fn process_name(subcommand: &str) -> &'static str {
     match subcommand {
         "guardian" => "cons-guardian",
         "keeper" => "cons-keeper",
+        "relay" => "cons-relay",
         "warden" => "cons-warden",
         _ => "consolidator",
     }

@@ -7,7 +7,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::base::output::Format;
 use crate::commands::args::{ExecArgs, RegisterArgs, SimulateArgs, StatArgs};
-use crate::commands::run::args::{RunArgs, SEPARATOR};
+use crate::commands::run;
+use crate::commands::run::args::RunArgs;
 use crate::formats::flags::DaemonOptions;
 
 /// Makes parallel jobs that share a machine finish sooner, by measuring which should take turns.
@@ -19,19 +20,19 @@ pub struct Cli {
 }
 
 impl Cli {
-    /// What follows `:::` in `run` is values, whatever they look like, so it is taken off first.
-    pub fn read() -> Command {
-        let mut words: Vec<OsString> = std::env::args_os().collect();
-        let is_run = words.get(1).is_some_and(|word| word == "run");
-        let first = words.iter().position(|word| is_run && word == SEPARATOR);
-        let values = words.split_off(first.unwrap_or(words.len()));
+    pub fn read() -> anyhow::Result<Command> {
+        let words: Vec<OsString> = std::env::args_os().collect();
         let all = Self::command();
         let template = super::overview::template(&all);
-        let matches = all.help_template(template).get_matches_from(words);
-        match Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
+        let all = all.help_template(template);
+        let (matches, values) = match words.get(1).is_some_and(|word| word == "run") {
+            true => run::words::read(all, words)?,
+            false => (all.get_matches_from(words), Vec::new()),
+        };
+        Ok(match Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
             Command::Run(args) => Command::Run(RunArgs { values, ..args }),
             other => other,
-        }
+        })
     }
 }
 
@@ -110,6 +111,7 @@ pub enum Command {
         format: Format,
     },
     /// Run the service in the foreground; SIGHUP reloads its config
+    #[command(mut_arg("observe", |flag| flag.visible_alias("dry-run")))]
     Daemon {
         #[command(flatten)]
         options: DaemonOptions,
@@ -151,7 +153,9 @@ pub enum Command {
     #[command(hide = true)]
     Guardian { daemon: i32, dir: PathBuf },
     #[command(hide = true)]
-    Keeper { channel: i32 },
+    Keeper { channel: i32, relay: Option<i32> },
+    #[command(hide = true)]
+    Relay,
     #[command(hide = true)]
     Manuals { dir: PathBuf },
     #[command(hide = true)]

@@ -6,7 +6,7 @@ use crate::commands::{
     auto, calibrate, control, demo, doctor, exec, fit, offline, reports, run, stat, top, workload,
     writes,
 };
-use crate::helpers::{guardian, keeper, warden, witness};
+use crate::helpers::{guardian, keeper, relay, warden, witness};
 use crate::integrations::slurm;
 use crate::{daemon, experiment};
 
@@ -43,7 +43,8 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Replay { file, format } => offline::replay(&file, format)?,
         Command::Simulate(args) => offline::simulate(&args)?,
         Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
-        Command::Keeper { channel } => keeper::process::main(channel)?,
+        Command::Keeper { channel, relay } => keeper::process::main(channel, relay)?,
+        Command::Relay => relay::process::main()?,
         Command::Manuals { dir } => manuals::main(&dir)?,
         #[cfg(feature = "kubernetes")]
         Command::Kubernetes(args) => crate::integrations::kubernetes::main(&args)?,

@@ -167,7 +167,7 @@ impl Config {
         settings.max_pause = options.max_pause.unwrap_or(settings.max_pause);
         settings.measure |= options.measure;
         settings.spread |= options.spread;
-        settings.dry_run |= options.dry_run;
+        settings.dry_run |= options.observe;
         if let Some(schedule) = &options.schedule {
             let slot = |slot: &str| slot.split(',').map(|name| name.trim().to_owned()).collect();
             settings.schedule = schedule.split('/').map(slot).collect();

@@ -48,7 +48,7 @@ pub struct DaemonOptions {
     pub no_memory: bool,
     /// Pause nothing; only report contention
     #[arg(long)]
-    pub dry_run: bool,
+    pub observe: bool,
     /// Write every event and decision to this file, for `replay`
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,

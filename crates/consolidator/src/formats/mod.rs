@@ -7,4 +7,5 @@ pub mod flags;
 pub mod lists;
 pub mod preferences;
 pub mod results;
+mod running;
 pub mod trace;

@@ -16,17 +16,22 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::running;
 use crate::base::input::bad;
 use crate::base::output::warn;
 use crate::base::signals::shell_code;
 
 const VERSION: u32 = 1;
 const RESULT: &str = "result.json";
+/// What a result is renamed to when a fresh run is to do its job again.
+const SUPERSEDED: &str = "superseded.json";
 const LOGS: [&str; 2] = ["stdout", "stderr"];
 /// The `run` that uses the directory locks this. The keepers of its jobs lock the directory itself.
 const LOCK: &str = ".lock";
 /// So many bytes of a command go into its folder's name.
 const LONGEST_STEM: usize = 60;
+/// How often a job that has no keeper is looked for.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// As `timeout` reports it.
 const TIMED_OUT: u8 = 124;
 
@@ -65,6 +70,8 @@ struct Record {
     version: u32,
     name: String,
     command: String,
+    #[serde(default, with = "crate::base::any_path::optional")]
+    directory: Option<PathBuf>,
     exit_code: u8,
     signal: Option<i32>,
     cut_short: Option<Cut>,
@@ -77,12 +84,15 @@ struct Record {
 }
 
 /// One attempt at a job, and where it is to be saved.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
     #[serde(with = "crate::base::any_path")]
     pub dir: PathBuf,
     pub name: String,
     pub command: String,
+    /// Where it runs.
+    #[serde(with = "crate::base::any_path::optional")]
+    pub directory: Option<PathBuf>,
     pub attempt: u32,
 }
 
@@ -93,13 +103,23 @@ impl Entry {
         let claim = File::open(self.dir.join(".."))?;
         // Some network file systems have no locks.
         let _ = claim.try_lock_shared();
-        match fs::remove_file(self.dir.join(RESULT)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
+        for earlier in [RESULT, SUPERSEDED] {
+            unless_absent(fs::remove_file(self.dir.join(earlier)))?;
         }
         let (mut options, is_first) = (File::options(), self.attempt == 1);
         options.write(true).create(true).truncate(is_first).append(!is_first);
-        Ok((claim, [options.open(self.dir.join(LOGS[0]))?, options.open(self.dir.join(LOGS[1]))?]))
+        let logs = [options.open(self.dir.join(LOGS[0]))?, options.open(self.dir.join(LOGS[1]))?];
+        // The relay keeps these locks while the job can write, whatever becomes of its keeper.
+        logs.iter().for_each(|log| _ = log.try_lock_shared());
+        Ok((claim, logs))
+    }
+
+    pub fn note_running(&self, group: i32) {
+        running::write(&self.dir, group);
+    }
+
+    pub fn note_ended(&self) {
+        running::remove(&self.dir);
     }
 
     pub fn end(&self, finish: &Finish) -> io::Result<()> {
@@ -107,6 +127,7 @@ impl Entry {
             version: VERSION,
             name: self.name.clone(),
             command: self.command.clone(),
+            directory: self.directory.clone(),
             exit_code: exit_code(finish.status, finish.cut),
             signal: finish.status.signal(),
             cut_short: finish.cut,
@@ -121,10 +142,12 @@ impl Entry {
     }
 }
 
+fn unless_absent(done: io::Result<()>) -> io::Result<()> {
+    done.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// The directory is ours for as long as this lasts.
 pub struct Results {
-    dir: PathBuf,
-    /// How often each folder's name has been given out, since a command may be listed twice.
-    named: HashMap<String, u32>,
     _lock: File,
 }
 
@@ -149,11 +172,52 @@ impl Results {
             ));
             claims.lock()?;
         }
-        Ok(Self { dir: dir.into(), named: HashMap::new(), _lock: lock })
+        Ok(Self { _lock: lock })
+    }
+
+    /// Waits for a job of an earlier run that has outlived its keeper.
+    pub fn await_stray(&self, folder: &Path) {
+        let is_held = |log: &str| {
+            // Opening would wait if a log has been replaced by a pipe.
+            let log = Some(folder.join(log))
+                .filter(|log| log.is_file())
+                .and_then(|log| File::open(log).ok());
+            log.is_some_and(|log| matches!(log.try_lock(), Err(TryLockError::WouldBlock)))
+        };
+        let is_at_work = || LOGS.into_iter().any(is_held) || running::is_alive(folder);
+        if is_at_work() {
+            warn(format!(
+                "waiting for a job of an earlier run, which is still at work in {}",
+                folder.display()
+            ));
+            while is_at_work() {
+                std::thread::sleep(LOOK_EVERY);
+            }
+        }
+    }
+
+    /// A fresh run is to do this job again. Should it not get that far, the old result must not count.
+    pub fn supersede(&self, folder: &Path) -> anyhow::Result<()> {
+        unless_absent(fs::rename(folder.join(RESULT), folder.join(SUPERSEDED))).map_err(|error| {
+            bad(format!("cannot replace the result in {}: {error}", folder.display()))
+        })
+    }
+}
+
+/// Names the jobs' folders.
+pub struct Folders {
+    dir: PathBuf,
+    /// How often each name has been given out, since a command may be listed twice.
+    named: HashMap<String, u32>,
+}
+
+impl Folders {
+    pub fn of(dir: &Path) -> Self {
+        Self { dir: dir.into(), named: HashMap::new() }
     }
 
     /// The folder of the next job that has this command.
-    pub fn folder(&mut self, command: &OsStr) -> PathBuf {
+    pub fn next(&mut self, command: &OsStr) -> PathBuf {
         let mut hash = fnv::FnvHasher::default();
         hash.write(command.as_bytes());
         let text = command.to_string_lossy();
@@ -169,9 +233,15 @@ impl Results {
     }
 }
 
-/// How long the job in this folder took, if it has succeeded. A job that was told to end has not,
+pub struct Success {
+    pub directory: Option<PathBuf>,
+    pub started: SystemTime,
+    pub wall: Duration,
+}
+
+/// The job in this folder, if it has succeeded. A job that was told to end has not,
 /// whatever its status, and nor has one whose result was damaged.
-pub fn success(folder: &Path) -> anyhow::Result<Option<Duration>> {
+pub fn success(folder: &Path) -> anyhow::Result<Option<Success>> {
     let path = folder.join(RESULT);
     let text = match fs::read_to_string(&path) {
         Err(e) if matches!(e.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
@@ -188,5 +258,7 @@ pub fn success(folder: &Path) -> anyhow::Result<Option<Duration>> {
     }
     let record =
         Record::deserialize(value).ok().filter(|r| r.exit_code == 0 && r.cut_short.is_none());
-    Ok(record.and_then(|record| Duration::try_from_secs_f64(record.wall_s).ok()))
+    Ok(record.and_then(|Record { directory, started, wall_s, .. }| {
+        Some(Success { directory, started, wall: Duration::try_from_secs_f64(wall_s).ok()? })
+    }))
 }

@@ -3,6 +3,7 @@
 mod anchor;
 pub mod guardian;
 pub mod keeper;
+pub mod relay;
 pub mod tree;
 pub mod warden;
 pub mod witness;

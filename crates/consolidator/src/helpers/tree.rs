@@ -99,6 +99,14 @@ impl Tree {
         self.only(|process| is_meant_for(process, signal) && !ignores(process, signal))
     }
 
+    /// Whether one has been stopped for using the terminal from the background. The kernel shows the
+    /// signal in the place of an exit status.
+    pub fn waits_for_terminal(&self) -> bool {
+        let is_for_terminal =
+            |process: &Stat| matches!(process.exit_code, Some(libc::SIGTTIN | libc::SIGTTOU));
+        self.0.iter().any(|process| process.state == 'T' && is_for_terminal(process))
+    }
+
     /// The first few, for a message.
     pub fn names(&self) -> String {
         let name = |process: &Stat| format!("{} (pid {})", tame_line(&process.comm), process.pid);

@@ -48,6 +48,9 @@ pub struct RunArgs {
     /// Start a job only if this much memory would stay free, such as 2GiB
     #[arg(long, value_name = "SIZE")]
     pub min_free: Option<ByteSize>,
+    /// Print the commands, and run none
+    #[arg(long)]
+    pub dry_run: bool,
     /// Keep each job's stdout, stderr, status and times in this directory
     #[arg(long, value_name = "DIR")]
     pub results: Option<PathBuf>,

@@ -14,9 +14,10 @@ use super::args::{Halt, RunArgs};
 use super::jobs::{Job, Outcome};
 use super::lane::{BRIEF, Lane};
 use super::liaison::Liaison;
+use super::output::Trouble;
 use super::progress::{Progress, Tally};
 use super::starter::{Starter, is_shortage};
-use super::summary::{Stop, Summary};
+use super::summary::{BROKEN_PIPE, Stop, Summary};
 use crate::base::output::warn;
 use crate::base::signals::{Signals, is_ending, succumb};
 use crate::client::render;
@@ -37,6 +38,10 @@ const HOLD: Duration = Duration::from_secs(10);
 /// How long the last keepers are given to end.
 const KEEPER_PATIENCE: Duration = Duration::from_millis(500);
 
+fn wants_terminal(job: &str) -> String {
+    format!("{job} has stopped to use the terminal; start it with `consolidator exec`")
+}
+
 pub struct Batch<'a> {
     args: &'a RunArgs,
     jobs: Vec<Job>,
@@ -50,6 +55,7 @@ pub struct Batch<'a> {
     changed_at: Instant,
     poll_at: Instant,
     unhold_at: Option<Instant>,
+    has_terminal: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -68,6 +74,7 @@ impl<'a> Batch<'a> {
             changed_at: now,
             poll_at: now,
             unhold_at,
+            has_terminal: std::fs::File::open("/dev/tty").is_ok(),
         }
     }
 
@@ -80,6 +87,10 @@ impl<'a> Batch<'a> {
                     Signal::SIGWINCH => self.poll_at = Instant::now(),
                     _ => self.relay(signal),
                 }
+            }
+            match self.starter.output.trouble() {
+                Some(Trouble::ReaderGone) if self.starter.is_done() => {}
+                trouble => trouble.into_iter().for_each(|trouble| self.stop(Stop::Output(trouble))),
             }
             let start_at = self.starter.step(&mut self.jobs, &mut self.running, &mut self.liaison);
             if start_at.is_none_or(|at| at > Instant::now()) || self.starter.is_done() {
@@ -176,9 +187,9 @@ impl<'a> Batch<'a> {
             let name = self.jobs[self.running[at].job].name();
             match news {
                 News::Started { .. } => self.running[at].shift.started = true,
-                News::Stopped(libc::SIGTTIN | libc::SIGTTOU) => self.liaison.warn_once(format!(
-                    "{name} has stopped to use the terminal; start it with `consolidator exec`"
-                )),
+                News::Stopped(libc::SIGTTIN | libc::SIGTTOU) => {
+                    self.liaison.warn_once(wants_terminal(name))
+                }
                 News::Remark(remark) => self.liaison.warn_once(format!("{name} {remark}")),
                 News::Stopped(_) | News::Outlived(_) => {}
                 News::Failed(errno) => return self.fail(at, &io::Error::from_raw_os_error(errno)),
@@ -198,7 +209,9 @@ impl<'a> Batch<'a> {
             }
         } else {
             warn(format!("cannot start {}: {error}", job.name()));
-            self.judge(index, Outcome { code: 126, wall: Duration::ZERO, cut: None });
+            // A keeper that was killed just then may have started it.
+            let may_retry = error.raw_os_error() != Some(libc::ECHILD);
+            self.judge(index, Outcome { code: 126, wall: Duration::ZERO, cut: None }, may_retry);
         }
         self.close(lane, false);
     }
@@ -206,12 +219,16 @@ impl<'a> Batch<'a> {
     fn collect(&mut self, at: usize, end: End) {
         let lane = self.running.remove(at);
         let (wall, cut) = (lane.shift.began.elapsed(), end.cut);
-        self.summary.unsaved |= end.unsaved && self.args.results.is_some();
+        if end.has_lost_reader {
+            self.stop(Stop::Output(Trouble::ReaderGone));
+        }
+        let code = match exit_code(ExitStatus::from_raw(end.status), cut) {
+            0 if end.unsaved => 1,
+            0 if end.has_lost_reader && self.args.results.is_none() => BROKEN_PIPE,
+            code => code,
+        };
         self.starter.note_end(wall);
-        let retried = self.judge(
-            lane.job,
-            Outcome { code: exit_code(ExitStatus::from_raw(end.status), cut), wall, cut },
-        );
+        let retried = self.judge(lane.job, Outcome { code, wall, cut }, !end.is_stray);
         let is_plain = |job: &Job| {
             job.registration.weight.is_none() && job.registration.progress_file.is_none()
         };
@@ -235,14 +252,14 @@ impl<'a> Batch<'a> {
     }
 
     /// Takes in how an attempt has ended. Returns whether there is to be another.
-    fn judge(&mut self, index: usize, outcome: Outcome) -> bool {
+    fn judge(&mut self, index: usize, outcome: Outcome, may_retry: bool) -> bool {
         let job = &mut self.jobs[index];
         job.outcome = Some(outcome);
         if outcome.code == 0 || self.summary.stop.is_some() {
             return false;
         }
         let (name, code) = (job.name(), outcome.code);
-        if job.attempts <= u32::from(self.args.retries) {
+        if may_retry && job.attempts <= u32::from(self.args.retries) {
             warn(format!(
                 "{name} failed with {code}; trying again ({} of {})",
                 job.attempts, self.args.retries
@@ -347,6 +364,12 @@ impl<'a> Batch<'a> {
         };
         let next = self.starter.queue.iter().take(MOST_LISTED).map(queued).collect();
         self.liaison.show_queue(Queue { count: self.starter.queue.len(), next });
+        // A keeper hears only of its own child's stops, and a wrapper such as `timeout` does not stop with its child.
+        for lane in self.running.iter().filter(|lane| self.has_terminal && lane.shift.settled) {
+            if lane.keeper.tree().waits_for_terminal() {
+                self.liaison.warn_once(wants_terminal(self.jobs[lane.job].name()));
+            }
+        }
         let report = self.liaison.poll(&mut self.jobs);
         if self.progress.is_wanted() {
             let parts = [Some(self.tally().text()), report.as_ref().map(render::headline)];
@@ -391,6 +414,7 @@ impl<'a> Batch<'a> {
         }
         self.summary.conclude(self.jobs, self.liaison.gains(), self.starter.has_held_back);
         self.liaison.close();
+        self.starter.output.close(matches!(self.summary.stop, Some(Stop::Signal(_))));
         Ok(self.summary)
     }
 }

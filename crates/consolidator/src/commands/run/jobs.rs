@@ -1,18 +1,18 @@
 //! The list of jobs, from the command line, a template and a jobs file.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::args::RunArgs;
-use super::template;
+use super::braces::{self, Values};
+use super::parallel;
+use super::template::{self, LONGEST_COMMAND};
 use crate::base::input::{bad, read_text};
 use crate::base::output::tame_line;
-use crate::formats::results::{self, Cut, Results};
+use crate::formats::results::Cut;
 use crate::protocol::messages::{MOST_JOBS, Registration, shown};
-
-/// Linux refuses a longer argument.
-const LONGEST_COMMAND: usize = 128 * 1024 - 1;
 
 #[derive(Clone, Copy)]
 pub struct Outcome {
@@ -51,6 +51,15 @@ impl Job {
 
 /// One command a line. Blank lines and `#` comments are passed over.
 fn read(path: &Path) -> anyhow::Result<Vec<OsString>> {
+    if path
+        .extension()
+        .is_some_and(|ending| ["csv", "tsv"].iter().any(|table| ending.eq_ignore_ascii_case(table)))
+    {
+        return Err(bad(format!(
+            "{} is a table, but --file runs each line as a command; write the commands, or give values after :::",
+            path.display()
+        )));
+    }
     let mut commands = Vec::new();
     for (index, line) in read_text(path)?.lines().map(str::trim).enumerate() {
         let backslashes = line.len() - line.trim_end_matches('\\').len();
@@ -83,13 +92,21 @@ fn commands(
     args: &RunArgs,
     like_sh: bool,
 ) -> anyhow::Result<Vec<(OsString, Option<String>, bool)>> {
-    let is_policy = |word: &&OsString| {
-        ["now", "soon"].contains(&word.to_string_lossy().split(',').next().unwrap_or_default())
-    };
-    if let Some(word) = args.commands.iter().find(is_policy).filter(|_| args.halt.is_some()) {
+    let is_policy = |word: &&OsString| parallel::is_policy(&word.to_string_lossy());
+    if let Some(word) = args
+        .commands
+        .iter()
+        .take(if args.values.is_empty() { usize::MAX } else { 1 })
+        .find(is_policy)
+        .filter(|_| args.halt.is_some())
+    {
         return Err(bad(format!("{word:?} would be run as a job; write --halt or --halt=now")));
     }
     if args.values.is_empty() {
+        let values = if args.file.is_some() { Values::File } else { Values::None };
+        args.commands
+            .iter()
+            .try_for_each(|command| braces::check_command(command.as_bytes(), values))?;
         let listed = args.file.as_deref().map(read).transpose()?.into_iter().flatten();
         let given = args.commands.iter().map(|command| (command.clone(), None, false));
         return Ok(given.chain(listed.map(|command| (command, None, true))).collect());
@@ -97,11 +114,10 @@ fn commands(
     if args.file.is_some() {
         return Err(bad("give either --file or a template with :::"));
     }
-    let labelled = |(command, values): template::Filled| match command.len() > LONGEST_COMMAND {
-        true => Err(bad("a value makes its command longer than the limit of 128 KiB")),
-        false => Ok((command, Some(tame_line(&values.join(" ".as_ref()).to_string_lossy())), true)),
+    let labelled = |(command, values): template::Filled| {
+        (command, Some(tame_line(&values.join(" ".as_ref()).to_string_lossy())), true)
     };
-    template::expand(&args.commands, &args.values, like_sh)?.into_iter().map(labelled).collect()
+    Ok(template::expand(&args.commands, &args.values, like_sh)?.into_iter().map(labelled).collect())
 }
 
 pub fn list(args: &RunArgs, like_sh: bool) -> anyhow::Result<Vec<Job>> {
@@ -133,14 +149,4 @@ pub fn list(args: &RunArgs, like_sh: bool) -> anyhow::Result<Vec<Job>> {
         Ok(Job { command, label, paced, registration, folder: None, attempts: 0, outcome: None })
     };
     commands.into_iter().enumerate().map(job).collect()
-}
-
-/// Gives each job its folder. To `resume`, those that have succeeded there are marked as done.
-pub fn place(jobs: &mut [Job], results: &mut Results, resume: bool) -> anyhow::Result<()> {
-    for job in jobs {
-        let folder = job.folder.insert(results.folder(&job.command));
-        let earlier = results::success(folder)?.filter(|_| resume);
-        job.outcome = earlier.map(|wall| Outcome { code: 0, wall, cut: None });
-    }
-    Ok(())
 }

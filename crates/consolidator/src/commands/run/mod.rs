@@ -5,23 +5,31 @@ mod advice;
 mod appetite;
 pub mod args;
 mod batch;
+mod braces;
 mod jobs;
 mod lane;
 mod liaison;
 mod memory;
+mod output;
 mod pace;
+mod parallel;
 mod progress;
 mod quoting;
+mod resume;
 mod shell;
 mod starter;
 pub mod summary;
 mod template;
+pub mod words;
+
+use std::io::{IsTerminal, Write};
+use std::os::unix::ffi::OsStrExt;
 
 use anyhow::Context;
 use nix::sys::signal::{SigHandler, Signal};
 
 use crate::base::input::bad;
-use crate::base::output::say;
+use crate::base::output::{say, tame};
 use crate::base::signals::{RELAYED, Signals, succumb};
 use crate::base::sink::{PUBLIC, Sink};
 use crate::client::rivals;
@@ -29,12 +37,17 @@ use crate::formats::flags::DaemonOptions;
 use crate::formats::results::Results;
 use args::{MOST_AT_ONCE, RunArgs};
 use batch::Batch;
+use jobs::Job;
 use liaison::Liaison;
+use output::Output;
 use shell::Shell;
 use starter::Starter;
 use summary::{Stop, Summary};
 
 pub fn main(args: &RunArgs) -> anyhow::Result<u8> {
+    if args.dry_run {
+        return print_commands(args).map(|()| 0);
+    }
     let file =
         args.summary.as_deref().map(|path| Sink::open(path, "summary", PUBLIC)).transpose()?;
     let page = args.report.as_deref().map(|path| Sink::open(path, "report", PUBLIC)).transpose()?;
@@ -53,25 +66,58 @@ pub fn main(args: &RunArgs) -> anyhow::Result<u8> {
     Ok(summary.exit_code())
 }
 
-/// Runs the jobs to their end.
-pub fn execute(args: &RunArgs) -> anyhow::Result<Summary> {
+fn prepare(args: &RunArgs) -> anyhow::Result<(Shell, Vec<Job>)> {
     if args.timeout.is_some_and(|limit| limit.is_zero()) {
         return Err(bad("--timeout is 0, which would end every job at once"));
     }
     let shell = Shell::choose(args.shell.as_deref())?;
-    let mut jobs = jobs::list(args, shell.is_like_sh())?;
+    let jobs = jobs::list(args, shell.is_like_sh())?;
+    Ok((shell, jobs))
+}
+
+/// Prints what would be run, and changes nothing.
+fn print_commands(args: &RunArgs) -> anyhow::Result<()> {
+    let (_, mut jobs) = prepare(args)?;
+    args.results.iter().try_for_each(|dir| resume::place(&mut jobs, dir, args.resume))?;
+    let mut out = std::io::stdout().lock();
+    let is_terminal = out.is_terminal();
+    let printed =
+        jobs.iter().filter(|job| job.outcome.is_none()).try_for_each(|job| match is_terminal {
+            true => writeln!(out, "{}", tame(&job.text())),
+            false => out.write_all(&[job.command.as_bytes(), b"\n"].concat()),
+        });
+    match printed {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        printed => printed.context("cannot print the commands"),
+    }
+}
+
+/// Runs the jobs to their end.
+pub fn execute(args: &RunArgs) -> anyhow::Result<Summary> {
+    let (shell, mut jobs) = prepare(args)?;
     let variables = args.fitting.variables()?;
     let at_once = usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)).min(jobs.len());
     let is_private = args.daemon != DaemonOptions::default();
     let config =
         is_private.then(|| liaison::private_config(&args.daemon, &jobs, at_once)).transpose()?;
-    let mut results = args.results.as_deref().map(Results::open).transpose()?;
-    results.as_mut().map(|results| jobs::place(&mut jobs, results, args.resume)).transpose()?;
+    let results = args.results.as_deref().map(Results::open).transpose()?;
+    args.results.iter().try_for_each(|dir| resume::place(&mut jobs, dir, args.resume))?;
+    let to_do: Vec<_> = jobs
+        .iter()
+        .filter(|job| job.outcome.is_none())
+        .filter_map(|job| job.folder.clone())
+        .collect();
+    results.iter().for_each(|results| to_do.iter().for_each(|folder| results.await_stray(folder)));
     let liaison = Liaison::open(config.as_ref(), &mut jobs)?;
+    if let Some(results) = results.as_ref().filter(|_| !args.resume) {
+        to_do.iter().try_for_each(|folder| results.supersede(folder))?;
+    }
     // SAFETY: this installs no handler. Left ignored, SIGCHLD would cost us what our children used.
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
     let signals = Signals::catch(&[&RELAYED[..], &[Signal::SIGCHLD, Signal::SIGWINCH]].concat())?;
     liaison.client.iter().filter(|_| args.urgent).for_each(|client| rivals::watch(&client.dir));
-    let starter = Starter::new(args, shell, variables, &jobs);
+    let output = Output::open(args, at_once)
+        .context("cannot start the process that carries the jobs' output")?;
+    let starter = Starter::new(args, shell, variables, output, &jobs);
     Batch::new(args, jobs, starter, liaison).run(&signals)
 }

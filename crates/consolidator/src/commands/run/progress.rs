@@ -2,6 +2,8 @@
 //! their output scrolls in the rows above.
 
 use std::io::{IsTerminal, Write, stderr};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, Command, Stdio};
 use std::time::Duration;
 
 use rustix::process::getpgrp;
@@ -18,6 +20,23 @@ pub struct Progress {
     wanted: bool,
     /// The terminal's rows and columns, while its last row is ours.
     size: Option<(u16, u16)>,
+    /// The input of a shell that gives the row back if we are killed.
+    guard: Option<ChildStdin>,
+}
+
+fn row_given_back() -> String {
+    format!("{SAVE_CURSOR}{SCROLL_ALL_ROWS}{RESTORE_CURSOR}{CLEAR_BELOW}")
+}
+
+/// A line on its input lets it go. It is not this program, so whoever kills all of that spares it.
+fn guard() -> Option<ChildStdin> {
+    let mut shell = Command::new("/bin/sh");
+    shell.arg0("cons-row").args([
+        "-c",
+        "trap '' TTOU; read _ || printf %s \"$0\" >&2",
+        &row_given_back(),
+    ]);
+    shell.stdin(Stdio::piped()).stdout(Stdio::null()).process_group(0).spawn().ok()?.stdin
 }
 
 /// In one write, so that no job's output comes in between.
@@ -37,7 +56,7 @@ fn size() -> Option<(u16, u16)> {
 impl Progress {
     pub fn new() -> Self {
         let is_capable = std::env::var_os("TERM").is_some_and(|name| name != "dumb");
-        Self { wanted: is_capable && stderr().is_terminal(), size: None }
+        Self { wanted: is_capable && stderr().is_terminal(), size: None, guard: None }
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -45,9 +64,11 @@ impl Progress {
     }
 
     pub fn show(&mut self, text: &str) {
-        let now = self.wanted.then(size).flatten();
+        let mut now = self.wanted.then(size).flatten();
         if now != self.size {
             self.hide();
+            self.guard = now.and_then(|_| guard());
+            now = now.filter(|_| self.guard.is_some());
             now.into_iter().for_each(|(rows, _)| {
                 send(&format!("{MAKE_ROOM}{SAVE_CURSOR}\x1b[1;{}r{RESTORE_CURSOR}", rows - 1))
             });
@@ -64,8 +85,9 @@ impl Progress {
     /// Gives the row back.
     pub fn hide(&mut self) {
         if self.size.take().is_some() {
-            send(&format!("{SAVE_CURSOR}{SCROLL_ALL_ROWS}{RESTORE_CURSOR}{CLEAR_BELOW}"));
+            send(&row_given_back());
         }
+        let _ = self.guard.take().map(|mut guard| guard.write_all(b"\n"));
     }
 }
 

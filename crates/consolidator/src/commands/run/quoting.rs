@@ -20,6 +20,8 @@ pub struct Line {
     escaped: bool,
     /// The last byte was a `$` that begins an expansion.
     dollar: bool,
+    /// The text ends in a variable's name, which a letter would lengthen.
+    in_variable: bool,
     /// How many `${` are open.
     expansions: usize,
     hard: Option<&'static str>,
@@ -31,10 +33,21 @@ impl Line {
         self.escaped || self.dollar
     }
 
+    /// Whether this place is in quotes, or in a here-document.
+    pub fn is_quoted(&self) -> bool {
+        matches!(self.open.last(), Some(Open::Single | Open::Double)) || self.hard == Some("<<")
+    }
+
+    fn extend(&mut self, bytes: &[u8]) {
+        let last = bytes.iter().rfind(|byte| !byte.is_ascii_alphanumeric() && **byte != b'_');
+        self.in_variable = last.map_or(self.in_variable, |byte| *byte == b'$');
+        self.text.extend(bytes);
+    }
+
     /// Adds a byte of the template.
     pub fn push(&mut self, byte: u8) {
         let (inside, after_dollar) = (self.open.last().copied(), std::mem::take(&mut self.dollar));
-        self.text.push(byte);
+        self.extend(&[byte]);
         if std::mem::take(&mut self.escaped) {
             return;
         }
@@ -82,18 +95,11 @@ impl Line {
             .is_some_and(|rest| rest.last().is_none_or(is_break))
     }
 
-    /// Whether the text ends in a variable's name, which a letter would lengthen.
-    fn ends_in_variable(&self) -> bool {
-        let mut before =
-            self.text.iter().rev().skip_while(|b| b.is_ascii_alphanumeric() || **b == b'_');
-        before.next() == Some(&b'$')
-    }
-
     /// Adds a value. An error is the piece of syntax after which that cannot be done safely.
     pub fn push_value(&mut self, value: &[u8]) -> Result<(), &'static str> {
         let hard = self.hard.or((self.expansions > 0).then_some("${"));
-        if is_plain(value) && !self.ends_in_variable() {
-            self.text.extend(value);
+        if is_plain(value) && !self.in_variable {
+            self.extend(value);
             return Ok(());
         }
         hard.map_or(Ok(()), |hard| Err(hard.trim()))?;
@@ -103,7 +109,7 @@ impl Line {
             Some(Open::Double) => ["\"'", "'\""],
             _ => ["'", "'"],
         };
-        self.text.extend([before.as_bytes(), &escaped, after.as_bytes()].concat());
+        self.extend(&[before.as_bytes(), &escaped, after.as_bytes()].concat());
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ fn is_among(program: &Path, names: &[&str]) -> bool {
 }
 
 /// Looks a bare name up as a shell would.
-fn find(program: &Path) -> Option<PathBuf> {
+pub fn find(program: &Path) -> Option<PathBuf> {
     let runs = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     match program.components().count() {
         1 => std::env::split_paths(&std::env::var_os("PATH")?)

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::appetite::Activity;
@@ -10,6 +11,7 @@ use super::jobs::{Job, Outcome};
 use super::lane::{Lane, Shift};
 use super::liaison::Liaison;
 use super::memory::{Guard, LOOK_EVERY};
+use super::output::Output;
 use super::pace::Pace;
 use super::shell::Shell;
 use crate::base::paths::proc_root;
@@ -33,6 +35,9 @@ pub struct Starter<'a> {
     shell: Shell,
     /// Added to each job's environment.
     variables: Variables,
+    pub output: Output,
+    /// Where the jobs run.
+    directory: Option<PathBuf>,
     /// The jobs that wait.
     pub queue: VecDeque<usize>,
     /// Lanes whose jobs are registered and not yet started, and since when.
@@ -57,7 +62,13 @@ pub fn is_shortage(error: &io::Error) -> bool {
 }
 
 impl<'a> Starter<'a> {
-    pub fn new(args: &'a RunArgs, shell: Shell, variables: Variables, jobs: &[Job]) -> Self {
+    pub fn new(
+        args: &'a RunArgs,
+        shell: Shell,
+        variables: Variables,
+        output: Output,
+        jobs: &[Job],
+    ) -> Self {
         let (capacity, now) =
             (host::cpus(proc_root()).map_or(1.0, |(_, cpus)| cpus.0), Instant::now());
         let guarded = args.min_free.is_some() || jobs.iter().any(|job| job.paced);
@@ -66,6 +77,8 @@ impl<'a> Starter<'a> {
             shell,
             pace: Pace::new(capacity, !variables.is_empty(), now),
             variables,
+            output,
+            directory: std::env::current_dir().ok(),
             has_held_back: false,
             queue: (0..jobs.len()).filter(|index| jobs[*index].outcome.is_none()).collect(),
             ready: VecDeque::new(),
@@ -181,11 +194,14 @@ impl<'a> Starter<'a> {
             dir,
             name: job.name().into(),
             command: job.text(),
+            directory: self.directory.clone(),
             attempt: job.attempts,
         };
         let batch = Batch {
             linger: self.args.linger.unwrap_or(LINGER),
-            tag: self.args.tag.then(|| job.label.clone().unwrap_or_else(|| job.name().into())),
+            routes: self
+                .output
+                .routes(self.args.tag.then(|| job.label.as_deref().unwrap_or(job.name()))),
             entry: job.folder.clone().map(entry),
         };
         lane.keeper
@@ -205,7 +221,7 @@ impl<'a> Starter<'a> {
             return self.go(Lane { job: index, ..lane }, jobs, running);
         }
         let is_alone = running.is_empty() && self.ready.is_empty();
-        match Keeper::spawn(&self.variables, false, is_alone) {
+        match Keeper::spawn(&self.variables, self.output.relay().cloned(), false, is_alone) {
             Ok(keeper) => {
                 if self.ready.is_empty() {
                     self.mustering = Instant::now();

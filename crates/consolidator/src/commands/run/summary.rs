@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::advice;
 use super::args::RunArgs;
 use super::jobs::Job;
+use super::output::Trouble;
 use crate::base::output::{row, table, tame_line};
 use crate::client::connection::Client;
 use crate::client::render::{self, LISTED};
@@ -23,12 +24,16 @@ use crate::protocol::messages::{GroupReport, Report, VERSION};
 /// A line of the daemon's verdict is cut at this many columns, since it may name hundreds of jobs.
 const WIDEST: usize = 300;
 
+/// The status of a program whose reader has gone.
+pub const BROKEN_PIPE: u8 = 128 + Signal::SIGPIPE as u8;
+
 /// Why no more jobs were started.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stop {
     Signal(Signal),
     /// The job at this place in the list failed, under `--halt`.
     Failure(usize),
+    Output(Trouble),
 }
 
 pub struct Summary {
@@ -42,8 +47,6 @@ pub struct Summary {
     watcher: Option<Watcher>,
     results: Option<PathBuf>,
     pub stop: Option<Stop>,
-    /// Some job's results could not be saved.
-    pub unsaved: bool,
     fitting_would_help: bool,
 }
 
@@ -58,7 +61,6 @@ impl Summary {
             watcher: args.report.as_ref().map(|_| Watcher::default()),
             results: args.results.clone(),
             stop: None,
-            unsaved: false,
             fitting_would_help: false,
         }
     }
@@ -107,13 +109,15 @@ impl Summary {
         let (first, unstarted) = match self.stop {
             Some(Stop::Failure(index)) => (self.jobs.get(index), 1),
             Some(Stop::Signal(signal)) => (None, 128 + signal as u8),
-            None => (None, 1),
+            Some(Stop::Output(Trouble::ReaderGone)) => (None, BROKEN_PIPE),
+            Some(Stop::Output(Trouble::RelayGone)) | None => (None, 1),
         };
+        let has_lost_reader = self.stop == Some(Stop::Output(Trouble::ReaderGone));
         let mut codes = first
             .into_iter()
             .chain(&self.jobs)
             .map(|job| job.outcome.map_or(unstarted, |end| end.code));
-        codes.find(|code| *code != 0).unwrap_or(self.unsaved.into())
+        codes.find(|code| *code != 0).unwrap_or(if has_lost_reader { BROKEN_PIPE } else { 0 })
     }
 
     /// One sentence.
@@ -168,6 +172,15 @@ impl Summary {
         lines.extend(
             (listed.len() > LISTED).then(|| format!("and {} more failures", listed.len() - LISTED)),
         );
+        lines.extend(match self.stop {
+            Some(Stop::Output(Trouble::ReaderGone)) => {
+                Some("the reader of the output went away".into())
+            }
+            Some(Stop::Output(Trouble::RelayGone)) => {
+                Some("cons-relay, which carried the output, was killed".into())
+            }
+            _ => None,
+        });
         let verdict = self.report().map(render::verdict).unwrap_or_default();
         lines.extend(
             verdict.lines().map(|line| console::truncate_str(line, WIDEST, "...").into_owned()),
@@ -182,7 +195,7 @@ impl Summary {
         let is_unfinished =
             |job: &Job| job.outcome.is_none_or(|end| end.code != 0 || end.cut.is_some());
         lines.extend(match &self.results {
-            Some(dir) if self.unsaved || self.jobs.iter().any(is_unfinished) => {
+            Some(dir) if self.jobs.iter().any(is_unfinished) => {
                 Some(format!("the results are in {}; with --resume, only what has not succeeded runs again", shown(dir)))
             }
             Some(dir) => Some(format!("the results are in {}", shown(dir))),

@@ -7,15 +7,21 @@ use std::path::Path;
 use clap::Args;
 
 use super::args::{RunArgs, SEPARATOR};
+use super::braces::{self, Values};
 use super::quoting::{Line, is_plain};
+use super::words::is_flag;
 use crate::base::input::bad;
 use crate::protocol::messages::MOST_JOBS;
 
+/// Linux refuses a longer argument.
+pub const LONGEST_COMMAND: usize = 128 * 1024 - 1;
+/// The most that a template's commands and their values may take up together.
+const LARGEST_BATCH: usize = 64 << 20;
 /// No placeholder is longer.
 const LONGEST_PLACEHOLDER: usize = 8;
 
 /// A command, and the values that it was made with.
-pub type Filled = (OsString, Vec<OsString>);
+pub type Filled<'a> = (OsString, Vec<&'a OsStr>);
 
 /// The part of a value that a placeholder's ending asks for, as in GNU parallel.
 fn part<'a>(value: &'a OsStr, ending: &str) -> Option<&'a [u8]> {
@@ -35,7 +41,7 @@ fn part<'a>(value: &'a OsStr, ending: &str) -> Option<&'a [u8]> {
 }
 
 /// The length of the placeholder that `rest` begins with, if it does, and the words that it stands for.
-fn placeholder<'a>(rest: &[u8], values: &'a [OsString]) -> Option<(usize, Vec<&'a [u8]>)> {
+fn placeholder<'a>(rest: &[u8], values: &[&'a OsStr]) -> Option<(usize, Vec<&'a [u8]>)> {
     let end = rest.iter().take(LONGEST_PLACEHOLDER).position(|&byte| byte == b'}')?;
     let inside = str::from_utf8(rest[..end].strip_prefix(b"{")?).ok()?;
     let ending = inside.trim_start_matches(|c: char| c.is_ascii_digit());
@@ -46,7 +52,7 @@ fn placeholder<'a>(rest: &[u8], values: &'a [OsString]) -> Option<(usize, Vec<&'
     Some((end + 1, chosen.iter().map(|value| part(value, ending)).collect::<Option<_>>()?))
 }
 
-fn fill(template: &[u8], values: &[OsString], number: usize) -> anyhow::Result<OsString> {
+fn fill(template: &[u8], values: &[&OsStr], number: usize) -> anyhow::Result<OsString> {
     let (mut line, mut rest, mut is_used) = (Line::default(), template, false);
     while let Some(&byte) = rest.first() {
         let may_begin = byte == b'{' && !line.claims_brace();
@@ -58,6 +64,10 @@ fn fill(template: &[u8], values: &[OsString], number: usize) -> anyhow::Result<O
             add(&mut line, &words)?;
             (rest, is_used) = (&rest[length..], true);
         } else {
+            // What is wrong with the template is so for every job.
+            if may_begin && number == 1 {
+                braces::check(&line, rest, Values::Lists(values.len()))?;
+            }
             line.push(byte);
             rest = &rest[1..];
         }
@@ -66,7 +76,15 @@ fn fill(template: &[u8], values: &[OsString], number: usize) -> anyhow::Result<O
         template.first().into_iter().for_each(|_| line.push(b' '));
         add(&mut line, &values.iter().map(|value| value.as_bytes()).collect::<Vec<_>>())?;
     }
+    check_length(&line)?;
     Ok(OsString::from_vec(line.text))
+}
+
+fn check_length(line: &Line) -> anyhow::Result<()> {
+    match line.text.len() > LONGEST_COMMAND {
+        true => Err(bad("a value makes its command longer than the limit of 128 KiB")),
+        false => Ok(()),
+    }
 }
 
 fn add(line: &mut Line, words: &[&[u8]]) -> anyhow::Result<()> {
@@ -80,6 +98,7 @@ fn add(line: &mut Line, words: &[&[u8]]) -> anyhow::Result<()> {
                 OsStr::from_bytes(word)
             ))
         })?;
+        check_length(line)?;
     }
     Ok(())
 }
@@ -87,14 +106,11 @@ fn add(line: &mut Line, words: &[&[u8]]) -> anyhow::Result<()> {
 /// A flag that was meant for us would otherwise become a job.
 fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
     let flags = RunArgs::augment_args(clap::Command::new("run"));
-    let is_flag = |value: &&OsString| {
-        let word = value.to_str().unwrap_or_default().split('=').next().unwrap_or_default();
-        word.strip_prefix("-j").is_some_and(|count| count.bytes().all(|byte| byte.is_ascii_digit()))
-            || flags.get_arguments().any(|flag| {
-                flag.get_long().is_some_and(|long| word.strip_prefix("--") == Some(long))
-            })
-    };
-    match values.iter().find(is_flag).filter(|_| !std::env::args_os().any(|word| word == "--")) {
+    match values
+        .iter()
+        .find(|value| is_flag(&flags, value))
+        .filter(|_| !std::env::args_os().any(|word| word == "--"))
+    {
         Some(flag) => Err(bad(format!(
             "{} comes after :::, where all is values; move it forward, or if it is a value, put -- before the template",
             flag.display()
@@ -105,17 +121,17 @@ fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
 
 /// The template's words are joined by spaces. `lists` begins with a separator. The last list varies
 /// fastest. Values are quoted as `sh` reads them, so another shell is given only plain ones.
-pub fn expand(
+pub fn expand<'a>(
     words: &[OsString],
-    lists: &[OsString],
+    lists: &'a [OsString],
     like_sh: bool,
-) -> anyhow::Result<Vec<Filled>> {
+) -> anyhow::Result<Vec<Filled<'a>>> {
     check_no_flag(lists)?;
     let odd = |value: &&OsString| !like_sh && !is_plain(value.as_bytes());
     if let Some(value) = lists.iter().find(odd) {
         return Err(bad(format!("the value {value:?} needs quotes, which differ in that --shell")));
     }
-    let mut combinations: Vec<Vec<OsString>> = vec![Vec::new()];
+    let mut combinations: Vec<Vec<&OsStr>> = vec![Vec::new()];
     for list in lists[1..].split(|word| word == SEPARATOR) {
         match combinations.len() * list.len() {
             0 => return Err(bad("a ::: has no values after it")),
@@ -124,14 +140,22 @@ pub fn expand(
             }
             _ => {}
         }
-        let longer = |before: &Vec<OsString>| -> Vec<Vec<OsString>> {
-            list.iter().map(|value| [&before[..], std::slice::from_ref(value)].concat()).collect()
+        let longer = |before: &Vec<&'a OsStr>| -> Vec<Vec<&OsStr>> {
+            list.iter().map(|value| [&before[..], &[value.as_os_str()]].concat()).collect()
         };
         combinations = combinations.iter().flat_map(longer).collect();
     }
     let template = words.join(" ".as_ref());
-    let filled = |(number, values): (usize, Vec<OsString>)| {
-        Ok((fill(template.as_bytes(), &values, number)?, values))
+    let mut size = 0;
+    let filled = |(number, values): (usize, Vec<&'a OsStr>)| {
+        let command = fill(template.as_bytes(), &values, number)?;
+        size += command.len().max(template.len()).max(values.iter().map(|value| value.len()).sum());
+        match size > LARGEST_BATCH {
+            true => Err(bad(
+                "the commands would take more than the limit of 64 MiB; move the long part to a script",
+            )),
+            false => Ok((command, values)),
+        }
     };
     (1..).zip(combinations).map(filled).collect()
 }
@@ -141,7 +165,7 @@ mod tests {
     use super::*;
 
     fn filled(template: &str, values: &[&str]) -> Result<String, String> {
-        let values: Vec<OsString> = values.iter().map(OsString::from).collect();
+        let values: Vec<&OsStr> = values.iter().map(OsStr::new).collect();
         fill(template.as_bytes(), &values, 7)
             .map(|line| line.display().to_string())
             .map_err(|e| e.to_string())

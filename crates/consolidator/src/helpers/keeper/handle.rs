@@ -3,30 +3,34 @@
 //! A launcher is a subreaper too. If a keeper is killed, its job becomes the launcher's child, and so
 //! keeps its place in the session and its exit status.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use host::Process;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{Resource, WaitOptions, getpid, getrlimit, set_child_subreaper, waitpid};
 
+use super::attempt::Attempt;
 use super::wire::{End, News, Order, Place, Task, Wire};
 use crate::base::inherited;
 use crate::base::output::warn;
 use crate::base::paths::{ourselves, proc_root};
 use crate::formats::results::Cut;
 use crate::helpers::anchor;
+use crate::helpers::relay::handle::Relay;
+use crate::helpers::relay::wire::Faults;
 use crate::helpers::tree::Tree;
 
 /// A launcher keeps this many descriptors free, for all else that it does.
@@ -58,6 +62,10 @@ pub struct Keeper {
     lifeline: i32,
     /// The process groups that have an anchor.
     anchored: Vec<Pid>,
+    /// What it takes to write a batch's result, should the keeper be killed.
+    relay: Option<Arc<Relay>>,
+    attempt: Option<Attempt>,
+    untold: VecDeque<News>,
 }
 
 impl Keeper {
@@ -65,6 +73,7 @@ impl Keeper {
     /// input, and any other has none. Unless it is `needed`, it leaves us some descriptors to spare.
     pub fn spawn(
         variables: &BTreeMap<&str, OsString>,
+        relay: Option<Arc<Relay>>,
         in_foreground: bool,
         needed: bool,
     ) -> io::Result<Self> {
@@ -75,9 +84,13 @@ impl Keeper {
         if !needed && theirs.as_raw_fd() as u64 + SPARE_DESCRIPTORS >= limit {
             return Err(Errno::MFILE.into());
         }
-        fcntl_setfd(&theirs, FdFlags::empty())?;
+        let their_relay = relay.as_ref().map(|relay| relay.0.try_clone()).transpose()?;
         let mut command = ourselves("keeper");
-        command.arg(theirs.as_raw_fd().to_string()).envs(variables);
+        for passed in [theirs.as_fd()].into_iter().chain(their_relay.as_ref().map(AsFd::as_fd)) {
+            fcntl_setfd(passed, FdFlags::empty())?;
+            command.arg(passed.as_raw_fd().to_string());
+        }
+        command.envs(variables);
         match in_foreground {
             true => inherited::pass_on(&mut command),
             false => _ = command.stdin(Stdio::null()),
@@ -90,12 +103,13 @@ impl Keeper {
         // No anchor may join it either.
         let anchored = Vec::from_iter(stays.then(getpgrp));
         let link = Link::Keeper(Wire::new(channel));
-        Ok(Self { pid, link, job: None, status: None, cut: None, lifeline: 0, anchored })
+        let (job, status, cut, attempt, untold) = Default::default();
+        Ok(Self { pid, link, job, status, cut, lifeline: 0, anchored, relay, attempt, untold })
     }
 
     /// For a command that has our terminal.
     pub fn for_foreground(variables: &BTreeMap<&str, OsString>) -> anyhow::Result<Self> {
-        Self::spawn(variables, true, true)
+        Self::spawn(variables, None, true, true)
             .map_err(|error| anyhow::anyhow!("cannot start a process for the job: {error}"))
     }
 
@@ -126,6 +140,9 @@ impl Keeper {
 
     /// The news says how that went.
     pub fn start(&mut self, task: Task) {
+        if let Place::Batch(batch) = &task.place {
+            self.attempt = Some(Attempt::begin(batch.entry.clone()));
+        }
         self.order(&Order::Start(task.into()));
     }
 
@@ -148,6 +165,7 @@ impl Keeper {
     /// this keeper to be readable.
     pub fn news(&mut self) -> Option<News> {
         let news = match &mut self.link {
+            _ if !self.untold.is_empty() => self.untold.pop_front()?,
             Link::Keeper(wire) => wire.receive().unwrap_or_else(|_| Some(self.adopt()))?,
             Link::Adopted(job) if job.ends_within(Duration::ZERO) => {
                 self.job?;
@@ -170,14 +188,36 @@ impl Keeper {
         Some(news)
     }
 
-    /// The end of a job that no keeper has seen to, and so has no result.
-    fn lost_end(&self, status: Option<i32>) -> News {
-        News::Ended(End {
+    /// The end of a job whose keeper was killed. It has a result only if nothing of it can be at work.
+    fn lost_end(&mut self, status: Option<i32>) -> News {
+        let is_stray =
+            status.is_none() || self.job.is_some_and(|group| killpg(group, None).is_ok());
+        let end = End {
             status: status.unwrap_or(LOST),
             cut: self.cut,
             left: true,
-            unsaved: true,
-        })
+            is_stray,
+            ..End::default()
+        };
+        let drain = || {
+            let Some(relay) = &self.relay else { return Some(Faults::default()) };
+            let mut drain = relay.drain(self.pid);
+            drain.wait(None, None);
+            drain.faults()
+        };
+        self.untold = match self.attempt.take() {
+            Some(attempt) if is_stray => {
+                let remark = "has lost its keeper, and has left processes that nothing waits for";
+                [
+                    News::Remark(remark.into()),
+                    News::Ended(End { unsaved: attempt.entry.is_some(), ..end }),
+                ]
+                .into()
+            }
+            Some(attempt) => attempt.conclude(end, drain).into(),
+            None => VecDeque::new(),
+        };
+        self.untold.pop_front().unwrap_or(News::Ended(end))
     }
 
     /// Takes the job over from a keeper that has been killed.
@@ -187,9 +227,7 @@ impl Keeper {
         match self.job().map(|job| Process::open(job.as_raw())) {
             Some(Ok(job)) => {
                 self.link = Link::Adopted(job);
-                News::Remark(
-                    "has lost its keeper; it goes on, unless that carried its output".into(),
-                )
+                News::Remark("has lost its keeper, and goes on without".into())
             }
             _ if self.job.is_none() => News::Failed(libc::ECHILD),
             _ => self.lost_end(self.status),

@@ -5,11 +5,11 @@
 //! - It is the job's parent, so no shell sees the job stop.
 //! - It is in the job's session but not its process group, so that group is not orphaned, and the
 //!   kernel does not hang it up for having a stopped member.
-//! - It labels and saves the job's output, and writes its result, so those outlast the launcher.
+//! - It writes the job's result, so that outlasts the launcher.
 
+mod attempt;
 pub mod handle;
 mod job;
 pub mod process;
-mod tap;
 mod vigil;
 pub mod wire;

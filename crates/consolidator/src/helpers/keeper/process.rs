@@ -2,9 +2,9 @@
 //! listens. The launcher may die at any moment, and the job must not notice.
 
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use host::Process;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, killpg};
@@ -13,17 +13,17 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{getpid, set_child_subreaper};
 
 use super::job::Job;
-use super::tap::Tap;
 use super::vigil::{Verdict, Vigil};
 use super::wire::{End, News, Order, Wire};
 use crate::base::output::warn;
 use crate::base::signals::{RELAYED, Signals};
+use crate::formats::results::Cut;
+use crate::helpers::relay::handle::{LAST_WAIT, Relay};
+use crate::helpers::relay::wire::Faults;
 use crate::helpers::tree::{Tree, ignores};
 
 /// One line for each anchor that a job can have: in the group that it began in, and in one of its own.
 const FAREWELL: &[u8] = b"\n\n";
-/// How long an ending keeper waits for the last output to be carried.
-const LAST_LINES: Duration = Duration::from_secs(1);
 
 struct Keeper {
     pid: i32,
@@ -31,8 +31,9 @@ struct Keeper {
     /// The descriptor that anchors read from.
     lifeline: i32,
     job: Option<Job>,
-    /// Those of jobs that have ended.
-    taps: Vec<Tap>,
+    relay: Option<Relay>,
+    /// The user has sent a signal to end.
+    interrupted: bool,
     has_children: bool,
     suspended: bool,
     may_leave: bool,
@@ -48,8 +49,9 @@ impl Keeper {
     }
 
     fn obey(&mut self, order: Order) {
+        self.interrupted |= matches!(order, Order::Signal(_, Some(Cut::Signal)));
         match (order, &mut self.job) {
-            (Order::Start(task), None) => match Job::start(*task) {
+            (Order::Start(task), None) => match Job::start(*task, self.relay.as_ref()) {
                 Ok(job) => {
                     self.tell(News::Started { pid: job.pid, lifeline: self.lifeline });
                     (self.job, self.has_children) = (Some(job), true);
@@ -106,7 +108,7 @@ impl Keeper {
                 }
                 continue;
             }
-            job.charge(&used);
+            job.attempt.charge(&used);
             let code = if libc::WIFEXITED(status) { libc::WEXITSTATUS(status) } else { 0 };
             if is_first {
                 job.status = Some(status);
@@ -143,21 +145,33 @@ impl Keeper {
             Verdict::Wait => {}
             Verdict::Tell(remark) => news.push(News::Remark(remark)),
             Verdict::Ended(remark) => {
-                let unsaved = job.conclude(status).err();
+                let Some(job) = self.job.take() else { return };
                 let cut = job.ending.map(|(_, cut)| cut);
-                let end = End { status, cut, left: self.has_children, unsaved: unsaved.is_some() };
-                news.extend(remark.into_iter().chain(unsaved).map(News::Remark));
-                news.push(News::Ended(end));
-                self.taps.retain(Tap::is_open);
-                self.taps.append(&mut job.taps);
+                let end = End { status, cut, left: self.has_children, ..End::default() };
+                news.extend(remark.map(News::Remark));
+                news.extend(job.attempt.conclude(end, || self.drain()));
                 // A launcher that stopped with its job would never hear of this.
                 if self.suspended && job.batch.is_none() && self.launcher.is_some() {
                     let _ = kill(getppid(), Signal::SIGCONT);
                 }
-                self.job = None;
             }
         }
         news.into_iter().for_each(|news| self.tell(news));
+    }
+
+    /// Waits for the relay to carry all that the job wrote. Only the user can cut that short.
+    fn drain(&mut self) -> Option<Faults> {
+        let Some(relay) = &self.relay else { return Some(Faults::default()) };
+        let (mut drain, mut until) = (relay.drain(self.pid), None);
+        loop {
+            until = until.or(self.interrupted.then(|| Instant::now() + LAST_WAIT));
+            if drain.wait(self.launcher.as_ref().map(AsFd::as_fd), until)
+                || until.is_some_and(|at| at <= Instant::now())
+            {
+                return drain.faults();
+            }
+            self.listen();
+        }
     }
 
     /// Since the job's group is not orphaned, the kernel will not wake a job that the user suspended
@@ -189,15 +203,18 @@ impl Keeper {
     }
 
     fn is_done(&self) -> bool {
-        let is_needed = !self.may_leave || self.taps.iter().any(Tap::is_open);
-        self.launcher.is_none() && self.job.is_none() && !(self.has_children && is_needed)
+        self.launcher.is_none() && self.job.is_none() && (self.may_leave || !self.has_children)
     }
 }
 
-pub fn main(channel: i32) -> anyhow::Result<()> {
-    // SAFETY: the launcher left this descriptor open for us, and nothing else here owns it.
-    let channel = unsafe { UnixStream::from_raw_fd(channel) };
-    fcntl_setfd(&channel, FdFlags::CLOEXEC)?;
+pub fn main(channel: i32, relay: Option<i32>) -> anyhow::Result<()> {
+    let take = |number| {
+        // SAFETY: the launcher left this descriptor open for us, and nothing else here owns it.
+        let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
+        fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map(|()| descriptor)
+    };
+    let (channel, relay) =
+        (UnixStream::from(take(channel)?), relay.map(take).transpose()?.map(Relay));
     set_child_subreaper(Some(getpid()))?;
     // SAFETY: this installs no handler. Left ignored, SIGCHLD would cost us the job's status.
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
@@ -210,7 +227,8 @@ pub fn main(channel: i32) -> anyhow::Result<()> {
         launcher: Some(Wire::new(channel)),
         lifeline: lifeline.as_raw_fd(),
         job: None,
-        taps: Vec::new(),
+        relay,
+        interrupted: false,
         has_children: false,
         suspended: false,
         may_leave: false,
@@ -229,16 +247,11 @@ pub fn main(channel: i32) -> anyhow::Result<()> {
         keeper.reap();
         keeper.consider_end();
         let is_in_foreground = keeper.job.as_ref().is_some_and(|job| job.batch.is_none());
-        let is_over = keeper.job.is_none() && keeper.launcher.is_none() && keeper.taps.is_empty();
+        let is_over = keeper.job.is_none() && keeper.launcher.is_none();
         if holds_streams && (is_in_foreground || is_over) {
             // Whoever reads the job's output waits for every copy of the pipe to close.
-            holds_streams = release_streams().is_err();
+            (holds_streams, keeper.relay) = (release_streams().is_err(), None);
         }
-    }
-    // What a job left behind may have written its last lines just now.
-    let ended = Instant::now();
-    while keeper.taps.iter().any(Tap::is_open) && ended.elapsed() < LAST_LINES {
-        std::thread::sleep(Duration::from_micros(100));
     }
     Ok(farewell.write_all(FAREWELL)?)
 }

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::formats::results::{Cut, Entry};
+use crate::helpers::relay::wire::Route;
 
 #[derive(Serialize, Deserialize)]
 pub struct Task {
@@ -31,8 +32,8 @@ pub enum Place {
 pub struct Batch {
     /// How long processes that outlive the command may be idle before they are left to themselves.
     pub linger: Duration,
-    /// Begins each line of its output.
-    pub tag: Option<String>,
+    /// How the relay carries its stdout and its stderr, if it does.
+    pub routes: [Option<Route>; 2],
     pub entry: Option<Entry>,
 }
 
@@ -65,7 +66,7 @@ pub enum News {
     Ended(End),
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct End {
     /// The command's wait status.
     pub status: i32,
@@ -73,8 +74,12 @@ pub struct End {
     pub cut: Option<Cut>,
     /// Some of its processes live on.
     pub left: bool,
-    /// Its output or its result could not be saved.
+    /// Its output or its result could not be written.
     pub unsaved: bool,
+    /// Some of its output came after the reader had gone.
+    pub has_lost_reader: bool,
+    /// Its keeper was killed, and some of it may still be at work.
+    pub is_stray: bool,
 }
 
 pub struct Wire {
