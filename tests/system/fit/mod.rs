@@ -5,6 +5,7 @@ mod asked;
 mod command;
 mod harmless;
 mod libraries;
+mod suites;
 mod support;
 mod unnoticed;
 mod widths;
