@@ -45,7 +45,7 @@ fn pester(sandbox: &Sandbox, number: usize, client: &mut Option<(UnixStream, usi
 }
 
 #[test]
-#[ignore = "it is long; `tests/run --long` runs it"]
+#[ignore = "it is long; `tests/run --all` runs it"]
 fn under_churn_and_bad_clients_nothing_leaks_and_no_pause_is_too_long() {
     if !has_perl_clocks() {
         return;
