@@ -41,3 +41,15 @@ fn widths_add_up_to_the_cpus_and_keep_within_a_parents_quota() {
     sandbox.end_processes();
     sh("systemctl stop quota.slice; systemctl revert quota.slice");
 }
+
+#[test]
+fn blas_lapack_and_numpy_give_the_same_outcomes_at_three_widths_or_more() {
+    let program = Machine::install();
+    let sandbox = Sandbox::new();
+    let options = "--peer /payload/blas --widths 3 --limit 300";
+    let compare =
+        format!("SLOW=1 TMPDIR=$PWD exec python3 /payload/compare.py {program} emulated {options}");
+    // Its table goes to the console.
+    println!();
+    assert!(sandbox.shell(&compare).status().unwrap().success());
+}
