@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 
 import finish
-from batch import BINARY, Batch
+from batch import BINARY, OTHER_BINARY, Batch
 from mixes import FIT_MIXES
 from result import Result
 from rounds import interleave
@@ -45,7 +45,33 @@ def applies(mix: str, strategy: str) -> bool:
     return strategy != "serial" or not mix.startswith("quota-")
 
 
+def against(options: argparse.Namespace, rates: dict[str, float]) -> None:
+    """Only `fit`, of this build and of another."""
+    builds = {"fit": BINARY, "other-build": OTHER_BINARY}
+
+    def run(mix: str, name: str) -> Result:
+        def strategy(batch: Batch) -> None:
+            at_once(batch, lambda _job: [str(builds[name]), "fit"])
+
+        return finish.measure(FIT_MIXES[mix], strategy, options, rates)
+
+    results = interleave(options.repeats, {mix: list(builds) for mix in options.cases}, run)
+    rows = [
+        [
+            mix,
+            *(finish.cell(by[name], "last") for name in builds),
+            finish.ratio(by, ("other-build",), "fit"),
+        ]
+        for mix, by in results.items()
+    ]
+    print_table("Seconds to the last finish", ["case", *builds, "its time over ours"], rows)
+
+
 def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
+    if options.against:
+        against(options, rates)
+        return
+
     def run(mix: str, name: str) -> Result:
         return finish.measure(FIT_MIXES[mix], STRATEGIES[name], options, rates)
 

@@ -29,6 +29,7 @@ LAUNCHERS = {
     "xargs": f"xargs -d '\\n' -n 1 -P {len(CPUS)} \"$SHELL\" -c",
     "parallel": f"PARALLEL_SHELL=$SHELL {PARALLEL}",
     "run": f"{CONSOLIDATOR} run --file -",
+    "run, into a file": f"{CONSOLIDATOR} run --file - >$TMPDIR/output 2>&1",
 }
 
 
