@@ -3,6 +3,7 @@
    ASKS it also reads the default width, and with MEETS its threads wait for each other. It can be a
    library too, whose caller may give it the count. */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <omp.h>
 #include <sched.h>
 #include <stdio.h>
@@ -18,7 +19,9 @@
 #define ONLINE sysconf(_SC_NPROCESSORS_ONLN)
 #define READ(file) ({ FILE *from = file; char line[4096]; int found = 0; while (fgets(line, sizeof line, from)) found += !strncmp(line, "processor", 9); found; })
 #define CPUINFO READ(fopen("/proc/cpuinfo", "r"))
-#define COMMAND READ(popen("yes processor | head -n $(nproc)", "r"))
+#define LISTED ({ char list[64] = ""; read(open("/sys/devices/system/cpu/online", O_RDONLY), list, 63) > 0 ? atoi(strrchr(list, '-') + 1) + 1 : 0; })
+#define VARIABLE atoi(getenv("CORES"))
+#define COMMAND READ(popen("seq -f processor%g $(nproc)", "r"))
 unsigned concurrency(void) __asm__("_ZNSt6thread20hardware_concurrencyEv");
 
 enum { ROWS = 1200 };

@@ -2,17 +2,12 @@
    -DLINKED it calls the setter directly, and otherwise it looks it up as threadpoolctl does. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <errno.h>
 #include <link.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -66,19 +61,7 @@ static int threads(void) {
   return count;
 }
 
-/* As on Linux before 5.9. */
-static void deny_close_range(void) {
-  struct sock_filter steps[] = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_close_range, 0, 1),
-      BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
-  struct sock_fprog filter = {4, steps};
-  /* By the C library's own function, since `fit` would take a filter that it sees for a sandbox. */
-  int (*control)(int, ...) = dlsym(dlopen("libc.so.6", RTLD_NOW), "prctl");
-  if (control(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || control(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter)) abort();
-}
-
 int main(int count, char **words) {
-  if (getenv("OLD_KERNEL")) deny_close_range();
   void *library = dlopen("libopenblas.so.0", RTLD_NOW);
   multiply = dlsym(library, "dgemm_");
   get = dlsym(library, "openblas_get_num_threads");

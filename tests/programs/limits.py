@@ -1,6 +1,6 @@
-"""Sets a BLAS's count as its argument says once the file `set` exists, and multiplies until `end` does.
+"""Multiplies until the file `end` exists. Once `set` does, it sets a count as its argument says.
 
-Then it prints the count that threadpoolctl reads.
+At the end it prints the count that threadpoolctl reads.
 """
 
 import contextlib

@@ -11,7 +11,18 @@ void pardiso(void *, int *, int *, int *, int *, int *, double *, int *, int *, 
              int *, double *, double *, int *);
 void cblas_dgemm(int, int, int, int, int, int, double, double *, int, double *, int, double, double *, int);
 double cblas_ddot(int, double *, int, double *, int);
+int LAPACKE_dsyevr(int, char, char, char, int, double *, int, double, double, int, int, double, int *,
+                   double *, double *, int, int *);
 int MKL_Get_Max_Threads(void);
+
+/* This routine has the most floating-point arguments. The last, its tolerance, is set to show. */
+static double rough_eigenvalue(void) {
+  enum { COLUMN_MAJOR = 102 };
+  double a[] = {2, 1, 0, 1, 3, 1, 0, 1, 5}, values[3], unused[9];
+  int found, support[6];
+  if (LAPACKE_dsyevr(COLUMN_MAJOR, 'N', 'V', 'U', 3, a, 3, 0, 2, 0, 0, 0.5, &found, values, unused, 3, support)) abort();
+  return values[0];
+}
 
 static void multiply(void) {
   enum { ROW_MAJOR = 101, AS_IT_IS = 111 };
@@ -22,6 +33,8 @@ static void multiply(void) {
 }
 
 int main(void) {
+  /* Nothing is redirected before MKL has started. */
+  double eigenvalue = rough_eigenvalue();
   static int rows[N + 1], columns[5 * N], options[64];
   static double a[5 * N], b[N], x[N];
   static void *handle[64];
@@ -40,7 +53,7 @@ int main(void) {
   for (int phase = 11; access("end", F_OK); phase = 23) {
     pardiso(handle, &one, &one, &type, &phase, &n, a, rows, columns, NULL, &one, options, &zero, b, x, &error);
     for (int i = 0; i < N && phase == 23; i++) error |= !(fabs(x[i] - sin(i)) < 1e-8);
-    if (error || MKL_Get_Max_Threads() != width) abort();
+    if (error || MKL_Get_Max_Threads() != width || rough_eigenvalue() != eigenvalue) abort();
     multiply();
     fflush(stdout);
   }

@@ -67,6 +67,9 @@ int main(int count, char **words) {
       INSTALL(LOAD(nr), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_sched_getaffinity, 0, 3), LOAD(args[1]),
               BPF_JUMP(BPF_JMP | BPF_JGE, 256, 1, 0), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EINVAL),
               BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW));
+    /* As on Linux before 5.9. */
+    else if (!strcmp(word, "old-kernel"))
+      INSTALL(LOAD(nr), ON(close_range, SECCOMP_RET_ERRNO | ENOSYS), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW));
     else if (!strcmp(word, "strict")) { if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT, 0, 0, 0)) abort(); }
     else if (!strcmp(word, "team")) team();
     else if (!strcmp(word, "multiply")) multiply();

@@ -11,6 +11,7 @@ pub mod kernel;
 pub mod ledger;
 pub mod outside;
 pub mod patience;
+pub mod seccomp;
 pub mod settings;
 pub mod share;
 pub mod story;

@@ -9,6 +9,9 @@ pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
 /// Set for a job that the daemon can give turns. Those serve a wide team better than sleeping does, but
 /// the daemon finds them only if it sees the team spin.
 pub const TURNS: &str = "CONSOLIDATOR_FIT_TURNS";
+/// How many seccomp filters are known to spare the library's calls, in three digits. A process that has
+/// more is not fitted.
+pub const FILTERS: &str = "CONSOLIDATOR_FIT_FILTERS";
 /// The library's file name.
 pub const LIBRARY: &str = "libconsolidator-fit.so";
 /// Another name for it. glibc comes with a library of this name, which does nothing and which no program

@@ -26,7 +26,14 @@ fn a_program_that_counts_cpus_has_a_thread_for_each_that_it_was_told_of() {
         .into_iter()
         .flat_map(|count| styles.map(|style| format!("'-DCOUNT={count}' {style}")));
     // The last two are given the count.
-    let others = ["-DCOUNT=CPUINFO -DASKS", "-DCOUNT=COMMAND -DMEETS", "", "-DEARLY"];
+    let others = [
+        "-DCOUNT=CPUINFO -DASKS",
+        "-DCOUNT=COMMAND -DMEETS",
+        "-DCOUNT=LISTED -DMEETS",
+        "-DCOUNT=VARIABLE -DEARLY",
+        "",
+        "-DEARLY",
+    ];
     for defines in own.chain(others.map(String::from)) {
         if !build_bands(&sandbox, &defines) {
             return;
@@ -38,7 +45,10 @@ fn a_program_that_counts_cpus_has_a_thread_for_each_that_it_was_told_of() {
                 "/usr/bin/python3 -c 'import ctypes, os; ctypes.CDLL(\"./{runtime}.so\").fill({count})'"
             );
             for command in [format!("./{runtime} {argument}"), library] {
-                let filled = said(&sandbox, &quota.run(&format!("timeout 20 $C fit {command}")));
+                let filled = said(
+                    &sandbox,
+                    &quota.run(&format!("env CORES={cpus} timeout 20 $C fit {command}")),
+                );
                 assert_eq!(filled, "1200", "{defines}: {command}");
             }
         }
@@ -50,7 +60,7 @@ fn a_team_that_must_stay_wide_is_reported_and_sleeps_while_it_is_crowded() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
     sandbox.write(
         "count.c",
-        "#include <unistd.h>\nlong count(void) { return sysconf(_SC_NPROCESSORS_ONLN); }",
+        "#include <unistd.h>\n__attribute__((constructor)) void count(void) { sysconf(_SC_NPROCESSORS_ONLN); }",
     );
     let Some(cpus) = several_cpus().filter(|_| builds(&sandbox, &format!("{GOMP} count.c"))) else {
         return;

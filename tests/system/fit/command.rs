@@ -73,17 +73,13 @@ fn a_shell_takes_the_settings_any_number_of_times_and_keeps_the_users_own() {
     let twice = "eval \"$($C fit --threads 3 --env)\"; ".repeat(2);
     let seen = said(
         &sandbox,
-        &format!(
-            "{own}; {twice} ./team; echo $OPENBLAS_THREAD_TIMEOUT $LD_PRELOAD $LD_LIBRARY_PATH"
-        ),
+        &format!("{own}; {twice} ./team; echo $OPENBLAS_THREAD_TIMEOUT $LD_PRELOAD"),
     );
     assert!(
-        seen.starts_with("3 ")
-            && seen.contains("\n9 libm.so.6:libpcprofile.so /")
-            && seen.contains("/it's`x`/"),
+        seen.starts_with("3 ") && seen.contains("\n9 libm.so.6:/") && seen.contains("/it's`x`/"),
         "{seen}"
     );
-    assert_eq!(seen.matches("/fit-").count(), 1);
+    assert_eq!(seen.matches("libconsolidator-fit.so").count(), 1);
 
     let mut kernel = sandbox.command("./team");
     let settings = sandbox.json("fit --threads 5 --env");

@@ -156,11 +156,12 @@ fn the_watcher_is_gone_whenever_a_program_counts_on_one_thread() {
 #[test]
 fn the_watcher_shares_no_descriptor_with_the_program() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
-    if several_cpus().is_none() || !builds(&sandbox, BLAS) {
+    if several_cpus().is_none() || !builds(&sandbox, &format!("{BLAS} && gcc $P/sandboxed.c -o on"))
+    {
         return;
     }
-    for kernel in ["", "OLD_KERNEL=1"] {
-        let job = sandbox.start(&format!("mkfifo -m 600 $$; {kernel} exec $C fit ./blas read $$"));
+    for kernel in ["", "./on old-kernel exec"] {
+        let job = sandbox.start(&format!("mkfifo -m 600 $$; exec {kernel} $C fit ./blas read $$"));
         until("an empty table of descriptors", || {
             let threads = procfs::process::Process::new(job as i32).unwrap().tasks().unwrap();
             let watcher = threads

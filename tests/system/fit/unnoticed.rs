@@ -10,7 +10,7 @@ const SANDBOXED: &str = "gcc -O1 -fopenmp $P/sandboxed.c -o teams && gcc $P/sand
 #[test]
 fn a_seccomp_filter_kills_nothing_for_a_call_of_ours() {
     let (_machine, sandbox) = (own_machine(), Sandbox::new());
-    if !builds(&sandbox, SANDBOXED) {
+    if !builds(&sandbox, &format!("{SANDBOXED} && gcc -static $P/sandboxed.c -o static")) {
         return;
     }
     for script in [
@@ -22,6 +22,7 @@ fn a_seccomp_filter_kills_nothing_for_a_call_of_ours() {
         "FIT ./serial multiply only-compute multiply",
         "FIT ./serial no-watcher multiply",
         "FIT ./serial no-watcher exec ./serial multiply",
+        "FIT ./static no-watcher exec ./serial multiply",
         "./serial no-watcher exec FIT ./serial multiply",
     ] {
         assert_unchanged(&sandbox, script);
@@ -84,11 +85,31 @@ fn the_loader_lists_the_same_libraries() {
 #[test]
 fn a_saved_environment_is_silent_where_the_library_is_not() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
-    let script =
-        "export LD_LIBRARY_PATH=/theirs; eval \"$($C fit --env)\"; eval \"$($C fit --env)\"
-        loaded() { grep -c consolidator-fit /proc/self/maps || :; }
-        [ $(loaded) != 0 ] && rm -r .cache && loaded && sh -c '/bin/echo ${LD_LIBRARY_PATH#*:}'";
-    assert_eq!(said(&sandbox, script), "0\n/theirs");
+    sandbox.copy("/usr/bin/env", "sbatch");
+    let saved = "$C fit --env >shell; LD_LIBRARY_PATH=/theirs $C fit ./sbatch | grep '^LD_' >sent";
+    let kernel: std::collections::BTreeMap<String, String> =
+        serde_json::from_value(sandbox.json("fit --env")).unwrap();
+    said(&sandbox, saved);
+    assert!(sandbox.read("sent").contains(":/theirs\n"));
+    // Where the library is there, what the first program starts no longer depends on the search path.
+    let look = "sh -c 'LD_LIBRARY_PATH=/other grep -c consolidator-fit /proc/self/maps; :'";
+    for is_there in [true, false] {
+        let mut with_json = sandbox.shell(&format!("exec {look}"));
+        with_json.envs(&kernel);
+        for mut way in [
+            sandbox.shell(&format!(". ./shell; {look}")),
+            sandbox.shell(&format!("env $(cat sent) {look}")),
+            with_json,
+        ] {
+            let output = way.output().unwrap();
+            assert_eq!(
+                (stdout(&output) != "0\n", stderr(&output)),
+                (is_there, String::new()),
+                "{way:?}"
+            );
+        }
+        said(&sandbox, "rm -rf .cache");
+    }
     assert_eq!(said(&sandbox, "$C fit sh -c 'rm -r .cache; /bin/echo 42'"), "42");
 }
 
@@ -127,12 +148,12 @@ fn valgrind_finds_the_same_errors() {
         "#include <unistd.h>\nint main() {\n#pragma omp parallel num_threads(2)\nusleep(100000); }",
     );
     if builds(&sandbox, "gcc -fopenmp job.c -o job && valgrind --version") {
-        for tool in ["--leak-check=full", "--tool=helgrind"] {
-            assert_unchanged(
-                &sandbox,
-                &format!("FIT valgrind {tool} ./job 2>&1 | grep -o 'ERROR SUMMARY.* contexts'"),
-            );
-        }
+        let errors =
+            "FIT valgrind --leak-check=full ./job 2>&1 | grep -o 'ERROR SUMMARY.* contexts'";
+        assert_unchanged(&sandbox, errors);
+        // The races that it finds in the runtime vary, but none is with a thread of ours.
+        let races = said(&sandbox, "$C fit valgrind --tool=helgrind ./job 2>&1");
+        assert!(races.contains("Thread #2") && !races.contains("Thread #3"), "{races}");
     }
 }
 

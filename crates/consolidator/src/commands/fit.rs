@@ -3,7 +3,7 @@
 //! The command takes this process's place, so its terminal, signals and exit status are its own.
 //! Only with `--verbose` do we stay, to report at its end.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -48,7 +48,7 @@ pub struct FitArgs {
 
 pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
     let follows = if args.steady { Mode::Steady } else { Mode::Follow };
-    let purpose = if args.env { Purpose::Saved } else { Purpose::Command };
+    let purpose = if args.json { Purpose::Saved } else { Purpose::Command };
     let variables = environment::variables(args.threads.map_or(follows, Mode::Threads), purpose);
     if args.env {
         return print_settings(&variables?, args.json).map(|()| 0);
@@ -80,9 +80,14 @@ fn print_settings(variables: &Variables, json: bool) -> anyhow::Result<()> {
     if json {
         return report(Format { json }, &texts, |_| String::new());
     }
-    texts
-        .iter()
-        .try_for_each(|(name, value)| print(format!("export {name}={}", shlex::try_quote(value)?)))
+    // The settings may be kept in a file, and read when the library has gone.
+    let dir = environment::library_dir(variables).and_then(OsStr::to_str).unwrap_or_default();
+    let there = shlex::try_quote(dir)?;
+    texts.iter().try_for_each(|(name, value)| {
+        let guard =
+            if *name == "LD_PRELOAD" { format!("[ ! -d {there} ] || ") } else { String::new() };
+        print(format!("{guard}export {name}={}", shlex::try_quote(value)?))
+    })
 }
 
 fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Result<u8> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env::var_os;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
@@ -44,6 +44,12 @@ fn search_path(ours: &Path) -> OsString {
     OsString::from_vec([ours].into_iter().chain(theirs).collect::<Vec<_>>().join(&b':'))
 }
 
+/// The directory that holds the library for each platform.
+pub fn library_dir(variables: &Variables) -> Option<&OsStr> {
+    let entry = preloads(variables.get("LD_PRELOAD")?.as_bytes()).last()?;
+    Some(Path::new(OsStr::from_bytes(entry)).parent()?.parent()?.as_os_str())
+}
+
 /// The user's own options come last, and so win.
 fn asan_options() -> OsString {
     let theirs = var_os("ASAN_OPTIONS").unwrap_or_default();
@@ -77,7 +83,7 @@ pub enum Purpose {
 /// No thread count of OpenMP or a BLAS is among these. Programs take one as the user's own choice,
 /// and GROMACS refuses to start if it disagrees with its flags.
 pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
-    seccomp::check()?;
+    let filters = seccomp::check()?;
     let (dir, is_saved, has_turns) =
         (library::install()?, purpose == Purpose::Saved, purpose == Purpose::Job);
     let mut variables = Variables::from([
@@ -86,6 +92,7 @@ pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
             preload_list(if is_saved { ALIAS.into() } else { dir.join(LIBRARY).into() }),
         ),
         ("ASAN_OPTIONS", asan_options()),
+        (settings::FILTERS, format!("{filters:03}").into()),
         (
             settings::MODE,
             match mode {

@@ -6,6 +6,8 @@ use std::process::ExitStatus;
 
 use anyhow::ensure;
 
+use crate::base::paths::proc_root;
+
 /// Makes each call, with arguments that name no file, process, clock or flag.
 fn try_calls() -> ! {
     let none = -1 as libc::c_long;
@@ -20,10 +22,16 @@ fn try_calls() -> ! {
     }
 }
 
-pub fn check() -> anyhow::Result<()> {
-    let status = procfs::process::Process::myself().and_then(|us| us.status());
-    if !status.is_ok_and(|status| status.seccomp.is_some_and(|mode| mode != 0)) {
-        return Ok(());
+/// Returns how many filters there are, if none would.
+pub fn check() -> anyhow::Result<u64> {
+    let status = std::fs::read(proc_root().join("self/status")).unwrap_or_default();
+    let filters = status
+        .split(|byte| *byte == b'\n')
+        .filter_map(fit::seccomp::filters)
+        .next_back()
+        .unwrap_or(0);
+    if filters == 0 {
+        return Ok(0);
     }
     let mut ended = 0;
     // SAFETY: the child only makes system calls. It sends no signal as it ends, so it is left for us
@@ -39,5 +47,5 @@ pub fn check() -> anyhow::Result<()> {
         ExitStatus::from_raw(ended).success(),
         "a seccomp filter would kill a fitted program for the library's system calls"
     );
-    Ok(())
+    Ok(filters)
 }

@@ -6,6 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use fit::settings::{self, Mode};
 use fit::story::{Reason, Runtime, Width};
 
+use super::sandbox;
 use crate::os::cpus::Cpus;
 use crate::os::elf::{self, Object};
 use crate::os::{environment, libc, sys};
@@ -30,7 +31,11 @@ pub fn add<T>(
     size: impl FnOnce(usize, &Loaded, Mode) -> T,
 ) -> Option<T> {
     static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
-    let mode = environment::mode().filter(|_| !sys::is_sandboxed())?;
+    let mode = environment::mode()?;
+    if !HAS_ARRIVED.load(Relaxed) {
+        sandbox::check_inherited();
+    }
+    (!sys::is_sandboxed()).then_some(())?;
     let (place, loaded) = loaded::add(object, code, runtime)?;
     CONTROLS.with(|controls| controls.forget(place));
     if !HAS_ARRIVED.swap(true, Relaxed) {

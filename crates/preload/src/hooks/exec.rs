@@ -2,10 +2,10 @@
 
 use core::ffi::CStr;
 
-use fit::settings::{is_library, preloads};
+use fit::settings::{LIBRARY, preloads};
 
+use super::sandbox;
 use super::trampoline::{Call, trampoline};
-use super::{counts, sandbox};
 use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::Path;
@@ -31,7 +31,7 @@ fn drop_if_noticed(environment: Environment, arguments: Environment) -> Option<(
     let value = environment.find("LD_PRELOAD")?;
     // SAFETY: a value ends in a zero.
     let list = unsafe { CStr::from_ptr(value) }.to_bytes();
-    let entry = preloads(list).find(|entry| is_library(entry))?;
+    let entry = preloads(list).find(|entry| entry.ends_with(LIBRARY.as_bytes()))?;
     if !lists_libraries(environment, arguments) && !sandbox::can_kill() && is_loadable() {
         return None;
     }
@@ -68,6 +68,7 @@ macro_rules! hooks {
 hooks! {
     execl: None, None;
     execlp: None, None;
+    popen: None, None;
     system: None, None;
     execv: Some(1), None;
     execvp: Some(1), None;
@@ -78,11 +79,6 @@ hooks! {
     posix_spawn: Some(4), Some(5);
     posix_spawnp: Some(4), Some(5);
 }
-
-trampoline!(popen, |call, next| {
-    check(call, None, None);
-    counts::before_reading(call, next)
-});
 
 trampoline!(execle, |call, next| {
     // SAFETY: its arguments end with a null pointer, and then comes the environment.

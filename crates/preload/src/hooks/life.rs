@@ -6,8 +6,8 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fit::story::Runtime;
 
-use super::discover;
 use super::trampoline::trampoline;
+use super::{discover, portable};
 use crate::os::libc::{ENOSYS, call_next};
 use crate::os::{environment, sys};
 use crate::pools::controls::CONTROLS;
@@ -27,6 +27,7 @@ static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_start(_count: i32, arguments: *mut *mut c_char) {
     environment::note_arguments(arguments);
+    portable::choose_name();
     FIRST_THREAD.store(sys::thread_pointer(), Relaxed);
 }
 

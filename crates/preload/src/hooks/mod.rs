@@ -6,6 +6,7 @@ mod discover;
 mod exec;
 mod first_use;
 mod life;
+mod portable;
 mod sandbox;
 mod symbols;
 mod tool;

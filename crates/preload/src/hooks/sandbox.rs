@@ -5,8 +5,12 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::calls::{PRCTL, SCHED_GETAFFINITY};
+use fit::seccomp::{self, Step};
+use fit::settings::FILTERS;
 
 use super::trampoline::trampoline;
+use crate::os::environment::{Environment, variable};
+use crate::os::file::{File, Path};
 use crate::os::sys;
 use crate::pools::{counting, loaded};
 use crate::watcher::thread;
@@ -21,27 +25,48 @@ const PR_SET_NO_NEW_PRIVS: i32 = 38;
 
 static CAN_KILL: AtomicBool = AtomicBool::new(false);
 
-/// Whether the programs that this one starts inherit a filter that does more than make calls fail.
+/// Whether the programs that this one starts inherit a filter that can kill them for our calls.
 pub fn can_kill() -> bool {
     CAN_KILL.load(Relaxed)
 }
 
-/// A `sock_fprog`, whose steps are a code, two jumps and a constant.
+/// A `sock_fprog`.
 #[repr(C)]
 struct Filter {
     length: u16,
     steps: *const Step,
 }
 
-#[repr(C)]
-struct Step(u16, [u8; 2], u32);
-
-impl Step {
-    fn may_be_fatal(&self) -> bool {
-        const RETURN: u16 = 6;
-        const ERRNO_LOG_AND_ALLOW: [u32; 3] = [0x0005, 0x7ffc, 0x7fff];
-        self.0 & 7 == RETURN && !(self.0 == RETURN && ERRNO_LOG_AND_ALLOW.contains(&(self.2 >> 16)))
+/// Call before the first system call. A static program, or one from before this environment was made,
+/// may have installed a filter unseen. The loader has just opened and read files, so this can too.
+pub fn check_inherited() {
+    let mut found = 0;
+    File::open(&Path::of(&[b"/proc/self/status"]), File::READ).and_then(|status| {
+        status.lines(|line| {
+            found = seccomp::filters(line).unwrap_or(found);
+            !line.starts_with(b"Cpus_allowed")
+        })
+    });
+    if found > harmless_filters() {
+        sys::enter_sandbox();
     }
+}
+
+fn harmless_filters() -> u64 {
+    variable(FILTERS).and_then(fit::kernel::number).unwrap_or(0)
+}
+
+/// Tells the programs that this one starts of one more.
+fn count_harmless_filter() -> Option<()> {
+    let count = harmless_filters() + 1;
+    let digits = Environment::ours()
+        .find(FILTERS)
+        .filter(|_| variable(FILTERS).is_some_and(|old| old.len() == 3))?;
+    for (at, unit) in [100, 10, 1].into_iter().enumerate() {
+        // SAFETY: the value has three bytes, and is writable, since it was not known when the program was built.
+        unsafe { *digits.add(at).cast() = b'0' + (count / unit % 10) as u8 };
+    }
+    Some(())
 }
 
 fn stand_down() {
@@ -58,7 +83,10 @@ fn before_filter(address: usize) {
         filter.map(|filter| core::slice::from_raw_parts(filter.steps, filter.length.into()))
     };
     if let Some(steps) = steps {
-        CAN_KILL.fetch_or(steps.iter().any(Step::may_be_fatal), Relaxed);
+        match seccomp::can_kill(steps) {
+            true => CAN_KILL.store(true, Relaxed),
+            false => _ = count_harmless_filter(),
+        }
         stand_down();
     }
 }

@@ -29,9 +29,8 @@ extern "C" fn initialise(lookup: usize, _device: i32, _data: usize) -> i32 {
     if let Some(object) =
         libc::object_at(lookup).filter(|object| object.defines(omp::SETTER).is_some())
     {
-        let limits = Limits::on(Cpus::of(0));
         discover::add(object, lookup, Runtime::Omp, |_, openmp, mode| {
-            omp::start(openmp, mode, limits.as_ref()?)?;
+            omp::start(openmp, mode, &Limits::on(Cpus::of(0))?)?;
             first_use::answer_counts(openmp);
             Some(())
         });

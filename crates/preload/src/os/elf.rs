@@ -19,6 +19,9 @@ const DT_GNU_HASH: usize = 0x6fff_fef5;
 const DT_VERSYM: usize = 0x6fff_fff0;
 const DT_VERDEF: usize = 0x6fff_fffc;
 const DT_VERNEED: usize = 0x6fff_fffe;
+const PT_LOAD: u32 = 1;
+const EXECUTABLE: u32 = 1;
+const WRITABLE: u32 = 2;
 /// In a symbol's version: it is not the default one.
 const HIDDEN: u16 = 0x8000;
 /// The kinds of relocation that write a symbol's address: in data, in the GOT and for the PLT.
@@ -50,7 +53,7 @@ struct Symbol {
 }
 
 #[repr(C)]
-struct Segment {
+pub struct Segment {
     kind: u32,
     flags: u32,
     offset: usize,
@@ -257,11 +260,29 @@ impl Object {
         undefined.map(|(_, name, version)| (text(name), version))
     }
 
+    /// Whether it is the object that the loader describes with this base and this name.
+    pub fn is(&self, base: usize, name: usize) -> bool {
+        (self.base, self.name as usize) == (base, name)
+    }
+
+    /// The bytes of those of its `segments` that hold its constants. Older linkers put them with the code.
+    pub fn constants(&self, segments: &[Segment]) -> impl Iterator<Item = &[u8]> {
+        let fixed = segments.iter().filter(|s| s.kind == PT_LOAD && s.flags & WRITABLE == 0);
+        let are_apart = fixed.clone().any(|segment| segment.flags & EXECUTABLE == 0);
+        // SAFETY: the segment is mapped for as long as the object is.
+        fixed.filter(move |segment| !are_apart || segment.flags & EXECUTABLE == 0).map(
+            |segment| unsafe {
+                core::slice::from_raw_parts(
+                    self.base.wrapping_add(segment.address) as *const u8,
+                    segment.file_size,
+                )
+            },
+        )
+    }
+
     /// The words of each of its writable segments. There are none for a program that is not
     /// relocatable, or if the headers are not in the first page.
     pub fn data(&self) -> impl Iterator<Item = &[AtomicU64]> {
-        const PT_LOAD: u32 = 1;
-        const WRITABLE: u32 = 2;
         // SAFETY: a shared object's first page is mapped at its base, and nothing past it is read.
         let headers = (self.base != 0).then(|| unsafe {
             let offset = *((self.base + 32) as *const usize);

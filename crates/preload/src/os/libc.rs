@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::elf::{self, Object};
+use super::elf::{self, Object, Segment};
 
 pub const ENOSYS: i32 = 38;
 
@@ -83,17 +83,39 @@ pub fn object_at(address: usize) -> Option<&'static Object> {
     object
 }
 
-/// Does some work while no object can be loaded or unloaded. It is told how many ever were loaded.
-pub fn with_objects_locked(mut work: &mut dyn FnMut(usize)) {
+/// Hands over the start of each object's `dl_phdr_info`, until that returns true. Meanwhile no object
+/// can be loaded or unloaded.
+fn find_info(mut work: &mut dyn FnMut([usize; 5]) -> bool) {
     type Callback = unsafe extern "C" fn(*const [usize; 5], usize, *mut c_void) -> i32;
-    unsafe extern "C" fn first(info: *const [usize; 5], _size: usize, work: *mut c_void) -> i32 {
-        // SAFETY: `work` is what was passed below, and the fifth word of `info` is the count.
-        unsafe { (*work.cast::<&mut dyn FnMut(usize)>())((*info)[4]) };
-        1
+    unsafe extern "C" fn each(info: *const [usize; 5], _size: usize, work: *mut c_void) -> i32 {
+        // SAFETY: `work` is what was passed below.
+        unsafe { (*work.cast::<&mut dyn FnMut([usize; 5]) -> bool>())(*info).into() }
     }
     let work = (&raw mut work).cast();
     // SAFETY: `work` outlives the call.
-    unsafe { call_next!(dl_iterate_phdr(first => Callback, work => *mut c_void) -> i32) };
+    unsafe { call_next!(dl_iterate_phdr(each => Callback, work => *mut c_void) -> i32) };
+}
+
+/// Does some work while no object can be loaded or unloaded. It is told how many ever were loaded.
+pub fn with_objects_locked(work: &mut dyn FnMut(usize)) {
+    find_info(&mut |[.., ever_loaded]| {
+        work(ever_loaded);
+        true
+    });
+}
+
+pub fn segments_of(object: &Object) -> &[Segment] {
+    let mut found = &[][..];
+    find_info(&mut |[base, name, headers, count, _]| {
+        if object.is(base, name) {
+            // SAFETY: it has so many headers, which last as long as it does.
+            found = unsafe {
+                core::slice::from_raw_parts(headers as *const Segment, (count as u16).into())
+            };
+        }
+        !found.is_empty()
+    });
+    found
 }
 
 pub type Handler = Option<extern "C" fn()>;

@@ -35,6 +35,7 @@ struct Uses {
     cpu_mask: bool,
     /// It names CPUs by their numbers, so it must be told of them all.
     cpu_numbers: bool,
+    variables: bool,
 }
 
 impl Uses {
@@ -51,7 +52,11 @@ impl Uses {
                 b"omp_get_thread_num" => uses.thread_number = true,
                 b"omp_get_num_procs" => uses.processors = true,
                 b"sysconf" | b"get_nprocs" | b"get_nprocs_conf" => uses.cpu_count = true,
-                b"_ZNSt6thread20hardware_concurrencyEv" => uses.cpu_count = true,
+                // C++'s `hardware_concurrency` counts for its caller out of our sight, and so can a command.
+                b"_ZNSt6thread20hardware_concurrencyEv" | b"popen" => uses.cpu_mask = true,
+                b"getenv" | b"secure_getenv" | b"_gfortran_get_environment_variable_i4" => {
+                    uses.variables = true
+                }
                 b"sched_getaffinity" | b"pthread_getaffinity_np" => uses.cpu_mask = true,
                 b"sched_setaffinity" | b"pthread_setaffinity_np" | b"sched_getcpu" => {
                     uses.cpu_numbers = true
@@ -73,6 +78,19 @@ fn is_runtime(object: &Object) -> bool {
     unseen::is_part_of_mkl(object) || Runtime::suggested_by(object.path()).is_some()
 }
 
+/// Whether it has the name of a file that lists the CPUs.
+fn names_cpu_list(object: &Object) -> bool {
+    let begins_name = |text: &[u8]| {
+        text.starts_with(b"/proc/cpuinfo") || text.starts_with(b"/sys/devices/system/cpu")
+    };
+    object.constants(libc::segments_of(object)).any(|bytes| {
+        bytes
+            .iter()
+            .enumerate()
+            .any(|(at, byte)| *byte == b'/' && bytes.get(at..).is_some_and(begins_name))
+    })
+}
+
 /// The code at this address counts CPUs. Returns the most that it should be told of, if there is a limit.
 pub fn note(caller: usize) -> Option<u32> {
     let object = libc::object_at(caller);
@@ -84,19 +102,22 @@ pub fn note(caller: usize) -> Option<u32> {
     narrowed_to().filter(|_| uses.openmp && !uses.needs_true_count())
 }
 
-/// The program opens a file of this name, or reads the output of this command.
-pub fn note_source(text: &[u8], caller: usize) {
-    let sources = ["/proc/cpuinfo", "cpu/online", "cpu/present", "cpu/possible", "nproc", "lscpu"];
-    if sources.iter().any(|source| unseen::has(text, source)) {
-        note(caller);
-    }
-}
-
-/// Whether this number is among the program's arguments, as `$(nproc)` would put it there.
-fn is_in_arguments(count: u32) -> bool {
-    let words = Environment::arguments().entries().skip(1);
-    let mut numbers = words.filter_map(|word| word.rsplit(|byte| !byte.is_ascii_digit()).next());
-    numbers.any(|number| fit::kernel::number(number) == Some(count.into()))
+/// Whether the program has been handed this number, as `$(nproc)` would do: in an argument, or if it
+/// `reads_variables`, in one whose name suggests that.
+fn is_handed(count: u32, reads_variables: bool) -> bool {
+    let is_count = |text: &[u8]| fit::kernel::number(text) == Some(count.into());
+    let after_equals = |word: &[u8]| word.rsplit(|byte| *byte == b'=').next().is_some_and(is_count);
+    let in_argument = |word: &[u8]| {
+        after_equals(word) || word.starts_with(b"-") && word.get(2..).is_some_and(is_count)
+    };
+    let in_variable = |entry: &[u8]| {
+        after_equals(entry)
+            && ["CPU", "PROC", "CORE", "THREAD", "JOBS", "WORKERS"]
+                .iter()
+                .any(|sign| unseen::has(entry, sign))
+    };
+    Environment::arguments().entries().skip(1).any(in_argument)
+        || reads_variables && Environment::ours().entries().any(in_variable)
 }
 
 pub fn narrowed_to() -> Option<u32> {
@@ -135,18 +156,23 @@ pub fn allows_narrowing(moment: Moment, limits: &Limits) -> bool {
             }
             any.thread_number |= uses.thread_number;
             any.team_size |= uses.team_size || uses.width;
+            any.variables |= uses.variables;
             program |= is_program;
             // A library that both reads and sets the width goes by that.
-            let may_count_later = match is_program {
-                true => uses.cpu_count || uses.cpu_mask,
-                false => uses.needs_true_count() && !(uses.width && uses.sets_width),
-            };
+            let is_trusted = !is_program && uses.width && uses.sets_width;
+            let may_count_later =
+                !is_trusted && (uses.needs_true_count() || names_cpu_list(object));
             !(may_count_later || uses.processors && moment == Moment::Unknown)
         });
     });
-    let knows_width = moment == Moment::Asks || moment == Moment::Unknown && any.width;
-    let is_counted = BY_OTHER_CODE.load(Relaxed) || is_in_arguments(limits.cpus.count());
-    let may_be_given_a_count = is_counted && (program || !knows_width);
+    let is_counted = BY_OTHER_CODE.load(Relaxed) || is_handed(limits.cpus.count(), any.variables);
+    // A library's caller can count at any time, so the library must be one that asks for the width.
+    let may_be_given_a_count = match moment {
+        _ if program => is_counted,
+        Moment::Asks => false,
+        Moment::Starts => is_counted || !any.width,
+        Moment::Unknown => !any.width,
+    };
     // Threads that go by their numbers, and never ask how many they are, have that from elsewhere.
     let assumes_size = any.thread_number && !any.team_size;
     is_allowed && !BY_OPENMP_CODE.load(Relaxed) && !may_be_given_a_count && !assumes_size

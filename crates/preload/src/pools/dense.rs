@@ -99,7 +99,7 @@ macro_rules! wrapper {
     };
 }
 
-wrapper!(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, rest: OnStack, alpha: f64, beta: f64);
+wrapper!(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize, rest: OnStack, u: f64, v: f64, w: f64, x: f64, y: f64, z: f64, last: f64);
 
 const STAND_IN_BYTES: usize = 16;
 
@@ -111,7 +111,7 @@ extern "C" fn stand_ins() {
         ".set .Lnumber, 0",
         ".rept {most}",
         ".org {first} + .Lnumber * {bytes}, 0xcc",
-        "mov eax, offset .Lnumber; movd xmm2, eax; jmp {wrapper}",
+        "mov eax, offset .Lnumber; movd xmm7, eax; jmp {wrapper}",
         ".set .Lnumber, .Lnumber + 1",
         ".endr",
         most = const MOST,
