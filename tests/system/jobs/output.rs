@@ -91,12 +91,17 @@ fn output_that_cannot_be_written_fails_its_job() {
         limited.status.code() == Some(1) && stderr(&limited).contains("too large"),
         "{limited:?}"
     );
+}
+
+#[test]
+fn a_long_line_is_whole_even_with_no_place_for_a_temporary_file() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
     let long = "head -c 1000000 /dev/zero";
     let spilt =
         sandbox.shell(&format!("TMPDIR=/absent exec $C run '{long}' true")).output().unwrap();
     assert_eq!(
         (spilt.status.code(), spilt.stdout.len()),
-        (Some(1), 1_000_000),
+        (Some(0), 1_000_000),
         "{}",
         stderr(&spilt)
     );

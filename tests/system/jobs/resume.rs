@@ -39,7 +39,9 @@ fn a_script_or_an_input_that_has_changed_is_named_and_an_output_is_not() {
     write_program(&sandbox, "model", "#!/bin/sh\ntouch $1");
     sandbox.write("step.sh", ":");
     sandbox.write("my input", "");
-    let jobs = "'model made >>log' 'sh step.sh 2>> log' 'cat \"my input\"' 'sleep 0.1; echo >>log'";
+    std::fs::create_dir(sandbox.path("sub")).unwrap();
+    sandbox.write("sub/inner", "");
+    let jobs = "'A=1 nice model made >>log' 'sh ~/step.sh 2>> log' 'cd sub && cat inner' 'cat \"my input\"' 'sleep 0.1; echo >>log'";
     let resume = || {
         stderr(
             &sandbox
@@ -49,7 +51,7 @@ fn a_script_or_an_input_that_has_changed_is_named_and_an_output_is_not() {
         )
     };
     assert!(!resume().contains("changed") && !resume().contains("changed"));
-    for file in ["model", "step.sh", "my input"] {
+    for file in ["model", "step.sh", "my input", "sub/inner"] {
         sandbox.shell(&format!("sleep 0.05; echo >>'{file}'")).status().unwrap();
         let said = resume();
         assert!(said.lines().any(|line| line.contains(file) && line.contains("changed")), "{said}");
@@ -60,14 +62,22 @@ fn a_script_or_an_input_that_has_changed_is_named_and_an_output_is_not() {
 fn a_job_that_outlives_its_launcher_and_its_keeper_is_waited_for() {
     let _machine = share_machine();
     let work = "echo $$ >job; echo start >>trail; until [ -e go ]; do echo busy; sleep 0.02; done; echo end >>trail";
-    // The second has closed its output, and the third has left its process group.
-    for job in ["sh work", "exec sh work >/dev/null 2>&1", "setsid -f sh work; sleep 0.5"] {
+    // The second has closed its output, the third has left its process group, and the last has done both.
+    for job in [
+        "sh work",
+        "exec sh work >/dev/null 2>&1",
+        "setsid -f sh work; sleep 0.5",
+        "timeout 600 sh work >/dev/null 2>&1 &",
+    ] {
         let mut sandbox = Sandbox::new();
         sandbox.write("work", work);
         let run = format!("exec $C run --results r --resume '{job}'");
         let first = sandbox.start(&run);
         sandbox.pid_in("job");
         until("its record", || sandbox.shell("test -s r/*/running").status().unwrap().success());
+        until("the shell to end", || {
+            !job.ends_with('&') || sandbox.read("err").contains("outlived")
+        });
         [first]
             .into_iter()
             .chain(named(&sandbox, "cons-keeper"))

@@ -57,6 +57,13 @@ fn gnu_parallels_syntax_that_we_lack_is_refused_with_what_to_write() {
         ("'touch ran {+/}' ::: a", "the placeholders are"),
         ("'touch ran {%.gz}' ::: a", "the placeholders are"),
         ("'touch ran {= s/a/b/ =}' ::: a", "let the shell"),
+        ("'touch ran; A=1 python -u train.py \"{lr}\"' ::: a", "the placeholders are"),
+        ("'touch ran; grep x {} > \"{2}.out\"' ::: a", "from 1 to 1"),
+        ("'touch ran; grep x {} | ./tool \"{2}\"' ::: a", "from 1 to 1"),
+        ("'touch ran; find {1} -name {2}' ::: a", "from 1 to 1"),
+        ("'touch ran; /data/parallel/train me@{2}' ::: a", "from 1 to 1"),
+        ("'touch ran; awk \"{= s/a/b/ =}\"' ::: a", "let the shell"),
+        ("'touch ran; grep x \"{}\"' <list", "not read from a pipe"),
         ("-k touch ::: ran", "--results"),
         ("-a list touch", "mapfile"),
         ("--colsep , touch ::: ran", "--file"),
@@ -68,7 +75,9 @@ fn gnu_parallels_syntax_that_we_lack_is_refused_with_what_to_write() {
     ] {
         sandbox.refuses(&format!("run {arguments}"), instead);
     }
-    assert!(!sandbox.path("ran").exists());
+    let slow = sandbox.shell("(sleep 1; echo a) | $C run 'touch ran \"{}\"'").output().unwrap();
+    assert!(slow.status.code() == Some(2) && !sandbox.path("ran").exists());
+    assert!(stderr(&sandbox.ok("run true <list")).contains("standard input is not read"));
 }
 
 #[test]
@@ -81,7 +90,7 @@ fn braces_that_are_not_ours_pass() {
         ("find f -exec echo {} \\;", "f"),
         ("echo x | xargs -I{} echo {}{}", "xx"),
         ("echo {a,b} {1..3} {a..c} ${x:-y} ${#}; { echo z; }", "a b 1 2 3 a b c y 0\nz"),
-        ("grep -Ec 'a{2}' f; echo '[0-9]{3}' HEAD^{} @{u}", "1\n[0-9]{3} HEAD^{} @{u}"),
+        ("grep -Ec 'a{2}' f; echo '[0-9]{3}' git HEAD^{} @{u}", "1\n[0-9]{3} git HEAD^{} @{u}"),
         ("echo '{}' '{\"a\": 1}' \\{} {{x}}", "{} {\"a\": 1} {} {{x}}"),
         ("exec {fd}>&1; perl -e 'print $ENV{NONE}, 7'", "7"),
     ] {

@@ -19,7 +19,7 @@ pub fn own_group(job: Pid) -> Option<Pid> {
 }
 
 /// Whether the shell has put other commands in our process group.
-fn is_in_pipeline() -> bool {
+pub fn is_in_pipeline() -> bool {
     let shell = procfs::process::Process::new(getppid().as_raw());
     let children = shell.and_then(|shell| shell.task_main_thread()?.children()).unwrap_or_default();
     let mut siblings = children.into_iter().map(|pid| Pid::from_raw(pid as i32));

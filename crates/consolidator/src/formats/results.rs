@@ -114,8 +114,8 @@ impl Entry {
         Ok((claim, logs))
     }
 
-    pub fn note_running(&self, group: i32) {
-        running::write(&self.dir, group);
+    pub fn note_running(&self, pids: &[i32]) {
+        running::write(&self.dir, pids);
     }
 
     pub fn note_ended(&self) {

@@ -1,4 +1,4 @@
-//! The file `running` in a job's folder. It names the job's process group for as long as the job runs, so
+//! The file `running` in a job's folder. It names the job's topmost processes for as long as the job runs, so
 //! that a later `run` can wait for a job whose keeper was killed, and does not start a second copy.
 
 use std::fs;
@@ -17,9 +17,8 @@ struct Running {
     version: u32,
     /// The boot and the PID namespace, outside which the numbers mean nothing.
     place: String,
-    group: i32,
-    /// When its leader began, in the kernel's ticks.
-    start: u64,
+    /// Each is a PID and a start time, in the kernel's ticks. It stands for its process group too.
+    processes: Vec<(i32, u64)>,
 }
 
 fn place() -> String {
@@ -28,9 +27,13 @@ fn place() -> String {
 }
 
 /// If this fails, the lock on the job's logs still tells of most jobs.
-pub fn write(folder: &Path, group: i32) {
-    let Ok(leader) = Process::new(group).and_then(|leader| leader.stat()) else { return };
-    let running = Running { version: VERSION, place: place(), group, start: leader.starttime };
+pub fn write(folder: &Path, pids: &[i32]) {
+    let identify = |pid: &i32| Some((*pid, Process::new(*pid).ok()?.stat().ok()?.starttime));
+    let running = Running {
+        version: VERSION,
+        place: place(),
+        processes: pids.iter().filter_map(identify).collect(),
+    };
     let _ = serde_json::to_vec(&running).map(|text| fs::write(folder.join(FILE), text));
 }
 
@@ -43,13 +46,13 @@ pub fn is_alive(folder: &Path) -> bool {
     let running = fs::read(folder.join(FILE))
         .ok()
         .and_then(|text| serde_json::from_slice::<Running>(&text).ok());
-    let Some(Running { group, start, .. }) = running.filter(|running| running.place == place())
-    else {
-        return false;
-    };
+    let Some(running) = running.filter(|running| running.place == place()) else { return false };
     let all =
         all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok());
-    let members: Vec<_> = all.filter(|stat| stat.pgrp == group || stat.pid == group).collect();
-    let is_reused = members.iter().any(|stat| stat.pid == group && stat.starttime != start);
-    !is_reused && members.iter().any(|stat| stat.state != 'Z' || stat.num_threads > 1)
+    let all: Vec<_> = all.collect();
+    running.processes.into_iter().any(|(pid, start)| {
+        let is_reused = all.iter().any(|stat| stat.pid == pid && stat.starttime != start);
+        let mut members = all.iter().filter(|stat| stat.pgrp == pid || stat.pid == pid);
+        !is_reused && members.any(|stat| stat.state != 'Z' || stat.num_threads > 1)
+    })
 }

@@ -1,64 +1,77 @@
 //! Tells a placeholder that has no value from braces that belong to the shell or to a program. A job
 //! that ran with the first kind in it would not be what the user meant.
 
-use std::io::IsTerminal;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use regex_lite::Regex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::parallel;
 use super::quoting::Line;
+use super::{parallel, piped};
 use crate::base::input::bad;
 
-/// A placeholder is no longer than this.
+/// A placeholder is no longer than this, unless it is Perl. A program is named in so much of its command.
 const LONGEST: usize = 256;
-/// Values that are piped in are waited for this long, where nothing else tells what is meant.
-const PIPE_PATIENCE: Duration = Duration::from_millis(200);
 
-/// Programs that have placeholders of their own.
-const FILL_BRACES: &str = "find xargs parallel fd fdfind fzf rush watchexec consolidator";
+/// Programs that have GNU parallel's placeholders, or ones like them.
+const FILL_BRACES: &str = "parallel fd fdfind fzf rush consolidator";
 /// Programs that are given code or patterns, in quotes.
-const READ_CODE: &str = "awk gawk mawk nawk bioawk sed grep egrep zgrep rg jq yq perl python pypy ruby node php lua \
-    julia Rscript R tclsh git curl sqlite psql mlr pdflatex latex gnuplot docker podman kubectl";
+const READ_CODE: &str = "awk gawk mawk nawk bioawk sed grep egrep zgrep rg jq yq git sqlite psql mlr \
+    pdflatex latex gnuplot kubectl";
+/// Programs that are given code after a flag such as `-c` or `-e`.
+const INTERPRETERS: &str = "perl python pypy ruby node php lua julia Rscript R";
 
-/// GNU parallel's placeholders, with those of its `--plus` and `--header`, and its Perl expressions.
+/// GNU parallel's placeholders, with those of its `--plus` and `--header`, and the start of its Perl.
 /// The shell's own `{a,b}`, `{1..3}` and `{ list; }` are not among them.
 static PLACEHOLDER: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let name = r"(?:-?\d+|[A-Za-z_][\w-]*)?";
     let ending = r"(?:\+?/{0,2}\.{0,3}|0?[#%]|##|\^\^?|[#%]{1,2}[^\s{}]+|:-[^\s{}]*|:\d+(?::\d+)?|/[^\s{},]*/[^\s{},]*)";
-    Regex::new(&format!(r"^\{{(?:{name}{ending}|-?\d*=(?s:.*?)=)\}}")).ok()
+    Regex::new(&format!(r"^\{{(?:{name}{ending}\}}|-?\d*=)")).ok()
 });
 
-fn has_piped_values() -> bool {
-    let stdin = std::io::stdin();
-    let _ = poll(
-        &mut [PollFd::new(&stdin, PollFlags::IN)],
-        Timespec::try_from(PIPE_PATIENCE).ok().as_ref(),
-    );
-    !stdin.is_terminal() && rustix::io::ioctl_fionread(&stdin).is_ok_and(|waiting| waiting > 0)
-}
+/// A slow producer is waited for a moment, and only once.
+static IS_PIPED: LazyLock<bool> = LazyLock::new(|| piped::has_values(Duration::from_millis(200)));
 
-/// Whether one of these programs is named in a text, with or without its path and its version.
-fn names(text: &[u8], programs: &str) -> bool {
-    let words = text.split(|byte| byte.is_ascii_whitespace() || b";&|()`'\"/".contains(byte));
-    let mut words = words.filter_map(|word| str::from_utf8(word).ok());
-    words.any(|word| {
-        let word = word.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-        programs.split(' ').any(|program| program == word)
-    })
-}
+/// The words at the start of the simple command that a line ends in.
+struct Words<'a>(Vec<&'a str>);
 
-/// Whether a script's name is the last word before any quote, so that what follows is its arguments.
-fn is_scripts_argument(text: &[u8]) -> bool {
-    let last = text.rsplit(|byte| b";&|".contains(byte)).next().unwrap_or_default();
-    let is_script = |word: &[u8]| {
-        [".py", ".R", ".jl", ".js", ".rb", ".pl"].iter().any(|end| word.ends_with(end.as_bytes()))
-    };
-    last.split(u8::is_ascii_whitespace)
-        .nth(1 + usize::from(last.starts_with(b" ")))
-        .is_some_and(is_script)
+impl<'a> Words<'a> {
+    fn of(line: &'a Line) -> Self {
+        let command = line.last_command();
+        let words =
+            command[..command.len().min(LONGEST)].split(|byte| b" \t\n;&|(`'\"".contains(byte));
+        Self(
+            words
+                .filter(|word| !word.is_empty())
+                .filter_map(|word| str::from_utf8(word).ok())
+                .collect(),
+        )
+    }
+
+    /// Those after one of these programs, which may have its path and its version.
+    fn after(&self, programs: &str) -> Option<&[&'a str]> {
+        let is_one = |word: &&str| {
+            let file = word.rsplit('/').next().unwrap_or_default();
+            let name = file.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+            programs.split(' ').any(|program| program == name)
+        };
+        self.0.iter().position(is_one).map(|at| &self.0[at + 1..])
+    }
+
+    fn give_code(&self) -> bool {
+        let takes_code = |flag: &str| flag.ends_with(['c', 'e', 'E', 'r']) || flag == "--eval";
+        let has_flag = |rest: &[&str]| {
+            rest.iter().copied().take_while(|word| word.starts_with('-')).any(takes_code)
+        };
+        self.after(READ_CODE).is_some() || self.after(INTERPRETERS).is_some_and(has_flag)
+    }
+
+    fn fill(&self, placeholder: &str) -> bool {
+        let chooses_it = |rest: &[&str]| rest.iter().any(|word| word.starts_with("-I"));
+        self.after(FILL_BRACES).is_some()
+            || self.after("xargs").is_some_and(chooses_it)
+            || placeholder == "{}" && self.after("find xargs").is_some()
+    }
 }
 
 /// What the command that holds the braces is given.
@@ -73,28 +86,43 @@ pub enum Values {
 
 /// `rest` follows `line`, and begins with a brace that is no placeholder with a value.
 pub fn check(line: &Line, rest: &[u8], values: Values) -> anyhow::Result<()> {
-    let text = String::from_utf8_lossy(&rest[..rest.len().min(LONGEST)]);
+    let end = rest
+        .iter()
+        .take(LONGEST)
+        .position(|byte| *byte == b'}')
+        .map_or(LONGEST.min(rest.len()), |at| at + 1);
+    let text = String::from_utf8_lossy(&rest[..end]);
     let Some(found) = PLACEHOLDER.as_ref().and_then(|pattern| pattern.find(&text)) else {
         return Ok(());
     };
-    let (before, after) = (line.text.last(), text.as_bytes().get(found.end()));
-    let is_word = found.as_str()[1..].starts_with(char::is_alphabetic);
-    // As in git's `HEAD^{}` and `@{u}`, curl's `%{url}`, `{{name}}`, `[0-9]{3}`, and bash's `{fd}>file`.
-    let is_syntax = before.is_some_and(|byte| b"@^%{".contains(byte))
-        || line.is_quoted() && before.is_some_and(|byte| b"])".contains(byte))
-        || is_word && after.is_some_and(|byte| b"<>".contains(byte));
-    let is_code =
-        || line.is_quoted() && names(&line.text, READ_CODE) && !is_scripts_argument(&line.text);
-    // With no values in sight, braces in quotes are most likely JSON.
-    let is_text = || values == Values::None && line.is_quoted() && !has_piped_values();
-    if is_syntax || names(&line.text, FILL_BRACES) || is_code() || is_text() {
+    let is_perl = found.as_str().ends_with('=');
+    if is_perl && !rest.windows(2).any(|pair| pair == b"=}") {
+        return Ok(());
+    }
+    let (placeholder, words) = (if is_perl { "{= =}" } else { found.as_str() }, Words::of(line));
+    let follows = |bytes: &[u8]| line.text.last().is_some_and(|byte| bytes.contains(byte));
+    // As in curl's `%{url}`, `{{name}}`, git's `HEAD^{}` and `@{u}`, `[0-9]{3}`, and bash's `{fd}>file`.
+    let is_syntax = follows(b"%{")
+        || follows(b"@^") && words.after("git").is_some()
+        || follows(b"])") && line.is_quoted()
+        || placeholder[1..].starts_with(char::is_alphabetic)
+            && rest.get(end).is_some_and(|byte| b"<>".contains(byte));
+    let is_argument = !line.is_in_redirection();
+    let could_be_text = line.is_quoted() && !is_perl && placeholder != "{%}";
+    let is_text = || match values {
+        Values::None if placeholder == "{}" => !*IS_PIPED,
+        _ if is_argument && (words.give_code() || line.is_in_here_document()) => true,
+        // With no values in sight, braces in quotes are most likely JSON.
+        Values::None => !*IS_PIPED,
+        Values::File | Values::Lists(_) => false,
+    };
+    if is_syntax || is_argument && words.fill(placeholder) || could_be_text && is_text() {
         return Ok(());
     }
     let lists = if let Values::Lists(count) = values { count } else { 0 };
     Err(bad(format!(
-        "there is no value for {0}; {1}. If the braces are the program's own, write \\{0} outside any quotes",
-        found.as_str(),
-        parallel::instead_of(found.as_str(), lists)
+        "there is no value for {placeholder}; {}. If the braces are the program's own, write \\{{ outside any quotes",
+        parallel::instead_of(placeholder, lists)
     )))
 }
 

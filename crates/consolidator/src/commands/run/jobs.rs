@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::args::RunArgs;
 use super::braces::{self, Values};
-use super::parallel;
 use super::template::{self, LONGEST_COMMAND};
+use super::{parallel, piped};
 use crate::base::input::{bad, read_text};
-use crate::base::output::tame_line;
+use crate::base::output::{tame_line, warn};
 use crate::formats::results::Cut;
 use crate::protocol::messages::{MOST_JOBS, Registration, shown};
 
@@ -107,6 +107,11 @@ fn commands(
         args.commands
             .iter()
             .try_for_each(|command| braces::check_command(command.as_bytes(), values))?;
+        if args.commands.len() == 1 && args.file.is_none() && piped::has_values(Duration::ZERO) {
+            warn(
+                "standard input is not read, so the command runs once; give values after :::, or commands by --file -",
+            );
+        }
         let listed = args.file.as_deref().map(read).transpose()?.into_iter().flatten();
         let given = args.commands.iter().map(|command| (command.clone(), None, false));
         return Ok(given.chain(listed.map(|command| (command, None, true))).collect());

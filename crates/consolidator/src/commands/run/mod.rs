@@ -13,6 +13,7 @@ mod memory;
 mod output;
 mod pace;
 mod parallel;
+mod piped;
 mod progress;
 mod quoting;
 mod resume;

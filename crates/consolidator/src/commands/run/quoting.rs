@@ -25,6 +25,10 @@ pub struct Line {
     /// How many `${` are open.
     expansions: usize,
     hard: Option<&'static str>,
+    /// Where the last simple command begins.
+    command: usize,
+    /// The last word follows a `<` or a `>`, and whether it has begun.
+    redirection: Option<bool>,
 }
 
 impl Line {
@@ -35,7 +39,33 @@ impl Line {
 
     /// Whether this place is in quotes, or in a here-document.
     pub fn is_quoted(&self) -> bool {
-        matches!(self.open.last(), Some(Open::Single | Open::Double)) || self.hard == Some("<<")
+        matches!(self.open.last(), Some(Open::Single | Open::Double)) || self.is_in_here_document()
+    }
+
+    pub fn is_in_here_document(&self) -> bool {
+        self.hard == Some("<<")
+    }
+
+    /// Whether this place is in the name of a file that is redirected to or from.
+    pub fn is_in_redirection(&self) -> bool {
+        self.redirection.is_some() && !self.is_in_here_document()
+    }
+
+    pub fn last_command(&self) -> &[u8] {
+        &self.text[self.command..]
+    }
+
+    /// Call with each byte that is in no quotes.
+    fn follow_commands(&mut self, byte: u8) {
+        match (byte, self.redirection) {
+            (b'<' | b'>', _) => self.redirection = Some(false),
+            (b' ' | b'\t' | b'&', Some(false)) => {}
+            (b';' | b'&' | b'|' | b'(' | b'`' | b'\n', _) => {
+                (self.command, self.redirection) = (self.text.len(), None)
+            }
+            (b' ' | b'\t', _) => self.redirection = None,
+            _ => self.redirection = self.redirection.and(Some(true)),
+        }
     }
 
     fn extend(&mut self, bytes: &[u8]) {
@@ -50,6 +80,9 @@ impl Line {
         self.extend(&[byte]);
         if std::mem::take(&mut self.escaped) {
             return;
+        }
+        if inside.is_none_or(|open| open == Open::Bracket) {
+            self.follow_commands(byte);
         }
         let counts = |hard: &&str| match inside {
             Some(Open::Single) => false,
@@ -97,6 +130,7 @@ impl Line {
 
     /// Adds a value. An error is the piece of syntax after which that cannot be done safely.
     pub fn push_value(&mut self, value: &[u8]) -> Result<(), &'static str> {
+        self.redirection = self.redirection.and(Some(true));
         let hard = self.hard.or((self.expansions > 0).then_some("${"));
         if is_plain(value) && !self.in_variable {
             self.extend(value);

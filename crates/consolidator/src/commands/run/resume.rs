@@ -1,11 +1,12 @@
 //! Decides which jobs' earlier results count for the work that is asked for now.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
+use std::fs::Metadata;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::jobs::{Job, Outcome};
 use super::shell;
@@ -38,26 +39,57 @@ fn words(command: &OsStr) -> Vec<PathBuf> {
     words
 }
 
-/// The files that a command names, and that have changed since it used them.
-fn changed_files(command: &OsStr, earlier: &Success) -> Vec<PathBuf> {
-    let has_changed = |(at, word): (usize, PathBuf)| {
-        let path = (at == 0).then(|| shell::find(&word)).flatten().unwrap_or(word);
-        let file = path.metadata().ok().filter(|file| file.is_file())?;
-        let changed = SystemTime::UNIX_EPOCH
-            + Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec() as u32);
-        let is_program = at == 0
-            || path.extension().is_some_and(|ending| SCRIPTS.iter().any(|known| ending == *known));
-        let since =
-            if is_program { earlier.started } else { earlier.started.checked_add(earlier.wall)? };
-        (changed > since).then_some(path)
+/// A word with `~` or one variable at its start filled in, as in `~/x` and `$HOME/x`.
+fn expanded(word: &Path) -> Option<PathBuf> {
+    let mut parts = word.components();
+    let first = parts.next()?.as_os_str().to_str()?;
+    let variable =
+        if first == "~" { "HOME" } else { first.strip_prefix('$')?.trim_matches(['{', '}']) };
+    Some(Path::new(&std::env::var_os(variable)?).join(parts))
+}
+
+/// Each file that a command may name, and whether it is a program or a script.
+fn files(
+    command: &OsStr,
+    programs: &mut HashMap<PathBuf, Option<PathBuf>>,
+) -> Vec<(PathBuf, bool)> {
+    let (mut files, mut dir, mut before) = (Vec::new(), PathBuf::new(), None::<PathBuf>);
+    for word in words(command).into_iter().map(|word| expanded(&word).unwrap_or(word)) {
+        let path = match before.as_deref().and_then(Path::to_str) {
+            Some("-m") => dir.join(word.to_string_lossy().replace('.', "/") + ".py"),
+            _ => dir.join(&word),
+        };
+        let is_script =
+            path.extension().is_some_and(|ending| SCRIPTS.iter().any(|known| ending == *known));
+        if before.as_deref() == Some("cd".as_ref()) && path.is_dir() {
+            dir = path;
+        } else if path.is_file() {
+            files.push((path, is_script || before.is_none()));
+        } else if word.components().count() == 1 {
+            let found = programs.entry(word.clone()).or_insert_with(|| shell::find(&word));
+            files.extend(found.clone().map(|program| (program, true)));
+        }
+        before = Some(word);
+    }
+    files
+}
+
+/// Whether a file, or the link that leads to it, has changed since a job used it.
+fn has_changed(path: &Path, is_program: bool, earlier: &Success) -> bool {
+    let time = |file: Metadata| {
+        Some(UNIX_EPOCH + Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec() as u32))
     };
-    words(command).into_iter().enumerate().filter_map(has_changed).collect()
+    let changed =
+        [path.metadata(), path.symlink_metadata()].into_iter().flatten().filter_map(time).max();
+    let since = earlier.started.checked_add(if is_program { Duration::ZERO } else { earlier.wall });
+    changed.zip(since).is_some_and(|(changed, since)| changed > since)
 }
 
 /// Gives each job its folder in `dir`. To `resume`, those that have succeeded there are marked as done.
 pub fn place(jobs: &mut [Job], dir: &Path, resume: bool) -> anyhow::Result<()> {
     let (mut folders, here) = (Folders::of(dir), std::env::current_dir().ok());
     let (mut changed, mut stale, mut elsewhere) = (BTreeSet::new(), 0, Vec::new());
+    let mut programs = HashMap::new();
     for job in jobs {
         let folder = job.folder.insert(folders.next(&job.command));
         let Some(earlier) = results::success(folder)?.filter(|_| resume) else { continue };
@@ -66,9 +98,10 @@ pub fn place(jobs: &mut [Job], dir: &Path, resume: bool) -> anyhow::Result<()> {
             elsewhere.extend(earlier.directory);
             continue;
         }
-        let files = changed_files(&job.command, &earlier);
+        let mut files = files(&job.command, &mut programs);
+        files.retain(|(path, is_program)| has_changed(path, *is_program, &earlier));
         stale += usize::from(!files.is_empty());
-        changed.extend(files);
+        changed.extend(files.into_iter().map(|(path, _)| path));
         job.outcome = Some(Outcome { code: 0, wall: earlier.wall, cut: None });
     }
     if let Some(other) = elsewhere.first() {

@@ -64,7 +64,7 @@ pub struct Keeper {
     anchored: Vec<Pid>,
     /// What it takes to write a batch's result, should the keeper be killed.
     relay: Option<Arc<Relay>>,
-    attempt: Option<Attempt>,
+    attempt: Option<Box<Attempt>>,
     untold: VecDeque<News>,
 }
 
@@ -141,7 +141,7 @@ impl Keeper {
     /// The news says how that went.
     pub fn start(&mut self, task: Task) {
         if let Place::Batch(batch) = &task.place {
-            self.attempt = Some(Attempt::begin(batch.entry.clone()));
+            self.attempt = Some(Attempt::begin(batch.entry.clone()).into());
         }
         self.order(&Order::Start(task.into()));
     }

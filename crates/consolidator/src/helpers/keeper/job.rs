@@ -69,7 +69,7 @@ impl Job {
         unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
         let attempt = Attempt::begin(entry);
         let pid = command.process_group(group).spawn()?.id() as i32;
-        attempt.entry.iter().for_each(|entry| entry.note_running(pid));
+        attempt.entry.iter().for_each(|entry| entry.note_running(&[pid]));
         let group = if group == 0 { pid } else { group };
         let (status, vigil, ending, heard) = Default::default();
         Ok(Self { pid, group, batch, status, vigil, ending, heard, attempt, _claim: claim })

@@ -133,7 +133,14 @@ impl Keeper {
         let verdict = match job.batch.as_ref().filter(|_| self.has_children) {
             None => Verdict::Ended(None),
             Some(batch) => {
-                news.extend(job.vigil.is_none().then_some(News::Outlived(status)));
+                if job.vigil.is_none() {
+                    news.push(News::Outlived(status));
+                    job.attempt.entry.iter().for_each(|entry| {
+                        entry.note_running(&Vec::from_iter(
+                            Tree::below(self.pid).0.iter().map(|left| left.pid),
+                        ))
+                    });
+                }
                 let vigil = job.vigil.get_or_insert_with(|| Vigil::begin(batch.linger));
                 match Instant::now() >= vigil.due {
                     true => vigil.look(self.pid, job.ending.map(|(signal, _)| signal), &job.heard),

@@ -1,8 +1,9 @@
 //! Writes one stream to a sink that it shares with others, a whole number of lines at a time.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, fstat};
@@ -83,7 +84,7 @@ impl Lines {
         }
         self.hold(rest);
         if self.held.len() >= CHUNK {
-            shown = shown.and(self.spill());
+            let _ = self.spill();
         }
         shown
     }
@@ -105,24 +106,20 @@ impl Lines {
         self.is_in_line = *last != b'\n';
     }
 
-    /// If the temporary file fails, the line is shown as far as it goes, and that is an error.
+    /// If there is no room for a temporary file, the line stays in memory.
     fn spill(&mut self) -> io::Result<()> {
-        let mut add = || {
-            let (file, length) = match &mut self.spilt {
-                Some(spilt) => spilt,
-                none => none.insert((tempfile::tempfile()?, 0)),
-            };
-            file.write_all(&self.held)?;
-            *length += self.held.len() as u64;
-            self.held.clear();
-            Ok(())
+        let (file, length) = match &mut self.spilt {
+            Some(spilt) => spilt,
+            none => none.insert((tempfile::tempfile()?, 0)),
         };
-        add().or_else(|error| self.show().and(Err(error)))
+        file.write_all_at(&self.held, *length)?;
+        *length += self.held.len() as u64;
+        self.held.clear();
+        Ok(())
     }
 
     fn show(&mut self) -> io::Result<()> {
-        let start = self.spilt.take().map_or(Ok(0), |(mut file, length)| {
-            file.rewind()?;
+        let start = self.spilt.take().map_or(Ok(0), |(file, length)| {
             io::copy(&mut io::BufReader::with_capacity(CHUNK, file.take(length)), &mut self.to)
         });
         let shown = start.and_then(|_| self.to.write_all(&self.held));
