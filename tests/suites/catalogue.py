@@ -73,7 +73,8 @@ def suites(form: str, target: Path) -> Iterator[Suite]:
         modules = [f"{package}.{part}" for part in parts]
         for environment, blas in ("wheels", Blas.OPENBLAS), ("mkl", Blas.MKL):
             command = script(python(environment), "run_pytest", *modules)
-            yield Suite(f"{package}-{blas.name.lower()}", command, blas, package == "sklearn")
+            narrow = package == "sklearn" and blas is Blas.OPENBLAS
+            yield Suite(f"{package}-{blas.name.lower()}", command, blas, narrow)
 
     # PyTorch asks MKL for OpenMP's width, so nothing changes once it has started.
     yield Suite("torch-conda", script(python("conda"), "check_torch", seconds), None, True)

@@ -65,7 +65,9 @@ def solvers(precision: str, sizes: list[int], paths: list[str], brief: bool = Fa
     lines += [*counted([32]), "1", *counted([50]), "30.0", "T", "F" if brief else "T", "F"]
     for path in paths:
         name = precision.upper() + path
-        lines += [f"{name} 1", "4"] if brief else [f"{name} {PATHS[path]}"]
+        # Complex symmetric matrices have one more kind.
+        kinds = PATHS[path] + (name in ("CSY", "ZSY"))
+        lines += [f"{name} 1", "4"] if brief else [f"{name} {kinds}"]
     return f"lapack/xlintst{precision}", lines
 
 

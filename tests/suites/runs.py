@@ -114,13 +114,17 @@ def fitted(suite: Suite, setup: Setup, directory: Path) -> tuple[Run, widths.Wid
     log.touch()
     with load.started([*fit, str(setup.peer)], directory, environment(directory)) as others:
         phases = load.phases(setup.seed, len(others.peers), len(others.loops))
-        holding = suite.openmp
+        # An MKL that starts narrow stays so once its width has been read, and would show no change.
+        holding = suite.openmp or suite.blas is widths.Blas.MKL
+        held = load.Phase(0, len(others.loops) if suite.openmp else 0, 0.1)
 
         def step() -> float:
             nonlocal holding
-            # OpenMP is sized only once, so the machine stays full until that has happened.
-            holding = holding and not widths.read(log, None).narrow_openmp
-            phase = load.Phase(0, len(others.loops), 0.1) if holding else next(phases)
+            # OpenMP is sized only once, so the machine stays full, or free, until that has happened.
+            if holding:
+                seen = widths.read(log, None)
+                holding = not (seen.narrow_openmp if suite.openmp else seen.has_openmp)
+            phase = held if holding else next(phases)
             others.set(phase.peers, phase.loops)
             return phase.seconds * setup.slowness
 

@@ -24,7 +24,8 @@ class Widths:
     changes: int = 0
     #: The widths between which it did so.
     used: set[int] = field(default_factory=set)
-    #: Some process's OpenMP started narrow because of the load.
+    #: Some process's OpenMP has started, and one started narrow because of the load.
+    has_openmp: bool = False
     narrow_openmp: bool = False
 
 
@@ -37,6 +38,7 @@ def read(log: Path, blas: Blas | None) -> Widths:
     for version, _, pid, _, _, state in RECORD.iter_unpack(records[:whole]):
         if version != VERSION:
             raise ValueError(f"{log} has a record of version {version}, not {VERSION}")
+        found.has_openmp |= state >> 16 & 0xFFFF != 0
         found.narrow_openmp |= state >> 16 & 15 in (PEERS, OUTSIDE)
         threads, reason = divmod(state & 0xFFFF, 16)
         if blas is None or not state >> 32 + blas & 1 or threads == 0:
