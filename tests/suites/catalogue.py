@@ -23,7 +23,8 @@ MODULES = {
         " sparse.linalg._eigen.arpack sparse.linalg._dsolve",
     ),
     "sklearn": (
-        "cluster.tests.test_k_means decomposition.tests.test_pca"
+        # The tests of k-means set limits, after which a BLAS may keep its width.
+        "decomposition.tests.test_pca cluster.tests.test_k_means"
         " ensemble._hist_gradient_boosting.tests.test_histogram",
         "linear_model.tests.test_base decomposition.tests.test_truncated_svd"
         " gaussian_process.tests.test_gpr utils.tests.test_extmath",

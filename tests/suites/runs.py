@@ -120,7 +120,7 @@ def fitted(suite: Suite, setup: Setup, directory: Path) -> tuple[Run, widths.Wid
 
         def step() -> float:
             nonlocal holding
-            # OpenMP is sized only once, so the machine stays full, or free, until that has happened.
+            # OpenMP is sized only once, so the machine stays full, or free, until then.
             if holding:
                 seen = widths.read(log, None)
                 holding = not (seen.narrow_openmp if suite.openmp else seen.has_openmp)
