@@ -26,8 +26,10 @@ fn words(command: &OsStr) -> Vec<PathBuf> {
     let (mut words, mut is_output) = (Vec::new(), false);
     for word in &whole {
         // In quotes, a name can have any of those characters.
-        let pieces = word.split_inclusive(is_break).filter(|_| word.iter().any(is_break));
-        for piece in [&word[..]].into_iter().chain(pieces) {
+        words.extend(
+            (!is_output && word.iter().any(is_break)).then(|| OsStr::from_bytes(word).into()),
+        );
+        for piece in word.split_inclusive(is_break) {
             let name = piece
                 .split_last()
                 .filter(|(last, _)| is_break(last))
