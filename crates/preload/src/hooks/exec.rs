@@ -8,14 +8,14 @@ use super::sandbox;
 use super::trampoline::{Call, trampoline};
 use crate::os::elf;
 use crate::os::environment::Environment;
-use crate::os::file::Path;
+use crate::os::file::{self, Path};
 
 /// `ldd` has the loader list a program's libraries, and people bundle what it lists.
 fn lists_libraries(environment: Environment, arguments: Environment) -> bool {
     let mut words = arguments.entries();
     let is_loader = |program: &[u8]| {
-        let file = program.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
-        file.starts_with(b"ld-") || file == b"ld.so"
+        let name = file::name(program);
+        name.starts_with(b"ld-") || name == b"ld.so"
     };
     environment.find("LD_TRACE_LOADED_OBJECTS").is_some()
         || words.next().is_some_and(is_loader) && words.any(|word| word == b"--list")

@@ -8,9 +8,9 @@ use core::ffi::c_char;
 
 use fit::settings::{ALIAS, LIBRARY, PLATFORM, is_library, preloads};
 
-use crate::os::elf;
 use crate::os::environment::{Environment, variable};
 use crate::os::libc::call_next;
+use crate::os::{elf, file};
 
 /// Programs that send their environment to other machines.
 const SUBMITTERS: [&str; 4] = ["sbatch", "srun", "qsub", "bsub"];
@@ -31,7 +31,7 @@ fn set<'a>(text: usize, parts: impl Iterator<Item = &'a [u8]>) -> Option<()> {
 pub fn choose_name() -> Option<()> {
     let list = variable("LD_PRELOAD")?;
     let entry = preloads(list).find(|entry| is_library(entry))?;
-    let program = Environment::arguments().entries().next()?.rsplit(|byte| *byte == b'/').next()?;
+    let program = file::name(Environment::arguments().entries().next()?);
     let is_sent = SUBMITTERS.iter().any(|name| name.as_bytes() == program);
     (is_sent != (entry == ALIAS.as_bytes())).then_some(())?;
     let (before, rest) = list.split_at_checked(entry.as_ptr() as usize - list.as_ptr() as usize)?;

@@ -15,7 +15,7 @@ use crate::pools::unseen;
 trampoline!(dlsym, look_up);
 
 fn with_openblas<T>(place: usize, work: impl FnOnce(&mut OpenBlas, &Loaded) -> T) -> Option<T> {
-    let (_, loaded) = loaded::all().find(|(at, _)| *at == place)?;
+    let loaded = loaded::get(place)?;
     CONTROLS.with(|controls| Some(work(controls.openblas.get_mut(place)?.as_mut()?, loaded)))
 }
 

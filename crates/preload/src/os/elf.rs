@@ -118,7 +118,7 @@ impl Object {
     }
 
     pub fn file(&self) -> &[u8] {
-        self.path().rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+        super::file::name(self.path())
     }
 
     /// Addresses that take in all its code, since linkers put that before the dynamic section.

@@ -60,6 +60,11 @@ impl Write for Path {
     }
 }
 
+/// The last part of a path.
+pub fn name(path: &[u8]) -> &[u8] {
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+}
+
 pub struct File(usize);
 
 impl File {

@@ -84,9 +84,8 @@ impl Controls {
     }
 
     pub fn each_openblas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut OpenBlas)> {
-        let entry = |place| loaded::all().find(|(at, _)| *at == place);
         let all = self.openblas.iter_mut().enumerate();
-        all.filter_map(move |(place, blas)| Some((entry(place)?.1, blas.as_mut()?)))
+        all.filter_map(|(place, blas)| Some((loaded::get(place)?, blas.as_mut()?)))
     }
 
     pub fn running_openblas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut OpenBlas)> {

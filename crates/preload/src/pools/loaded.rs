@@ -80,6 +80,11 @@ pub fn all() -> impl Iterator<Item = (usize, &'static Loaded)> {
     TABLE.iter().enumerate().filter(|(_, loaded)| loaded.code.load(Acquire) > BEING_FILLED)
 }
 
+/// The runtime at this place in the table.
+pub fn get(place: usize) -> Option<&'static Loaded> {
+    all().find(|(at, _)| *at == place).map(|(_, loaded)| loaded)
+}
+
 pub fn find(object: &Object) -> Option<(usize, &'static Loaded)> {
     all().find(|(_, loaded)| core::ptr::eq(loaded.object(), object))
 }

@@ -25,7 +25,7 @@ pub fn add(clock: i32, place: usize) {
 
 /// OpenBLAS's threads end only together, at a fork, and are counted out there.
 fn count_out(place: usize) {
-    if let Some((_, team)) = loaded::all().find(|(at, loaded)| *at == place && loaded.is_openmp()) {
+    if let Some(team) = loaded::get(place).filter(|loaded| loaded.is_openmp()) {
         let _ = team.workers.fetch_update(Relaxed, Relaxed, |workers| workers.checked_sub(1));
     }
 }
