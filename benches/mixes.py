@@ -48,6 +48,25 @@ MIXES: dict[str, Mix] = {
     "stressors": together(" ".join(f"stress-{name}" for name in STRESSORS), 0.4),
 }
 
+# The scoreboard's cases. Jobs spin in all but the last two.
+SCORED: dict[str, Mix] = {
+    **{name: MIXES[name] for name in ("2-lammps", "2-gromacs", "2-numpy")},
+    "2-lammps-literal": together("lammps-literal lammps-literal"),
+    "2-gromacs-literal": together("gromacs-literal gromacs-literal"),
+    "lammps-gromacs": together("lammps gromacs"),
+    "long-and-short": Mix((Job("lammps-literal", 1.6), Job("gromacs-literal", 0.4))),
+    "2-stencils": together("stencil stencil"),
+    "llvm-mkl": together("stencil-llvm mkl"),
+    "2-mpich": together("mpich mpich"),
+    "booster-messages": together("booster messages"),
+    "2-static": together("static static"),
+    "mixed": together("lammps gromacs narrow narrow bursty bursty", 0.7),
+    "two-runs": MIXES["two-runs"],
+    "alone": together("gromacs", 1.5),
+    "stressors": together(" ".join(f"stress-{name}" for name in STRESSORS), 0.3),
+    "everyday": together("compile xz pipeline", 0.7),
+}
+
 # These programs collapse on plain Linux, so they are sized by their time with one thread each.
 NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate")
 

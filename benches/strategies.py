@@ -64,6 +64,8 @@ def no_spin(batch: Batch) -> None:
         "OMP_WAIT_POLICY": "passive",
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "OPENBLAS_THREAD_TIMEOUT": "4",
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1",
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "10",
     }
     at_once(batch)
 
