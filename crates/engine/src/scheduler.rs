@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use types::{Cpus, GroupId, Machine, Plan, Sample};
+use types::{Cpus, GroupId, Lease, Machine, Plan, Sample};
 
 use crate::decide::planner::Planner;
 use crate::decide::survey::Survey;
@@ -18,7 +18,7 @@ use crate::input::settings::Settings;
 use crate::input::spec::GroupSpec;
 use crate::input::tuning::BREATH;
 use crate::policy::policies::Policies;
-use crate::policy::{shuffle, spread};
+use crate::policy::{calm, shuffle, spread};
 use crate::timetable::dispatcher::Dispatcher;
 use crate::timetable::table::{self, Purpose, Timetable, Window};
 use crate::timetable::{tenants, turns};
@@ -215,7 +215,7 @@ impl Engine {
             return self.arbitrate();
         }
         let (now, new) = (self.now, self.dispatcher.is_spent().then(|| self.next_timetable()));
-        let slots = self.planner.running_slots;
+        let slots = self.planner.study.incumbent.len();
         let measure = |window: &Window| layout::measure(now, &self.known, window, slots);
         self.dispatcher.advance(now, new, measure);
         // What is left of a trial would be too short to learn from.
@@ -425,5 +425,15 @@ impl Engine {
         self.dispatcher.arbitrate(self.now, scene, self.enabled, rota, benched, &giving_way);
         let moves = scene.groups.iter().filter_map(|(id, group)| Some((*id, group.moved.clone()?)));
         self.dispatcher.plan.moves = moves.collect();
+        let (topology, before) = (&self.policies.topology, &self.dispatcher.plan.leases);
+        let leases = calm::leases(scene, topology, rota, self.dispatcher.windows(), before);
+        // A library that has no lease calms its process by itself, so one that is not to be calmed is told so.
+        self.dispatcher.plan.leases = match self.enabled && !scene.settings.dry_run {
+            true => leases,
+            false => scene.groups.iter().filter(|(_, it)| it.is_calmable()).map(|(id, _)| (*id, Lease::default())).collect(),
+        };
+        for (id, group) in &mut scene.groups {
+            group.note_place(self.now, self.dispatcher.plan.leases.get(id).and_then(|it| it.cpus.as_ref()));
+        }
     }
 }

@@ -28,11 +28,11 @@ numbers! {
     // The loader makes it, to fill in the library's path. On aarch64 it is `readlinkat`.
     READLINK = 89, 78;
     GETPPID = 110, 173;
-    GETPGID = 121, 155;
     SIGTIMEDWAIT = 128, 137;
     GETPRIORITY = 140, 141;
     PRCTL = 157, 167;
     GETTID = 186, 178;
+    SCHED_SETAFFINITY = 203, 122;
     SCHED_GETAFFINITY = 204, 123;
     TIMER_CREATE = 222, 107;
     TIMER_SETTIME = 223, 110;

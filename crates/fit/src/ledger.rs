@@ -55,8 +55,6 @@ pub struct Seat {
     pub place: u64,
     /// Whose it is.
     pub pid: u32,
-    /// Its process group. Each job of `run` has its own.
-    pub job: u32,
     /// Its recent use, in thousandths of a CPU.
     pub used: u32,
     /// The CPUs that it wishes for.
@@ -69,7 +67,7 @@ impl Seat {
         [
             self.at,
             self.place,
-            u64::from(self.job) << 32 | u64::from(self.pid),
+            self.pid.into(),
             u64::from(self.used) << 32 | u64::from(self.wish),
         ]
     }
@@ -78,7 +76,7 @@ impl Seat {
     pub fn read([at, place, pid, load]: [u64; 4], now: u64) -> Option<Self> {
         let (used, wish) = ((load >> 32) as u32, load as u32);
         let possible = (1..=MOST_CPUS).contains(&wish) && used <= MOST_CPUS * 1000;
-        let seat = Self { at, place, pid: pid as u32, job: (pid >> 32) as u32, used, wish };
+        let seat = Self { at, place, pid: pid as u32, used, wish };
         (possible && now.abs_diff(at) < STALE_MICROS).then_some(seat)
     }
 }
@@ -89,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_stale_or_impossible_seat_is_free() {
-        let seat = Seat { at: 1_000_000, place: 7, pid: 42, job: 40, used: 1900, wish: 2 };
+        let seat = Seat { at: 1_000_000, place: 7, pid: 42, used: 1900, wish: 2 };
         assert_eq!(Seat::read(seat.words(), 1_050_000), Some(seat));
         assert_eq!([0, 1_200_000].map(|now| Seat::read(seat.words(), now)), [None; 2]);
         assert_eq!(Seat::read([seat.at, 7, 42, u64::MAX], seat.at), None);

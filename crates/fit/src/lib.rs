@@ -8,9 +8,9 @@
 pub mod asked;
 pub mod calls;
 pub mod kernel;
+pub mod lease;
 pub mod ledger;
 pub mod outside;
-pub mod patience;
 pub mod seccomp;
 pub mod settings;
 pub mod share;

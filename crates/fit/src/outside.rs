@@ -9,6 +9,7 @@ pub struct Gauge {
     /// The time of the last reading, and its value.
     last: Option<(u64, i64)>,
     windows: [u32; 2],
+    readings: usize,
 }
 
 impl Gauge {
@@ -19,10 +20,16 @@ impl Gauge {
 
     /// Takes a reading of others' CPU time in microseconds, counted from any origin.
     pub fn take(&mut self, now: u64, reading: i64) {
+        self.readings += 1;
         if let Some((then, before)) = self.last.replace((now, reading)) {
             let used = (reading - before).max(0) as u64 * 1000 / now.saturating_sub(then).max(1);
             self.windows = [self.windows[1], used as u32];
         }
+    }
+
+    /// Whether it has had readings enough to show a load.
+    pub fn is_ready(&self) -> bool {
+        self.readings > self.windows.len()
     }
 
     /// In thousandths of a CPU. It is the lower of the last two windows, since a BLAS call keeps the

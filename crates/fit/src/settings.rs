@@ -6,9 +6,20 @@ pub const MODE: &str = "CONSOLIDATOR_FIT";
 pub const LEDGER: &str = "CONSOLIDATOR_FIT_LEDGER";
 /// Names a file to which every change of width is appended.
 pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
-/// Set for a job that the daemon can give turns. Those serve a wide team better than sleeping does, but
-/// the daemon finds them only if it sees the team spin.
-pub const TURNS: &str = "CONSOLIDATOR_FIT_TURNS";
+/// Names the file of a daemon's [leases](crate::lease).
+pub const LEASES: &str = "CONSOLIDATOR_LEASES";
+/// If this is `off`, waits are left as they are.
+pub const CALM: &str = "CONSOLIDATOR_CALM";
+/// Has MPICH yield after [`MPICH_POLLS`] polls that found nothing.
+pub const MPICH_THROTTLE: &str = "MPIR_CVAR_CH4_PROGRESS_THROTTLE";
+/// Enough for a message that is on its way.
+pub const MPICH_POLLS: u32 = 10;
+/// A way to switch that on which a person is unlikely to write, so that the library knows it for ours.
+pub const OUR_YES: &str = "YES";
+/// Under `fit`, a thread that OpenBLAS no longer uses spins for 2^24 cycles, and not 2^26 or 2^28.
+pub const OPENBLAS_TIMEOUT: (&str, &str) = ("OPENBLAS_THREAD_TIMEOUT", "24");
+/// What the library calls its thread, by which the daemon knows a process that it can calm.
+pub const THREAD: &core::ffi::CStr = c"cons-fit";
 /// How many seccomp filters are known to spare the library's calls, in three digits. A process that has
 /// more is not fitted.
 pub const FILTERS: &str = "CONSOLIDATOR_FIT_FILTERS";
@@ -27,6 +38,8 @@ pub const MOST_THREADS: u32 = 1024;
 /// How widths are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
+    /// No width changes, and only waits do. It is written `calm`.
+    Calm,
     /// BLAS follows the load, and OpenMP is sized once. It is written `follow`.
     Follow,
     /// Every runtime is sized once. It is written `steady`.
@@ -39,6 +52,7 @@ impl Mode {
     /// `None` for any other text, such as `off`. The library then does nothing.
     pub fn parse(text: &[u8]) -> Option<Self> {
         match text {
+            b"calm" => Some(Self::Calm),
             b"follow" => Some(Self::Follow),
             b"steady" => Some(Self::Steady),
             _ => crate::kernel::number(text)
@@ -56,4 +70,12 @@ pub fn is_library(entry: &[u8]) -> bool {
 /// The entries of an `LD_PRELOAD`, which may be empty.
 pub fn preloads(list: &[u8]) -> impl Iterator<Item = &[u8]> {
     list.split(|byte| b": ".contains(byte))
+}
+
+/// Begins the name of each cgroup in which a daemon holds threads back.
+pub const GATE: &str = "consolidator-gate-";
+
+/// Whether a cgroup of this name is such a one. Its quota lasts for a pause, and is no limit of the job's.
+pub fn is_gate(name: &[u8]) -> bool {
+    name.starts_with(GATE.as_bytes())
 }

@@ -17,10 +17,18 @@ pub enum Runtime {
     Mkl = 3,
     /// BLIS, which has one thread unless it is asked for more.
     Blis = 4,
+    /// Open MPI, whose ranks are processes.
+    OpenMpi = 5,
+    /// MPICH, and the libraries that derive from it.
+    Mpich = 6,
 }
 
 impl Runtime {
-    const ALL: [Self; 5] = [Self::Gomp, Self::Omp, Self::OpenBlas, Self::Mkl, Self::Blis];
+    /// In the order of their numbers.
+    pub const ALL: [Self; 7] = {
+        use Runtime::*;
+        [Gomp, Omp, OpenBlas, Mkl, Blis, OpenMpi, Mpich]
+    };
 
     /// The runtime that a file's name suggests. Wheels add prefixes and hashes to the usual names.
     pub fn suggested_by(path: &[u8]) -> Option<Self> {
@@ -42,7 +50,7 @@ impl Runtime {
 
     /// Its name for users.
     pub fn name(self) -> &'static str {
-        ["GNU OpenMP", "LLVM OpenMP", "OpenBLAS", "MKL", "BLIS"][self as usize]
+        ["GNU OpenMP", "LLVM OpenMP", "OpenBLAS", "MKL", "BLIS", "Open MPI", "MPICH"][self as usize]
     }
 }
 
@@ -115,7 +123,7 @@ pub struct Change {
     pub blas: Option<Width>,
     /// The default width of its OpenMP.
     pub openmp: Option<Width>,
-    /// Its OpenMP team is too wide, so its threads sleep while they wait.
+    /// CPUs are short, so its threads give up theirs while they wait.
     pub passive: bool,
 }
 

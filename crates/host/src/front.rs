@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use types::{CpuSet, GroupId, Plan, Reading, Sample, Strain, Topology};
 
@@ -28,6 +28,10 @@ use crate::read::cgroups;
 use crate::read::process::Identity;
 use crate::read::procs::Procs;
 use crate::undo::lock::{Lock, UndoError};
+use crate::write::leases::Leases;
+
+/// Once nothing has been paused for this long, threads leave the priority gate's cgroups.
+const GATES_KEPT: Duration = Duration::from_secs(2);
 
 /// The registered groups, and every change that has been made to them.
 #[derive(Debug)]
@@ -37,6 +41,9 @@ pub struct Host {
     shares: Shares,
     isolation: Isolation,
     offload: Offload,
+    leases: Leases,
+    /// When a plan last paused any group.
+    last_pause: Instant,
     /// The caller removes the cgroups that groups leave behind.
     defers: bool,
 }
@@ -65,6 +72,8 @@ impl Host {
             gates: Gates::new(gate),
             isolation: Isolation::default(),
             offload: Offload::default(),
+            leases: Leases::new(&lock.dir),
+            last_pause: Instant::now(),
             defers: false,
         })
     }
@@ -99,7 +108,7 @@ impl Host {
         targets: &[Target],
         user: Option<u32>,
     ) -> Result<Vec<String>, Refusal> {
-        let enrolment = self.begin_register(id, name, targets, user)?;
+        let enrolment = self.begin_register(id, name, targets, user, None)?;
         self.finish_register(enrolment)
     }
 
@@ -111,8 +120,15 @@ impl Host {
         name: &str,
         targets: &[Target],
         user: Option<u32>,
+        gate: Option<Gate>,
     ) -> Result<Enrolment, Refusal> {
-        Enrolment::begin(&mut self.roster, self.gates.choice, id, name, targets, user)
+        let gate = gate.unwrap_or(self.chosen_gate(id));
+        Enrolment::begin(&mut self.roster, gate, id, name, targets, user)
+    }
+
+    /// The gate of this group, or if there is no such group, the one that it would get.
+    pub fn chosen_gate(&self, id: GroupId) -> Gate {
+        self.roster.groups.get(&id).map_or(self.gates.choice, |group| group.chosen)
     }
 
     /// The second half of [`Self::register`].
@@ -126,7 +142,8 @@ impl Host {
 
     /// A brief for the scout that names the gangs that are held, and as yet no place to look.
     pub fn brief(&self) -> Brief {
-        Brief { gate: self.gates.choice, gangs: capture::held(&self.roster), ..Brief::default() }
+        let gates = self.roster.groups.iter().map(|(id, group)| (*id, group.chosen)).collect();
+        Brief { gate: self.gates.choice, gates, gangs: capture::held(&self.roster), ..Brief::default() }
     }
 
     /// Begins to make a group of a gang. One that is `never_paused` is left in its cgroup.
@@ -147,10 +164,24 @@ impl Host {
         capture::in_the_way(&self.roster, targets)
     }
 
+    /// Call from time to time, and then remove the leftovers. While tenants are kept `apart`, every pause
+    /// is a stop. A cgroup that has one of the priority gate's in it takes none of the freezer's.
+    pub fn review_gates(&mut self, apart: bool) {
+        self.gates.must_stop = apart;
+        for group in self.roster.groups.values_mut().filter(|group| apart && group.is_held()) {
+            // The next plan pauses it again. Should this fail, so will that, which reports it.
+            let _ = group.resume(&self.roster.procs, &mut self.roster.log);
+        }
+        if apart || self.last_pause.elapsed() >= GATES_KEPT {
+            self.roster.open_gates();
+        }
+        self.tidy();
+    }
+
     /// Call from time to time. While tenants are kept `apart`, it begins to put the processes that signals
     /// pause where the freezer can, unless the gate forbids that. Otherwise it takes them out again.
     pub fn begin_caging(&mut self, apart: bool) -> Option<Caging> {
-        if apart && matches!(self.gates.choice, Gate::Auto | Gate::Freezer) {
+        if apart {
             return Caging::begin(&mut self.roster);
         }
         cages::open(&mut self.roster);
@@ -185,18 +216,27 @@ impl Host {
 
     /// Strikes leftovers from the undo log, removing any that are still there.
     pub fn settle(&mut self, leftovers: Leftovers) {
-        leftovers.settle(&mut self.roster.log);
+        self.roster.settle(leftovers);
     }
 
     fn tidy(&mut self) {
         if !self.defers {
-            std::mem::take(&mut self.roster.leftovers).settle(&mut self.roster.log);
+            let leftovers = std::mem::take(&mut self.roster.leftovers);
+            self.roster.settle(leftovers);
         }
     }
 
     /// Makes the differences between the plan and what is in force. Returns the groups that
     /// cannot be paused, and why; those are left running.
     pub fn apply(&mut self, plan: &Plan) -> Vec<(GroupId, String)> {
+        if !plan.paused.is_empty() {
+            self.last_pause = Instant::now();
+        }
+        let leases = plan.leases.iter().filter_map(|(id, lease)| Some((self.roster.groups.get(id)?, lease)));
+        let leases = leases.flat_map(|(group, lease)| group.gauge.busy.calmable.iter().map(move |pid| (*pid, lease)));
+        if let Err(error) = self.leases.grant(leases) {
+            tracing::debug!("jobs go by the load that they see, for want of leases: {error}");
+        }
         switch::apply(&mut self.roster, &self.gates, &mut self.shares, &mut self.isolation, plan)
     }
 
@@ -283,7 +323,19 @@ impl Host {
 
     /// Whether a pause is holding. `None` if there is none, or it is too young to tell.
     pub fn confirm(&mut self, id: GroupId) -> Option<bool> {
-        self.roster.groups.get_mut(&id)?.confirm(&self.roster.procs, &mut self.roster.log)
+        let Roster { groups, procs, log, controllers, .. } = &mut self.roster;
+        groups.get_mut(&id)?.confirm(procs, log, controllers)
+    }
+
+    /// Whether the priority gate is holding a group back. It then still gets CPU time that nothing else wants.
+    pub fn is_held(&self, id: GroupId) -> bool {
+        self.roster.groups.get(&id).is_some_and(Group::is_held)
+    }
+
+    /// The CPU time that a paused group has had since the last call. No reading will have it.
+    pub fn skip(&mut self, id: GroupId) -> Duration {
+        let Roster { groups, procs, .. } = &mut self.roster;
+        groups.get_mut(&id).map_or(Duration::ZERO, |group| group.take_cpu(procs).0)
     }
 
     /// Adds the work done on the groups' behalf to a sample. `helpers` has each group's, by name or PID.
@@ -371,9 +423,9 @@ impl Host {
         self.roster.groups.get(&id)?.stops.seat.as_ref()?.switches()
     }
 
-    /// `freezer`, `signal`, `shim`, or `mixed`.
+    /// `priority`, `freezer`, `signal`, `shim`, `mixed`, or `none`.
     pub fn gate(&self, id: GroupId) -> &'static str {
-        self.roster.groups.get(&id).map_or("signal", Group::gate)
+        self.roster.groups.get(&id).map_or("none", Group::gate)
     }
 }
 

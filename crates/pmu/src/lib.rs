@@ -20,6 +20,7 @@ mod selftest;
 mod stores;
 mod stream;
 mod switches;
+mod waiting;
 mod topdown;
 
 pub use caches::CacheWatch;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use procfs::process::{MMPermissions, MMapPath, Process};
 use types::Place;
@@ -11,11 +12,12 @@ use types::Place;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Maps(BTreeMap<u64, Mapping>);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 struct Mapping {
     end: u64,
     offset: u64,
     place: Place,
+    name: Arc<[u8]>,
 }
 
 impl Maps {
@@ -39,7 +41,12 @@ impl Maps {
         self.0.retain(|&other, mapping| mapping.end <= start || end <= other);
         // A JIT's code has no file. Its address is the only thing about it that stays put.
         let offset = if name == b"//anon" { start } else { offset };
-        self.0.insert(start, Mapping { end, offset, place: Place::new(name, 0) });
+        self.0.insert(start, Mapping { end, offset, place: Place::new(name, 0), name: name.into() });
+    }
+
+    /// The name of the mapping that an address is in.
+    pub fn name(&self, address: u64) -> Option<Arc<[u8]>> {
+        Some(self.0.range(..=address).next_back()?.1.name.clone())
     }
 
     pub fn place(&self, address: u64) -> Option<Place> {

@@ -10,6 +10,7 @@ use types::{GroupId, Place, Profile};
 
 use crate::maps::Maps;
 use crate::stream::Mode;
+use crate::waiting::Waiting;
 
 /// How often the mappings of ended processes are dropped.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
@@ -36,6 +37,7 @@ pub(crate) struct Places {
     pub owners: HashMap<u32, GroupId>,
     maps: HashMap<u32, Maps>,
     swept: Instant,
+    waiting: Waiting,
     /// With its time, and the group that its stream is for, if it is for one.
     entries: Vec<(u64, Option<GroupId>, Entry)>,
 }
@@ -43,7 +45,8 @@ pub(crate) struct Places {
 impl Places {
     pub fn new(proc_root: &Path) -> Self {
         let (owners, maps, entries) = Default::default();
-        Self { proc_root: proc_root.into(), owners, maps, swept: Instant::now(), entries }
+        let waiting = Waiting::new(proc_root);
+        Self { proc_root: proc_root.into(), owners, maps, swept: Instant::now(), waiting, entries }
     }
 
     pub fn note(&mut self, time: u64, group: Option<GroupId>, entry: Entry) {
@@ -71,7 +74,11 @@ impl Places {
             };
             let Some(id) = group.or_else(|| self.owners.get(&pid).copied()) else { continue };
             let place = match mode {
-                Mode::User => self.place(pid, address),
+                Mode::User => {
+                    let place = self.place(pid, address);
+                    self.waiting.note(place, pid, || self.maps.get(&pid)?.name(address));
+                    place
+                }
                 Mode::Guest => Place::new(b"[guest]", address),
                 Mode::Kernel => Place::KERNEL,
             };
@@ -79,6 +86,12 @@ impl Places {
             taken.profile.add(place, 1);
             if let Some(slots) = retired {
                 taken.retired.get_or_insert_default().add(place, slots as u32);
+            }
+        }
+        self.waiting.look();
+        for taken in taken.values_mut() {
+            for profile in [&mut taken.profile].into_iter().chain(&mut taken.retired) {
+                profile.mark_waiting(|place| self.waiting.has(place));
             }
         }
         if self.swept.elapsed() >= SWEEP_EVERY {

@@ -1,7 +1,7 @@
-//! The library that `consolidator fit` preloads into every program of a command.
+//! The library that `fit`, `run` and `exec` preload into every program of a command.
 //!
 //! `hooks` stand in front of a few functions of the C library, and so notice when a runtime is loaded
-//! or starts threads. `pools` sizes the runtimes. `watcher` is the one thread that follows the load,
+//! or starts threads. `pools` sizes the runtimes and sets how they wait. `watcher` is the one thread that follows the load,
 //! and `peers` tells it what the load is.
 //!
 //! The library runs inside programs that know nothing of it, often before their own start-up code.

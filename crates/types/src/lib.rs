@@ -13,8 +13,8 @@ mod units;
 
 pub use counts::CacheCounts;
 pub use cpuset::{CpuListError, CpuSet};
-pub use plan::{Move, Plan, Share};
+pub use plan::{Lease, Move, Plan, Share};
 pub use profile::{Place, Profile};
-pub use sample::{Machine, Reading, Sample, Strain};
+pub use sample::{Machine, Reading, Sample, Strain, Team};
 pub use topology::{Core, Topology, Ways};
 pub use units::{Cpus, GroupId, Joules, Speed, Watts};

@@ -40,6 +40,17 @@ pub struct Move {
     pub to: CpuSet,
 }
 
+/// How a group's threads are to wait.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lease {
+    /// They give up their CPU. Otherwise they wait as they like, since they have room when they run.
+    pub calm: bool,
+    /// The CPUs that are its own meanwhile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<CpuSet>,
+}
+
 /// The whole wanted state. Whatever it leaves out returns to how it was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -53,6 +64,9 @@ pub struct Plan {
     pub paused: BTreeSet<GroupId>,
     /// The groups to run on other CPUs.
     pub moves: BTreeMap<GroupId, Move>,
+    /// For groups that can be calmed. One that has none goes by the load that it sees.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub leases: BTreeMap<GroupId, Lease>,
     /// Whether the window is measured in full: profiles, machine load and every pause.
     pub measure: bool,
     /// Whether the engine would use time for a step of search.

@@ -4,6 +4,8 @@
 //! takes more when the group is crowded. So the places whose share of the samples has grown
 //! beyond chance are set aside, and what is left is work. Pooling all that is left, rather than
 //! taking a low quantile of each place's ratio, keeps short windows from biasing the result.
+//!
+//! Code that is plainly waiting has a place of its own, and needs no such comparison.
 
 use std::collections::BTreeMap;
 
@@ -19,6 +21,8 @@ const WAITING: Test = Test { growth: 1.15, deviations: 2.2, against_rest: false 
 /// stricter, and holds only while the rest is [`LEAST_WORK`] of the solo profile.
 const DOMINANT: Test = Test { growth: 2.0, deviations: 3.0, against_rest: true };
 const LEAST_WORK: f64 = 0.25;
+/// The least part of a profile that is enough to measure the work by.
+const LEAST_OWN: f64 = 0.03;
 /// A far stricter test, for code that has come or gone.
 const NOVEL: Test = Test { growth: 4.0, deviations: 3.0, against_rest: false };
 /// Fewer samples than this never make a case against a place.
@@ -29,13 +33,15 @@ const LEAST_WEIGHED: f64 = 10.0;
 const MOST_SAMPLES: f32 = 6000.0;
 
 /// A bucket of code addresses. It is the same in every process that maps the same file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place(u64);
 
 impl Place {
     /// The kernel is one place: where it runs says little about whether the job advances.
     pub const KERNEL: Self = Self(0);
 
+    /// So is all code that only waits: a parallel runtime, or a loop with the CPU's hint for spinning.
+    pub const WAITING: Self = Self(1);
     /// The size of a place.
     pub const BYTES: usize = 256;
 
@@ -122,13 +128,38 @@ impl Profile {
         self.0.get(&Place::KERNEL.0).copied().map_or(0.0, f64::from)
     }
 
-    /// The places that work, and the work per CPU-second that their samples show.
+    /// Its samples of code that only waits.
+    pub fn waiting(&self) -> f64 {
+        self.0.get(&Place::WAITING.0).copied().map_or(0.0, f64::from)
+    }
+
+    /// The part of its samples that are the program's own code. Sleeping and yielding are done in the
+    /// kernel, so that is left out. What it does for the program grows with the rest, and is not missed.
+    pub fn own_share(&self) -> f64 {
+        1.0 - (self.waiting() + self.in_kernel()) / self.samples().max(1.0)
+    }
+
+    /// The same samples, with those at the chosen places moved to [`Place::WAITING`].
+    pub fn mark_waiting(&mut self, is_waiting: impl Fn(Place) -> bool) {
+        let moved: f32 = self.0.extract_if(.., |key, _| is_waiting(Place(*key))).map(|(_, n)| n).sum();
+        if moved > 0.0 {
+            *self.0.entry(Place::WAITING.0).or_default() += moved;
+        }
+    }
+
+    /// The places that work, and the work per CPU-second that their samples show. That passes 1 only by
+    /// as much as the job plainly waited in `solo`.
     fn working(&self, solo: &Self) -> (Vec<Pair>, f64) {
         let mut work = self.beside(solo);
         let (all_now, all_then) = totals(&work);
         if all_now == 0.0 || all_then == 0.0 {
             return (Vec::new(), 1.0);
         }
+        let is_work = |pair: &Pair| pair.key != Place::WAITING.0;
+        let most = all_then / (all_then - solo.waiting());
+        // A job that is next to nothing but its runtime has too few other samples to go by.
+        let most = if most < 1.0 / LEAST_OWN { most } else { 1.0 };
+        work.retain(|pair| most == 1.0 && solo.waiting() > 0.0 || is_work(pair));
         // Each place set aside lowers the bar for the rest, so go on until none falls.
         while let Some(rest) = LEVELS
             .iter()
@@ -140,12 +171,12 @@ impl Profile {
         let rest = DOMINANT.survivors(&work, 0);
         let work = if totals(&rest).1 >= LEAST_WORK * all_then { rest } else { work };
         let (now, then) = totals(&work);
-        (work, (now / all_now) / (then / all_then))
+        (work, ((now / all_now) / (then / all_then)).min(most))
     }
 
     /// Work per CPU-second in this profile, as a fraction of the same in `solo`.
     pub fn work_per_cpu(&self, solo: &Self) -> f64 {
-        self.working(solo).1.min(1.0)
+        self.working(solo).1
     }
 
     /// As [`Self::work_per_cpu`], with each sample of working code weighted by the slots that it
@@ -164,7 +195,7 @@ impl Profile {
                 (taken, worth) = (taken + pair.now, worth + pair.then * now / then);
             }
         }
-        (by_time * if taken >= LEAST_WEIGHED { worth / taken } else { 1.0 }).min(1.0)
+        (by_time * if taken >= LEAST_WEIGHED { worth / taken } else { 1.0 }).min(by_time.max(1.0))
     }
 
     /// The part of either profile that is code which the other hardly ran.
@@ -232,6 +263,20 @@ mod tests {
         let solo = profile(&[("app", 10, 30), ("wait", 1, 700)]);
         let crowded = profile(&[("app", 10, 3), ("wait", 1, 370)]);
         assert!((crowded.work_per_cpu(&solo) - 0.25).abs() < 1e-6);
+    }
+
+    #[test]
+    fn a_job_that_plainly_waited_alone_can_do_more_in_each_second_when_calmed() {
+        let marked = |parts| {
+            let mut profile = profile(parts);
+            profile.mark_waiting(|place| place == Place::new(b"wait", 0));
+            profile
+        };
+        let solo = marked(&[("app", 10, 60), ("wait", 1, 400)]);
+        let mut calm = marked(&[("app", 10, 27), ("wait", 1, 6)]);
+        calm.add(Place::KERNEL, 24);
+        assert!((calm.work_per_cpu(&solo) - 0.9 / 0.6).abs() < 1e-6);
+        assert!((calm.own_share() - 0.9).abs() < 1e-6);
     }
 
     #[test]

@@ -23,6 +23,15 @@ pub struct Machine {
     pub counters: bool,
 }
 
+/// Those of a group's busy threads that may be waiting for each other: the threads of one process, and ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Team {
+    /// How many they are.
+    pub threads: u32,
+    /// Whether a [`Lease`](crate::Lease) reaches them.
+    pub is_calmable: bool,
+}
+
 /// What one running group did in a window.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,6 +44,15 @@ pub struct Reading {
     /// Its threads that wanted a CPU when the window ended. `None` unless it got little of what it wanted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runnable: Option<u32>,
+    /// The part of `cpu` that was spent in the kernel. `None` if that is not counted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<Duration>,
+    /// What its busy threads are. `None` if not looked up in this window.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub team: Option<Team>,
+    /// Whether some gate can pause it. `None` if not looked up in this window.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gated: Option<bool>,
     /// Where it spent its CPU time. `None` if it was not sampled.
     pub profile: Option<Profile>,
     /// The slots that it retired, at the places of `profile`. `None` without counters.

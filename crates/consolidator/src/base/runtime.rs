@@ -43,6 +43,12 @@ pub fn dir() -> PathBuf {
     std::path::absolute(&dir).unwrap_or(dir)
 }
 
+/// Where the daemon is that this user's jobs join, or will be once one has been started.
+pub fn shared_dir() -> PathBuf {
+    let mut dirs = [dir()].into_iter().chain(system_dir());
+    dirs.find(|dir| dir.join(SOCKET).exists()).unwrap_or_else(dir)
+}
+
 /// A directory for a daemon that serves only this process.
 pub fn private_dir() -> PathBuf {
     dir().join(format!("{PRIVATE}{}", std::process::id()))

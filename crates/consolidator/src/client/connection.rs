@@ -18,7 +18,7 @@ use crate::base::paths::{ourselves, proc_root};
 use crate::base::runtime;
 use crate::formats::config::Config;
 use crate::formats::trace;
-use crate::protocol::messages::{Envelope, Reply, Request};
+use crate::protocol::messages::{Envelope, Reply, Report, Request};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A daemon may be ending, or another client may be starting one, just as we look.
@@ -213,6 +213,11 @@ impl Client {
             return Err(error);
         }
         Ok(Self { daemon: Some(daemon), ..Self::connect(dir)? })
+    }
+
+    /// Whether its gate is one that stops jobs, or may be.
+    pub fn stops(&mut self) -> bool {
+        self.ask::<Report>(Request::Status).ok().and_then(|it| it.gate).is_none_or(host::Gate::stops)
     }
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> anyhow::Result<T> {

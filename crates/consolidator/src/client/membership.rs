@@ -3,6 +3,8 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 
+use host::Gate;
+
 use super::connection::Client;
 use super::rivals;
 use crate::protocol::messages::{Report, Request};
@@ -14,14 +16,21 @@ pub struct Membership {
     dir: Option<PathBuf>,
     name: String,
     urgent: bool,
+    may_be_stopped: bool,
 }
 
 impl Membership {
-    pub fn new(client: Client, name: &str, urgent: bool) -> Self {
-        Self { dir: Some(client.dir.clone()), client: Some(client), name: name.into(), urgent }
+    pub fn new(mut client: Client, name: &str, urgent: bool, gate: Option<Gate>) -> Self {
+        let may_be_stopped = gate.map_or_else(|| client.stops(), Gate::stops);
+        let dir = Some(client.dir.clone());
+        Self { dir, client: Some(client), name: name.into(), urgent, may_be_stopped }
     }
 
-    pub fn is_scheduled(&self) -> bool {
+    pub fn may_be_stopped(&self) -> bool {
+        self.may_be_stopped
+    }
+
+    fn is_scheduled(&self) -> bool {
         self.dir.is_some()
     }
 

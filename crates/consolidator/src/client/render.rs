@@ -18,6 +18,7 @@ const NOTABLE_MULTIPLEXING: f64 = 0.9;
 /// A list of jobs has at most so many rows, and a command in one so many columns.
 pub const LISTED: usize = 20;
 const COMMAND_COLUMNS: usize = 60;
+const CALM: &str = "calm waits";
 
 /// A command as a cell of a table.
 pub fn brief(command: &str) -> String {
@@ -35,6 +36,14 @@ pub fn schedule(slots: &[Vec<String>]) -> String {
     match slots {
         [] | [_] => "plain Linux".into(),
         _ => slots.iter().map(names).collect::<Vec<_>>().join(" / "),
+    }
+}
+
+/// What is in force, in a few words.
+fn method(report: &Report) -> String {
+    match report.turns() {
+        slots if slots.len() < 2 && report.groups_and_gangs().any(|group| group.status.calm) => CALM.into(),
+        slots => schedule(&slots),
     }
 }
 
@@ -62,7 +71,7 @@ pub fn headline(report: &Report) -> String {
     let status = &report.status;
     let gain = status.gain.as_ref().filter(|gain| gain.low > Some(1.0)).and_then(|gain| gain.ratio);
     let gain = gain.map_or(String::new(), |ratio| format!(" (about {ratio:.1}x plain Linux)"));
-    format!("{}: {}{gain}", status.phase, schedule(&report.turns()))
+    format!("{}: {}{gain}", status.phase, method(report))
 }
 
 /// The schedule, why it was chosen, and what it gains.
@@ -72,7 +81,7 @@ pub fn verdict(report: &Report) -> String {
         Some(source) => format!("joule (RAPL, from {source})"),
         None => "second (energy cannot be read)".into(),
     };
-    let mut rows = vec![row!["schedule", schedule(&report.turns())], row!["reason", status.reason]];
+    let mut rows = vec![row!["schedule", method(report)], row!["reason", status.reason]];
     rows.extend(gain(report).map(|gain| row!["gain", gain]));
     let serial = status
         .gain_over_serial
@@ -165,6 +174,10 @@ pub fn status(report: &Report) -> String {
                     format!("{}: turn {turn}", if group.paused { "paused" } else { "running" })
                 }
                 _ if *urgent && !group.paused => "running: urgent".to_owned(),
+                _ if group.calm && !group.paused => match &group.calm_cpus {
+                    Some(cpus) => format!("running: calm, on CPUs {cpus}"),
+                    None => "running: calm".to_owned(),
+                },
                 Some(reason) => format!("running: {}", tame(reason)),
                 None => if group.paused { "paused" } else { "running" }.to_owned(),
             };
@@ -230,7 +243,7 @@ pub fn explanation(Explained { explanation, ended, .. }: &Explained) -> String {
             figure(trial.useful_work),
             figure(trial.watts.map(|watts| watts.0)),
             worst.map_or("-".into(), |(name, slowdown)| format!("{slowdown:.2}x {name}")),
-            schedule(&trial.schedule) + &remark,
+            if trial.calm && trial.schedule.len() == 1 { CALM.into() } else { schedule(&trial.schedule) } + &remark,
         ]
     };
     let mut parts =

@@ -1,10 +1,12 @@
 //! The arguments of the commands in this folder.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, value_parser};
+use fit::settings::{self, Mode};
+use host::Gate;
 
 use crate::base::output::{Format, warn};
 use crate::fitting::environment::{self, Purpose, Variables};
@@ -18,18 +20,31 @@ pub struct Fitting {
     /// Leave the pools as they are, whatever your config says
     #[arg(long)]
     pub no_fit: bool,
+    /// Let the jobs' waiting threads spin even while CPUs are short
+    #[arg(long)]
+    pub no_calm: bool,
 }
 
 impl Fitting {
-    /// What to add to a job's environment.
-    pub fn variables(&self) -> anyhow::Result<Variables> {
-        if self.no_fit || !(self.fit || Preferences::load()?.fit) {
-            return Ok(Variables::new());
-        }
-        let variables = environment::variables(fit::settings::Mode::Follow, Purpose::Job);
-        Ok(variables
-            .inspect_err(|error| warn(format!("{error:#}; nothing will be fitted")))
-            .unwrap_or_default())
+    /// Whether pools are to be fitted.
+    pub fn fits(&self) -> anyhow::Result<bool> {
+        Ok(!self.no_fit && (self.fit || Preferences::load()?.fit))
+    }
+
+    /// What to add to the environment of a job whose daemon has this directory.
+    pub fn variables(&self, daemon: &Path) -> anyhow::Result<Variables> {
+        // Inside another command of ours, the library is there already, and goes on as it was told.
+        let inherited = std::env::var_os(settings::MODE).map(|mode| Mode::parse(mode.as_encoded_bytes()));
+        let mode = match inherited {
+            _ if self.fits()? => Mode::Follow,
+            Some(Some(mode)) => mode,
+            None if !self.no_calm => Mode::Calm,
+            _ => return Ok(Variables::new()),
+        };
+        let what = if mode == Mode::Calm { "calmed" } else { "fitted" };
+        let purpose = Purpose::Job { daemon, calms: !self.no_calm };
+        let variables = environment::variables(mode, purpose);
+        Ok(variables.inspect_err(|error| warn(format!("{error:#}; nothing will be {what}"))).unwrap_or_default())
     }
 }
 
@@ -52,6 +67,9 @@ pub struct GroupArgs {
     /// Run only in the I-th of N turns on the wall clock, as the job's parts on other machines do
     #[arg(long, value_name = "I/N")]
     pub turn: Option<engine::Turn>,
+    /// How it is paused; all but priority stop it, which can cut a system call short
+    #[arg(long, value_parser = crate::base::input::word::<Gate>(Gate::NAMES))]
+    pub gate: Option<Gate>,
     /// Never pause this group; to make it finish sooner, use --urgent instead
     #[arg(long)]
     pub never_pause: bool,

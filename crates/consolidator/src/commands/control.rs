@@ -38,6 +38,7 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
         never_pause: args.never_pause,
         urgent: args.urgent,
         turn: args.turn,
+        gate: args.gate,
         progress_file: args
             .progress_file
             .as_ref()
@@ -91,7 +92,7 @@ fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
         return Ok(Request::Register(Registration { pids: vec![pid], qmp, ..options }));
     }
     let protection = options.options();
-    let Registration { name, weight, max_pause, never_pause, urgent, turn, progress_file, .. } =
+    let Registration { name, weight, max_pause, never_pause, urgent, turn, gate, progress_file, .. } =
         options;
     let mut rule = Rule {
         name,
@@ -106,6 +107,7 @@ fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
         never_pause,
         urgent,
         turn,
+        gate,
         progress_file,
         ..Rule::default()
     };

@@ -81,7 +81,7 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         commands: vec![command.into(); JOBS],
         shell: Some("/bin/sh".into()),
         daemon,
-        fitting: Fitting { fit: false, no_fit: true },
+        fitting: Fitting { fit: false, no_fit: true, no_calm: false },
         ..RunArgs::default()
     })?;
     anyhow::ensure!(summary.exit_code() == 0, "the built-in jobs did not finish");

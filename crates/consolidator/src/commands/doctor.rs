@@ -108,6 +108,11 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "The score is per second instead; run on bare metal, as root, for joules",
         ),
         check(
+            "priority gate",
+            host::priority_gate(proc_root()).map(|()| "the CPU controller, which stops nothing"),
+            "Jobs are calmed, and take no turns unless you ask for `--gate signal`; run as root, or log in under systemd 252 or later",
+        ),
+        check(
             "signal gate",
             pidfd.map(|_| "SIGSTOP and SIGCONT through pidfds"),
             "It needs Linux 5.3 or later",
@@ -116,7 +121,7 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         check(
             "freezer gate",
             freezer.map(|()| "cgroup v2"),
-            "Signals are used; run as root, or log in where systemd gives you a user manager",
+            "`--gate auto` uses signals; run as root, or log in where systemd gives you a user manager",
         ),
         check(
             "shim",

@@ -4,13 +4,14 @@ use super::args::ExecArgs;
 use super::{control, foreground};
 use crate::base::input::bad;
 use crate::base::output::warn;
+use crate::base::runtime;
 use crate::client::membership::Membership;
 use crate::helpers::keeper::handle::Keeper;
 use crate::protocol::messages::{Registration, Request, shown};
 
 /// The controls are a thread's, so one of its own sets them, and a daemon that we start has none.
 fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {
-    let variables = args.fitting.variables()?;
+    let variables = args.fitting.variables(&runtime::shared_dir())?;
     let start = || {
         for mitigation in args.mitigate.iter().filter(|mitigation| !mitigation.is_needless()) {
             mitigation.switch_on().map_err(|error| {
@@ -44,7 +45,7 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
             .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
             .ok(),
     };
-    let group = client.map(|client| Membership::new(client, &args.group.name, args.group.urgent));
+    let group = client.map(|client| Membership::new(client, &args.group.name, args.group.urgent, args.group.gate));
     foreground::attend(keeper, &args.command, group.unwrap_or_default())?
         .map_or_else(Ok, foreground::end_as)
 }

@@ -101,7 +101,7 @@ impl Attendant {
     /// Follows the job into a process group of its own, and into a stop that is none of the daemon's.
     fn follow(&mut self) {
         self.own_group = self.keeper.job().and_then(own_group).or(self.own_group);
-        if self.group.is_scheduled() {
+        if self.group.may_be_stopped() {
             self.keeper.anchor();
         }
         let Some(terminal) = &self.terminal else { return };

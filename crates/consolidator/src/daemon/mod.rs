@@ -115,6 +115,7 @@ fn assemble(
     let (signals, listener) = (Signals::catch()?, Listener::bind(dir, public)?);
     spawn_local(listener.serve(inbox.clone()));
     checks::check_gate(config.gate)?;
+    checks::ungated(config.gate).inspect(|lack| tracing::warn!("{lack}"));
     let store = Store::open(dir, on_demand)?;
     let own_trace = config.record.as_deref().filter(|_| !on_demand).map(trace::create);
     let trace = own_trace.transpose()?.or(inherited_trace);

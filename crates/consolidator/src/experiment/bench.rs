@@ -85,6 +85,7 @@ fn config(strategy: &Strategy, trial: &Trial) -> Option<Config> {
     let mut config = Config::default();
     // No trial may profit from an earlier one.
     (config.scheduler, config.remember) = (strategy.scheduler.clone(), false);
+    config.gate = strategy.gate.unwrap_or_default();
     let settings = &mut config.scheduler;
     match strategy.method() {
         Method::Linux | Method::Fit | Method::Serial => return None,

@@ -220,6 +220,8 @@ pub struct Strategy {
     #[serde(rename = "use")]
     method: Option<Method>,
     pub scheduler: Settings,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<host::Gate>,
     /// They override the experiment's and the mix's.
     #[serde(skip_serializing_if = "Vars::is_empty")]
     pub vars: Vars,
@@ -244,8 +246,8 @@ pub enum Method {
 impl Strategy {
     /// Whether they differ in nothing but their names and neighbours.
     pub fn is_like(&self, other: &Self) -> bool {
-        (self.method(), &self.scheduler, &self.vars, &self.mitigate, &self.append)
-            == (other.method(), &other.scheduler, &other.vars, &other.mitigate, &other.append)
+        (self.method(), self.gate, &self.scheduler, &self.vars, &self.mitigate, &self.append)
+            == (other.method(), other.gate, &other.scheduler, &other.vars, &other.mitigate, &other.append)
     }
 
     /// Whether it leaves the mix to Linux, untuned. The first of the partitions does.

@@ -1,4 +1,4 @@
-//! The variables that make a command a fitted one.
+//! The variables that have the library calm a command, or fit it too.
 
 use std::collections::BTreeMap;
 use std::env::var_os;
@@ -71,11 +71,11 @@ fn onnx_threads(mode: Mode) -> Option<u32> {
 
 /// What the variables are for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
+pub enum Purpose<'a> {
     /// A command that starts now.
     Command,
-    /// A job that the daemon schedules.
-    Job,
+    /// A job of the daemon that has this directory. Unless it `calms`, waits are left as they are.
+    Job { daemon: &'a Path, calms: bool },
     /// To be kept, and perhaps used when the library has gone, or on another machine.
     Saved,
 }
@@ -84,8 +84,7 @@ pub enum Purpose {
 /// and GROMACS refuses to start if it disagrees with its flags.
 pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
     let filters = seccomp::check()?;
-    let (dir, is_saved, has_turns) =
-        (library::install()?, purpose == Purpose::Saved, purpose == Purpose::Job);
+    let (dir, is_saved) = (library::install()?, purpose == Purpose::Saved);
     let mut variables = Variables::from([
         (
             "LD_PRELOAD",
@@ -96,6 +95,7 @@ pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
         (
             settings::MODE,
             match mode {
+                Mode::Calm => "calm".into(),
                 Mode::Follow => "follow".into(),
                 Mode::Steady => "steady".into(),
                 Mode::Threads(threads) => threads.to_string().into(),
@@ -103,15 +103,25 @@ pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
         ),
     ]);
     variables.extend(is_saved.then(|| ("LD_LIBRARY_PATH", search_path(&dir))));
+    let (daemon, calms) = match purpose {
+        Purpose::Job { daemon, calms } => (daemon.into(), calms),
+        _ => (runtime::shared_dir(), true),
+    };
+    variables.insert(settings::LEASES, daemon.join(fit::lease::FILE).into());
+    let fits = mode != Mode::Calm;
     // Without a ledger, fitted processes still make room for each other, as for any other load.
-    variables.extend(ledger().ok().map(|path| (settings::LEDGER, path.into())));
+    variables.extend(fits.then(ledger).and_then(Result::ok).map(|path| (settings::LEDGER, path.into())));
+    let (timeout, short) = settings::OPENBLAS_TIMEOUT;
+    let calms = calms && var_os(settings::CALM).is_none_or(|value| value != "off");
+    let throttles = calms && var_os(settings::MPICH_THROTTLE).is_none();
     let defaults = [
-        // A thread that OpenBLAS no longer uses spins for 2^24 cycles instead of 2^28.
-        ("OPENBLAS_THREAD_TIMEOUT", Some(24)),
-        (if has_turns { settings::TURNS } else { "OMPI_MCA_mpi_yield_when_idle" }, Some(1)),
-        ("ORT_INTRA_OP_NUM_THREADS", onnx_threads(mode)),
+        (settings::CALM, (!calms).then(|| "off".into())),
+        (settings::MPICH_THROTTLE, throttles.then(|| settings::OUR_YES.into())),
+        ("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", throttles.then(|| settings::MPICH_POLLS.to_string())),
+        (timeout, fits.then(|| short.into())),
+        ("ORT_INTRA_OP_NUM_THREADS", fits.then(|| onnx_threads(mode)).flatten().map(|count| count.to_string())),
     ];
     let unset = defaults.into_iter().filter(|(name, _)| var_os(name).is_none());
-    variables.extend(unset.filter_map(|(name, value)| Some((name, value?.to_string().into()))));
+    variables.extend(unset.filter_map(|(name, value)| Some((name, value?.into()))));
     Ok(variables)
 }

@@ -67,7 +67,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             version: VERSION,
-            gate: Gate::Auto,
+            gate: Gate::default(),
             sample_period: Duration::from_micros(500),
             record: None,
             admin_group: None,

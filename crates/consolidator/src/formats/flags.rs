@@ -16,8 +16,8 @@ pub struct DaemonOptions {
     /// Read settings from this TOML file; flags override it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// How groups are paused
-    #[arg(long, value_parser = word::<Gate>(&["auto", "signal", "freezer", "shim"]))]
+    /// How groups are paused; all but priority stop them, which can cut a system call short
+    #[arg(long, value_parser = word::<Gate>(Gate::NAMES))]
     pub gate: Option<Gate>,
     /// How speed is measured
     #[arg(long, value_parser = word::<Meter>(&["auto", "retiring", "profile", "cpu"]))]

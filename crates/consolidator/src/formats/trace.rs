@@ -19,8 +19,8 @@ use crate::base::output::warn;
 use crate::base::sink::Sink;
 
 /// Version 2 added the `settings` event, and counters. Version 3 added migration, 4 the
-/// policies, and 5 the `unapplied` event, urgent groups, gangs and cycles that outlast an arrival.
-pub const VERSION: u32 = 5;
+/// policies, 5 the `unapplied` event, urgent groups, gangs and cycles that outlast an arrival, and 6 leases.
+pub const VERSION: u32 = 6;
 const LONGEST_LINE: u64 = 16 << 20;
 /// A thousand years, which leaves room for the CPU time of a large machine.
 const LONGEST_TIME_S: f64 = 3.2e10;

@@ -113,6 +113,8 @@ pub enum Request {
     /// descendants, until the connection closes. Answers with warnings.
     Auto {
         below: Option<i32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        gate: Option<host::Gate>,
     },
     /// Answers with a line for each thing that has been done for this connection's `Auto` since it last asked.
     News,
@@ -130,9 +132,11 @@ pub enum Request {
 
 impl Request {
     /// A daemon of version 1 passes over the keys of a registration that it does not know. So one
-    /// that has them is of version 2, which that daemon refuses. Version 3 adds `urgent` and `turn`.
+    /// that has them is of version 2, which that daemon refuses. Version 3 adds `urgent` and `turn`,
+    /// and 4 `gate`.
     pub fn version(&self) -> u32 {
         match self {
+            Self::Register(Registration { gate: Some(_), .. }) | Self::Auto { gate: Some(_), .. } => 4,
             Self::Register(
                 Registration { urgent: true, .. } | Registration { turn: Some(_), .. },
             ) => 3,
@@ -158,7 +162,7 @@ pub struct Registration {
     pub pids: Vec<i32>,
     /// The processes are keepers.
     pub keepers: bool,
-    /// They are in another manager's cgroups, and must stay there, so signals pause them.
+    /// They are in another manager's cgroups, and must stay there.
     pub in_place: bool,
     /// They are part of a job that has processes on other machines too.
     pub spans_nodes: bool,
@@ -170,6 +174,9 @@ pub struct Registration {
     pub urgent: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn: Option<engine::Turn>,
+    /// How it is paused, if not as the daemon's groups are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<host::Gate>,
     /// The gangs inside the job may take turns with each other. It needs `keepers`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub gangs: bool,
@@ -253,6 +260,9 @@ pub struct Report {
     pub rules: Vec<RuleReport>,
     #[serde(default)]
     pub waiting: Queue,
+    /// The gate for groups that name none. An earlier release has none here, and stops them.
+    #[serde(default)]
+    pub gate: Option<host::Gate>,
     pub energy_source: Option<String>,
     /// The machine's power over the last few seconds. Only operators are told.
     pub watts: Option<Watts>,
@@ -341,7 +351,7 @@ impl Report {
     pub fn worth(&self, ours: impl Fn(&str) -> bool) -> (u8, usize) {
         let stage = match self.status.phase {
             Phase::Enforcing => 2,
-            _ => u8::from(!self.status.contending.is_empty()),
+            _ => u8::from(!self.status.contending.is_empty() || self.status.groups.iter().any(|it| it.status.calm)),
         };
         let names = self.status.groups.iter().map(|group| &group.status.name);
         let jobs = self.gangs.iter().flat_map(|gang| &gang.job);

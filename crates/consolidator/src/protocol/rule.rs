@@ -34,6 +34,8 @@ pub struct Rule {
     pub urgent: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub turn: Option<engine::Turn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gate: Option<host::Gate>,
     #[serde(with = "crate::base::any_path::optional")]
     pub progress_file: Option<PathBuf>,
 }
@@ -62,6 +64,7 @@ impl Rule {
         self.never_pause |= newer.never_pause;
         self.urgent |= newer.urgent;
         self.turn = newer.turn.or(self.turn);
+        self.gate = newer.gate.or(self.gate);
         self.take_options(newer.options());
         self.progress_file = newer.progress_file.clone().or(self.progress_file.take());
     }

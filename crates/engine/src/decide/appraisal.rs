@@ -11,10 +11,12 @@ use super::partition::Partition;
 use crate::estimate::knowledge::{Estimate, Knowledge};
 use crate::input::settings::{Objective, SearchMode};
 use crate::input::tuning::{LEAST_WINDOWS, NEARLY_ALL, PATIENCE, SURE, USER_LOSS};
+use crate::timetable::table::Way;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Appraisal {
     pub slots: Partition,
+    pub ways: Vec<Way>,
     /// Each slot's part of the time.
     pub shares: Vec<f64>,
     /// Each group's speed over a whole cycle.
@@ -28,6 +30,8 @@ pub(crate) struct Appraisal {
     pub noise: f64,
     /// The part by which `merit` would rise if every slot were as good as can be hoped.
     pub hope: f64,
+    /// The part by which it may be wrong either way, since some group has never run alone.
+    pub doubt: f64,
     /// Of its least measured slot.
     pub windows: u32,
     pub assumed: bool,
@@ -51,8 +55,14 @@ pub(crate) fn thesis_weight(known: &Knowledge, slot: &[GroupId]) -> f64 {
 }
 
 impl Appraisal {
-    /// Judges `slots`, against `linux` if given. `None` until every group has been introduced.
-    pub fn of(known: &Knowledge, slots: &Partition, linux: Option<&Self>) -> Option<Self> {
+    /// All at once, and none calmed. `None` until every group has been introduced.
+    pub fn of_linux(known: &Knowledge, rota: &[GroupId]) -> Option<Self> {
+        let estimate = known.estimate_in(rota, Way::Plain)?;
+        Some(Self::with_lengths(known, &vec![rota.to_vec()], &[estimate], &[1.0]))
+    }
+
+    /// Judges `slots`, each in its best way, against `linux`.
+    pub fn of(known: &Knowledge, slots: &Partition, linux: &Self) -> Option<Self> {
         let estimates: Vec<Estimate> =
             slots.iter().map(|slot| known.estimate(slot)).collect::<Option<_>>()?;
         let length =
@@ -67,7 +77,9 @@ impl Appraisal {
         let mut lengths: Vec<f64> = slots.iter().zip(&estimates).map(length).collect();
         fairness::divide(&known.scene, slots, &mut lengths);
         let mut judged = Self::with_lengths(known, slots, &estimates, &lengths);
-        let Some(linux) = linux.filter(|_| slots.len() > 1) else { return Some(judged) };
+        if slots.len() == 1 {
+            return Some(judged);
+        }
         for step in 0..=fairness::STEPS {
             let (short, flaw) = judged.short_changed(known, linux);
             if short.is_empty() || step == fairness::STEPS {
@@ -115,6 +127,8 @@ impl Appraisal {
         let counted = power.filter(|_| known.scene.settings.objective != Objective::Throughput);
         Self {
             slots: slots.clone(),
+            ways: estimates.iter().map(|e| e.way).collect(),
+            doubt: timed().map(|(share, e)| share * e.doubt).sum(),
             speeds,
             useful,
             cpus: timed().map(|(share, e)| Some(share * e.cpus?.0)).sum::<Option<f64>>().map(Cpus),
@@ -164,13 +178,17 @@ impl Appraisal {
         ceiling.is_some_and(|most| self.merit >= NEARLY_ALL * most)
     }
 
+    pub fn takes_turns(&self) -> bool {
+        self.slots.len() > 1
+    }
+
     pub fn is_linux(&self) -> bool {
-        self.slots.len() == 1
+        self.ways == [Way::Plain]
     }
 
     /// The merit that a `rival` must pass. Pauses must be worth `min_gain`.
     pub fn bar(&self, rival: &Self, min_gain: f64) -> f64 {
-        match (self.is_linux(), rival.is_linux()) {
+        match (!self.takes_turns(), !rival.takes_turns()) {
             (true, _) => self.merit * (1.0 + min_gain),
             (_, true) => self.merit / (1.0 + min_gain),
             _ => self.merit,
@@ -183,7 +201,7 @@ impl Appraisal {
     /// plain Linux have lucky spells. Turns that reach the `ceiling` risk nothing, and need less proof.
     pub fn replaces(&self, best: &Self, min_gain: f64, ceiling: Option<f64>) -> bool {
         let windows = if self.is_linux() { PATIENCE } else { LEAST_WINDOWS };
-        let deviations = match (best.is_linux(), self.is_linux()) {
+        let deviations = match (best.is_linux(), !self.takes_turns()) {
             _ if best.windows == 0 => 0.0,
             (true, _) if !self.is_full(ceiling) => SURE + 1.0,
             (_, true) => 0.0,

@@ -1,21 +1,21 @@
 //! Lays a decision out as windows: who runs in each, for how long, and which are measured.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use types::{CpuSet, Cpus, GroupId};
+use types::{CpuSet, GroupId};
 
 use super::appraisal::thesis_weight;
-use super::partition::{Next, Partition};
+use super::partition::{Next, Partition, tidy};
 use super::{fairness, order};
 use crate::estimate::knowledge::Knowledge;
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::SearchMode;
-use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, FEW, MEMORY, NOISE, ONSET, SHORTEST};
+use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, FEW, MEMORY, ONSET};
 use crate::timetable::dispatcher::Measure;
-use crate::timetable::table::{Purpose, Timetable, Window};
+use crate::timetable::table::{Purpose, Timetable, Way, Window};
 
 /// How much of a window is worth the interrupts of sampling. `slots` is the number that take turns.
 pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: usize) -> Measure {
@@ -26,7 +26,7 @@ pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: 
         Purpose::Evaluate | Purpose::Try => Measure::Whole,
         Purpose::Enforce if !settings.schedule.is_empty() => whole_if(settings.measure),
         // A window of a few breaths is mostly the switch.
-        _ if window.length < 3 * BREATH || !is_due(now, known, &window.running, slots) => {
+        _ if window.length < 3 * BREATH || !is_due(now, known, &window.running, window.way, slots) => {
             Measure::Nothing
         }
         Purpose::Enforce => {
@@ -38,7 +38,7 @@ pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: 
 
 /// A new slot that groups share is measured without a break. After that, each slot seldom is: a sample
 /// interrupts a thread, and with it all that wait for that thread.
-fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> bool {
+fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], way: Way, slots: usize) -> bool {
     let is_doubted = |id: &GroupId| {
         let group = &known.scene.groups[id];
         group.surprises > 0
@@ -46,7 +46,7 @@ fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], slots: usize) -> b
                 && group.solo.steadiness == Steadiness::Unsteady
                 && group.solo.is_recovering()
     };
-    known.ledger.get(slot).is_none_or(|record| {
+    known.records(way.in_company(slot)).get(slot).is_none_or(|record| {
         (slot.len() > 1 && record.windows < MEMORY / 2)
             || record.disturbed
             || now >= record.measured_at + CHECK_EVERY * slots as u32
@@ -120,53 +120,25 @@ pub(crate) fn before(known: &Knowledge, mut first: Timetable, enforced: Timetabl
     first
 }
 
-pub(crate) fn evaluate(
-    known: &Knowledge,
-    rota: &[GroupId],
-    pending: &[GroupId],
-    alone: bool,
-) -> Timetable {
-    let (length, purpose) = (known.scene.settings.tau, Purpose::Evaluate);
-    let window = |running| Window { running, length, purpose, ..Window::default() };
-    roomy_slots(known, rota, pending, alone).into_iter().map(window).collect()
-}
-
-pub(crate) fn trial(known: &Knowledge, slots: Partition) -> Timetable {
+/// The windows of a trial among the groups of the `rota`. With `alone`, each group is evaluated truly alone.
+pub(crate) fn trial_windows(known: &Knowledge, next: &Next, rota: &[GroupId], alone: bool) -> Timetable {
+    let settings = &known.scene.settings;
     let window = |running: Vec<GroupId>| {
-        let length = match known.scene.settings.search {
-            SearchMode::Exhaustive => {
-                known.scene.settings.gamma.mul_f64(thesis_weight(known, &running))
-            }
-            SearchMode::Auto => trial_length(known, &running),
+        let (purpose, length) = match (next, settings.search) {
+            (Next::Evaluate(_), _) => (Purpose::Evaluate, settings.tau),
+            (_, SearchMode::Exhaustive) => (Purpose::Try, settings.gamma.mul_f64(thesis_weight(known, &running))),
+            (_, SearchMode::Auto) => (Purpose::Try, trial_length(known, &running)),
         };
-        Window { running, length, purpose: Purpose::Try, ..Window::default() }
+        let way = if matches!(next, Next::TryLinux) { Way::Plain } else { known.way(&running) };
+        Window { running, length, purpose, way, ..Window::default() }
+    };
+    let slots = match next {
+        Next::Evaluate(pending) => roomy_slots(known, rota, pending, alone),
+        Next::Try(slots) => slots.clone(),
+        Next::TryLinux => tidy(vec![rota.to_vec()]),
+        Next::Enforce => Partition::new(),
     };
     slots.into_iter().map(window).collect()
-}
-
-/// The part of a window of this slot that is lost against the `incumbent`, which has this `pace`.
-pub(crate) fn loss(
-    known: &Knowledge,
-    slot: &Vec<GroupId>,
-    incumbent: &Partition,
-    pace: Cpus,
-) -> f64 {
-    let useful =
-        known.estimate(slot).filter(|_| !incumbent.contains(slot)).map(|it| it.terms.useful.0);
-    useful.map_or(0.0, |useful| (1.0 - useful / pace.0 - NOISE).max(0.0))
-}
-
-/// The seconds that a cycle of this is expected to lose.
-pub(crate) fn price(known: &Knowledge, next: &Next, incumbent: &Partition, pace: Cpus) -> f64 {
-    let cycle = match next {
-        Next::Evaluate(pending) => evaluate(known, &incumbent.concat(), pending, false),
-        Next::Try(slots) => trial(known, slots.clone()),
-        Next::Enforce => Timetable::new(),
-    };
-    cycle
-        .iter()
-        .map(|window| window.length.as_secs_f64() * loss(known, &window.running, incumbent, pace))
-        .sum()
 }
 
 /// Lengthens other users' windows, so that they do not wait while one user's many groups are
@@ -182,7 +154,7 @@ pub(crate) fn among_users(known: &Knowledge, mut cycle: Timetable) -> Timetable 
     cycle
 }
 
-/// Each slot's part of the time, given its `fair` part. That is none for a slot that waits.
+/// Each slot's part of the time, given its `fair` part.
 pub(crate) fn shares(known: &Knowledge, slots: &Partition, fair: Option<Vec<f64>>) -> Vec<f64> {
     let even = || vec![1.0 / slots.len() as f64; slots.len()];
     if !known.scene.settings.schedule.is_empty() {
@@ -205,49 +177,21 @@ pub(crate) fn enforce(
         running: slot.clone(),
         length,
         purpose: Purpose::Enforce,
+        way: known.way(slot),
         ..Window::default()
     };
     if let [all] = &slots[..] {
-        let length = if is_due(now, known, all, 1) {
+        let length = if is_due(now, known, all, known.way(all), 1) {
             trial_length(known, all)
         } else {
             between_looks(now, scene)
         };
         return Timetable::from([window(all, length)]);
     }
-    let (going, waiting): (Vec<_>, Vec<_>) =
-        slots.iter().zip(shares).partition(|(_, share)| **share > 0.0);
     let weight = |slot: &Vec<GroupId>| match settings.search {
         SearchMode::Exhaustive if settings.schedule.is_empty() => thesis_weight(known, slot),
         _ => 1.0,
     };
-    let mut turns = settings.gamma.mul_f64(going.iter().map(|(slot, _)| weight(slot)).sum());
-    // Those that wait run only as their pause limits demand, and for a small part of the time.
-    let budget = scene.pause_budget(&slots.concat());
-    let breath = BREATH.min(budget / 2 / waiting.len().max(1) as u32).max(SHORTEST);
-    let breaths = breath * waiting.len() as u32;
-    turns = turns.max(breaths.div_f64(NOISE).min(budget.saturating_sub(breaths)));
-    let is_due = |slot: &Vec<GroupId>| {
-        let deadline = |id| scene.pause_deadline(now, &scene.groups[id]);
-        scene.isolates() || slot.iter().any(|id| deadline(id) < now + turns + 2 * breaths)
-    };
-    let breathing =
-        waiting.iter().filter(|(slot, _)| is_due(slot)).map(|(slot, _)| window(slot, breath));
-    // Each user's breaths come out of that user's own turns.
-    let user = |slot: &Vec<GroupId>| scene.groups[&slot[0]].spec.user;
-    let mut users: BTreeMap<u32, (f64, f64)> = BTreeMap::new();
-    going.iter().for_each(|(slot, share)| users.entry(user(slot)).or_default().0 += **share);
-    waiting.iter().for_each(|(slot, _)| {
-        users.entry(user(slot)).or_default().1 += breath.div_duration_f64(budget)
-    });
-    let net = |(slot, share): &(&Vec<GroupId>, &f64)| {
-        let (had, breathed) = users[&user(slot)];
-        **share * (1.0 - breathed / had).max(NOISE)
-    };
-    let all: f64 = going.iter().map(net).sum();
-    going
-        .iter()
-        .map(|turn| window(turn.0, turns.mul_f64(net(turn) / all)))
-        .chain(breathing)
-        .collect()
+    let cycle = settings.gamma.mul_f64(slots.iter().map(weight).sum());
+    slots.iter().zip(shares).map(|(slot, share)| window(slot, cycle.mul_f64(*share))).collect()
 }

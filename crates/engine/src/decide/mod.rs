@@ -1,6 +1,7 @@
 //! Chooses who shares a slot, and for how long. Each planner has a file of its own.
 
 pub(crate) mod appraisal;
+pub(crate) mod exhaustive;
 pub(crate) mod fairness;
 pub(crate) mod fixed;
 pub(crate) mod layout;
@@ -11,4 +12,5 @@ pub(crate) mod proposer;
 pub(crate) mod purse;
 pub(crate) mod study;
 pub(crate) mod survey;
+pub(crate) mod trial;
 pub(crate) mod urgency;

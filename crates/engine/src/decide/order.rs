@@ -13,7 +13,7 @@ use crate::groups::contention::Demand;
 use crate::groups::scene::Scene;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Order, SearchMode};
-use crate::input::tuning::{CHECK_EVERY, NEWCOMER_SHARE, YOUTH};
+use crate::input::tuning::{CHECK_EVERY, YOUTH};
 
 /// The partition for `--order fifo`: each group, oldest first, joins the first slot that has
 /// room. One that stalls alone waits for another group, so it joins the first slot whatever is there.
@@ -42,9 +42,16 @@ fn common<T: PartialEq>(slot: &[GroupId], of: impl Fn(&GroupId) -> T) -> Option<
     slot.iter().all(|id| of(id) == first).then_some(first)
 }
 
-/// Changes the slots' fair `shares` of time. A slot that is left with none waits for another to end.
+/// Changes the slots' fair `shares` of time. Each keeps enough for its groups to be no more than
+/// `max_slowdown` times slower than with their shares of the CPUs under plain Linux.
 pub(crate) fn apply(known: &Knowledge, slots: &Partition, shares: &mut [f64]) {
     let (groups, settings) = (&known.scene.groups, &known.scene.settings);
+    let load = |slot: &[GroupId]| known.scene.load(slot).max(1.0);
+    let crowd = load(&slots.concat());
+    let least = |(slot, fair): (&Vec<GroupId>, &f64)| fair.min(fair.max(load(slot) / crowd) / settings.max_slowdown);
+    let least: Vec<f64> = slots.iter().zip(&*shares).map(least).collect();
+    // Only the rest is moved.
+    shares.iter_mut().zip(&least).for_each(|(share, least)| *share -= least);
     let mut users: BTreeMap<u32, Vec<usize>> = BTreeMap::new();
     for (at, slot) in slots.iter().enumerate() {
         common(slot, |id| groups[id].spec.user)
@@ -68,6 +75,7 @@ pub(crate) fn apply(known: &Knowledge, slots: &Partition, shares: &mut [f64]) {
             favour(&newcomers(known, &members), slots, &theirs, shares);
         }
     }
+    shares.iter_mut().zip(least).for_each(|(share, least)| *share += least);
 }
 
 /// Gives all these slots' time to those of the lowest `rank`. The gangs of one job have the same rank, so
@@ -76,9 +84,10 @@ fn queue<T: Ord>(slots: &[usize], rank: impl Fn(usize) -> T, shares: &mut [f64])
     let first = slots.iter().map(|at| rank(*at)).min();
     let goes = |at: &&usize| Some(rank(**at)) == first;
     let all: f64 = slots.iter().map(|at| shares[*at]).sum();
-    let theirs: f64 = slots.iter().filter(goes).map(|at| shares[*at]).sum();
+    let part = |share: f64| share.max(f64::EPSILON);
+    let theirs: f64 = slots.iter().filter(goes).map(|at| part(shares[*at])).sum();
     for at in slots {
-        shares[*at] = if goes(&at) { all * (shares[*at] / theirs) } else { 0.0 };
+        shares[*at] = if goes(&at) { all * part(shares[*at]) / theirs } else { 0.0 };
     }
 }
 
@@ -102,13 +111,6 @@ pub(crate) fn is_one_users(scene: &Scene, groups: &[GroupId]) -> bool {
     common(groups, |id| scene.groups[id].spec.user).is_some()
 }
 
-/// Whether a newcomer goes first, and nobody but its own user would gain by a trial meanwhile.
-pub(crate) fn is_hurried(known: &Knowledge, rota: &[GroupId]) -> bool {
-    is_one_users(&known.scene, rota)
-        && is_ordered(&known.scene, rota)
-        && !newcomers(known, rota).is_empty()
-}
-
 /// Weights say how their user wants time divided, and the thesis has its own lengths.
 fn is_ordered(scene: &Scene, theirs: &[GroupId]) -> bool {
     let is_even = theirs.iter().all(|id| scene.groups[id].is_unweighted);
@@ -118,10 +120,9 @@ fn is_ordered(scene: &Scene, theirs: &[GroupId]) -> bool {
 fn favour(newcomers: &BTreeSet<GroupId>, slots: &Partition, theirs: &[usize], shares: &mut [f64]) {
     let is_new = |at: &usize| slots[*at].iter().all(|id| newcomers.contains(id));
     let new: BTreeSet<usize> = theirs.iter().copied().filter(is_new).collect();
-    let part = new.iter().map(|at| shares[*at]).sum::<f64>()
-        / theirs.iter().map(|at| shares[*at]).sum::<f64>();
-    if part > 0.0 && part < NEWCOMER_SHARE {
-        let factors = [(1.0 - NEWCOMER_SHARE) / (1.0 - part), NEWCOMER_SHARE / part];
-        theirs.iter().for_each(|at| shares[*at] *= factors[usize::from(new.contains(at))]);
+    let sum = |slots: &mut dyn Iterator<Item = &usize>| slots.map(|at| shares[*at]).sum::<f64>();
+    let (ours, all) = (sum(&mut new.iter()), sum(&mut theirs.iter()));
+    if ours > 0.0 {
+        theirs.iter().for_each(|at| shares[*at] *= if new.contains(at) { all / ours } else { 0.0 });
     }
 }

@@ -16,6 +16,9 @@ pub(crate) fn tidy(mut slots: Partition) -> Partition {
 #[derive(Clone, Debug)]
 pub(crate) enum Next {
     Evaluate(Vec<GroupId>),
+    /// Each slot in the way that is expected to be best.
     Try(Partition),
+    /// All at once, and none calmed.
+    TryLinux,
     Enforce,
 }

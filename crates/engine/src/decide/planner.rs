@@ -8,14 +8,13 @@ use types::{Cpus, GroupId};
 use super::partition::Next;
 use super::study::Study;
 use super::survey::Survey;
-use super::{fairness, fixed, layout, order, urgency};
+use super::{fairness, fixed, layout, order, trial, urgency};
 use crate::estimate::knowledge::Knowledge;
 use crate::groups::contention::Demand;
 use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::input::settings::{Order, SearchMode};
-use crate::input::tuning::LEAST_WINDOWS;
-use crate::timetable::table::{Purpose, Timetable, Window};
+use crate::timetable::table::{Purpose, Timetable, Way, Window};
 
 #[derive(Debug, Default)]
 pub(crate) struct Planner {
@@ -26,8 +25,6 @@ pub(crate) struct Planner {
     /// It holds the rota and the enforced partition, whichever planner is in charge.
     pub study: Study,
     pub survey: Survey,
-    /// The incumbent's slots that do not wait for others to end.
-    pub running_slots: usize,
 }
 
 impl Planner {
@@ -110,24 +107,13 @@ impl Planner {
             }
         };
         let shares = layout::shares(known, &study.incumbent, fair);
-        self.running_slots = shares.iter().filter(|share| **share > 0.0).count();
         let enforced = || layout::enforce(now, known, &study.incumbent, &shares);
-        let trial = match next {
-            Next::Evaluate(groups) => layout::evaluate(known, &study.rota, &groups, alone),
-            Next::Try(mut slots) => {
-                // A slot that waits for others to end goes on waiting, unless it is in doubt itself.
-                let waits = |slot: &Vec<GroupId>| {
-                    let at = study.incumbent.iter().position(|other| other == slot);
-                    at.is_some_and(|at| shares[at] == 0.0)
-                        && known.ledger.windows(slot) >= LEAST_WINDOWS
-                };
-                if !alone && slots != study.incumbent {
-                    slots.retain(|slot| !waits(slot));
-                }
-                layout::trial(known, slots)
-            }
-            Next::Enforce => return enforced(),
-        };
+        let mut trial = layout::trial_windows(known, &next, &study.rota, alone);
+        // A survey shows what plain Linux does to each pair.
+        trial.iter_mut().filter(|_| self.survey.is_on()).for_each(|window| window.way = Way::Plain);
+        if trial.is_empty() {
+            return enforced();
+        }
         layout::among_users(known, layout::before(known, trial, enforced()))
     }
 
@@ -135,12 +121,16 @@ impl Planner {
     /// candidate shares with the incumbent would have run anyway.
     pub fn lost_in(&self, known: &Knowledge, window: &Window) -> Option<f64> {
         let Study { incumbent, pace, .. } = &self.study;
+        let is_whole = window.running.iter().all(|id| known.scene.groups.contains_key(id));
+        let is_usual = || incumbent.contains(&window.running) && window.way == known.way(&window.running);
         let explores = match window.purpose {
-            Purpose::Try => !incumbent.contains(&window.running),
+            Purpose::Try => !is_whole || !is_usual(),
             purpose => purpose == Purpose::Evaluate,
         };
-        let is_whole = window.running.iter().all(|id| known.scene.groups.contains_key(id));
-        let loss = || layout::loss(known, &window.running, incumbent, Cpus(*pace));
-        explores.then(|| if is_whole && !window.running.is_empty() { loss() } else { 0.0 })
+        explores.then(|| {
+            let is_priced = is_whole && !window.running.is_empty() && !is_usual();
+            let estimate = is_priced.then(|| known.estimate_in(&window.running, window.way)).flatten();
+            estimate.map_or(0.0, |it| trial::loss(it.terms.useful, Cpus(*pace), 0.0))
+        })
     }
 }

@@ -1,21 +1,20 @@
-//! Where a study's candidates come from: the thesis's enumeration, or a search over what is
-//! measured and predicted.
+//! Where the search's candidates come from: the cheapest partitions, by what is measured and predicted.
 
-use partitioner::{Search, SlotTerms, enumerate};
+use partitioner::{Search, SlotTerms};
 use types::{GroupId, Speed};
 
 use super::partition::{Partition, tidy};
 use crate::estimate::knowledge::Knowledge;
 use crate::groups::solo::Steadiness;
-use crate::input::settings::{Objective, SearchMode};
-use crate::input::tuning::LEAST_WINDOWS;
+use crate::input::settings::Objective;
 
 #[derive(Debug)]
-pub(crate) enum Proposer {
-    /// Candidates left to run, the next one last, and the one that ran before it.
-    Exhaustive { queue: Vec<Partition>, ran: Option<Partition> },
-    /// The search's items are units: single groups, and all the tied groups as one.
-    Auto { units: Partition, search: Box<Search> },
+pub(crate) struct Proposer {
+    /// The search's items: single groups, and all the tied groups as one.
+    units: Partition,
+    search: Search,
+    /// The partition that is being tried, which the search may not find again.
+    again: Option<Partition>,
 }
 
 impl Proposer {
@@ -23,37 +22,21 @@ impl Proposer {
         let usage = |id: &GroupId| {
             (known.scene.groups[id].cpus().0 / known.scene.machine.capacity.0).min(1.0)
         };
-        if known.scene.settings.search == SearchMode::Exhaustive {
-            // Registration refuses the group that would make enumeration fail.
-            let all =
-                enumerate(&rota.iter().map(usage).collect::<Vec<_>>(), known.scene.settings.alpha);
-            let mut queue = Vec::new();
-            for candidate in all.unwrap_or_default().iter().rev().skip(1) {
-                let ids = |groups: &[usize]| groups.iter().map(|&index| rota[index]).collect();
-                let slots: Partition = candidate.slots.iter().map(|s| ids(&s.groups)).collect();
-                queue.extend(std::iter::repeat_n(slots, LEAST_WINDOWS as usize));
-            }
-            return Self::Exhaustive { queue, ran: None };
-        }
         let (tied, free): (Vec<GroupId>, Vec<GroupId>) =
             rota.iter().partition(|id| known.scene.groups[id].solo.steadiness == Steadiness::Tied);
         let units = tidy(free.into_iter().map(|id| vec![id]).chain([tied]).collect());
         let sizes = units.iter().map(|unit| unit.iter().map(usage).sum()).collect();
-        Self::Auto { units, search: Box::new(Search::new(sizes, rota[0].0)) }
+        Self { units, search: Search::new(sizes, rota[0].0), again: None }
     }
 
-    pub fn next_in_queue(&mut self) -> Option<Partition> {
-        let Self::Exhaustive { queue, ran } = self else { return None };
-        *ran = queue.pop();
-        ran.clone()
+    /// Has this partition proposed next time too.
+    pub fn retry(&mut self, slots: Option<Partition>) {
+        self.again = slots;
     }
 
     /// The partitions worth a look now, most promising first.
     pub fn propose(&mut self, known: &Knowledge) -> Vec<Partition> {
-        let (units, search) = match self {
-            Self::Exhaustive { ran, .. } => return ran.iter().cloned().collect(),
-            Self::Auto { units, search } => (&*units, search),
-        };
+        let Self { units, search, again } = self;
         // Cheapest in energy and in time; with hope, to explore, and without, to settle.
         let mut goals = vec![(false, true), (false, false)];
         if known.has_energy() && known.scene.settings.objective != Objective::Throughput {
@@ -62,7 +45,7 @@ impl Proposer {
         if !search.is_exact() {
             goals = vec![(false, false)];
         }
-        let mut proposals = Vec::new();
+        let mut proposals = Vec::from_iter(again.take());
         for (by_energy, hopeful) in goals {
             let found = search.propose(|slot| {
                 let Some(estimate) = known.estimate(&expand(units, slot)) else {
@@ -81,19 +64,21 @@ impl Proposer {
     }
 
     /// A partition to run for what it teaches, where there are too many for hope to guide us.
-    pub fn probe(&mut self) -> Option<Partition> {
-        let Self::Auto { units, search } = self else { return None };
-        let slots = (!search.is_exact()).then(|| search.shuffled())?;
-        Some(tidy(slots.iter().map(|slot| expand(units, slot)).collect()))
+    pub fn probe(&mut self, known: &Knowledge) -> Option<Partition> {
+        let Self { units, search, .. } = self;
+        let can_learn = units.iter().flatten().any(|id| known.sees_caches(id)) && known.forecast.has_more_to_learn();
+        let slots = (can_learn && !search.is_exact()).then(|| search.shuffled())?;
+        let slots = tidy(slots.iter().map(|slot| expand(units, slot)).collect());
+        slots.iter().any(|slot| known.ledger.windows(slot) == 0).then_some(slots)
     }
 
     pub fn wants_thought(&self) -> bool {
-        matches!(self, Self::Auto { search, .. } if search.wants_steps())
+        self.search.wants_steps()
     }
 
     /// One step of annealing. It asks the model alone: almost no slot that it meets has run.
     pub fn think(&mut self, known: &Knowledge) {
-        let Self::Auto { units, search } = self else { return };
+        let Self { units, search, .. } = self;
         let groups = units.concat();
         let Some(predictor) = known.forecast.model.predictor(&groups) else { return };
         let members: Vec<_> = groups.iter().map(|id| known.member(id, Speed(1.0))).collect();

@@ -1,28 +1,33 @@
-//! The planner for `--search auto` and `exhaustive`, which differ in their proposer.
-//!
-//! It enforces the partition that the estimates favour, from the first cycle on. While another may
-//! be better, that one is tried, as soon as the purse can pay. Once none may be, plain Linux is still
-//! run now and then, since the gain is measured against it. `docs/architecture.md` has the method.
+//! The search. It enforces the partition that the estimates favour, from the first cycle on, and runs
+//! the trial that is worth most for as long as any is worth its price. `docs/architecture.md` has the method.
 
 use std::time::Duration;
 
 use types::GroupId;
 
 use super::appraisal::Appraisal;
+use super::exhaustive::Exhaustive;
 use super::partition::{Next, Partition, tidy};
 use super::proposer::Proposer;
 use super::purse::Purse;
-use super::{layout, order};
+use super::trial::Trial;
 use crate::estimate::knowledge::Knowledge;
 use crate::estimate::learning::is_measurable;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Objective, SearchMode};
-use crate::input::tuning::{
-    ADVANCE, FEW, GAIN_SHARE, LEAST_WINDOWS, MEMORY, NOISE, PATIENCE, ROUNDS_PER_GROUP,
-};
+use crate::input::tuning::{ADVANCE, FEW, GAIN_SHARE, MEMORY, NOISE, PATIENCE, ROUNDS_PER_GROUP, YOUTH};
+use crate::timetable::table::Way;
 
 /// The most partitions that are kept for `explain`.
 const REMEMBERED: usize = 48;
+
+/// What the last choice rested on.
+#[derive(Clone, Copy, Debug)]
+struct Basis {
+    /// The merits of the incumbent and of plain Linux.
+    merits: [f64; 2],
+    horizon: f64,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Study {
@@ -38,12 +43,11 @@ pub(crate) struct Study {
     /// The incumbent's useful CPUs, against which a trial's loss is counted.
     pub pace: f64,
     proposer: Option<Proposer>,
+    exhaustive: Exhaustive,
     /// The trial that waits for the purse.
-    wish: Option<Next>,
-    /// The partition that was tried last.
-    candidate: Option<Partition>,
-    /// The merits of the incumbent and of plain Linux at the last choice. `None` calls for a new one.
-    basis: Option<(f64, f64)>,
+    wish: Option<Trial>,
+    /// `None` calls for a new choice.
+    basis: Option<Basis>,
     /// Since the study last opened: its trials, and the choices in a row that found nothing to try.
     trials: usize,
     fruitless: u32,
@@ -55,10 +59,6 @@ pub(crate) struct Study {
 impl Study {
     pub fn has(&self, id: GroupId) -> bool {
         self.rota.binary_search(&id).is_ok()
-    }
-
-    pub fn linux(&self) -> Partition {
-        vec![self.rota.clone()]
     }
 
     /// Follows a change of groups. Until the next choice, those that stay keep their slots, and a
@@ -74,8 +74,8 @@ impl Study {
                 None => slots.push(vec![*id]),
             }
         }
+        self.incumbent = tidy(if took_turns { slots } else { vec![rota.clone()] });
         self.rota = rota;
-        self.incumbent = tidy(if took_turns { slots } else { self.linux() });
         self.tried.clear();
         (self.began, self.reviewed) = (now, now);
         self.reopen();
@@ -83,7 +83,7 @@ impl Study {
 
     fn reopen(&mut self) {
         (self.open, self.trials, self.fruitless) = (true, 0, 0);
-        (self.proposer, self.candidate, self.basis) = (None, None, None);
+        (self.proposer, self.exhaustive, self.basis) = Default::default();
     }
 
     pub fn wants_thought(&self) -> bool {
@@ -98,8 +98,16 @@ impl Study {
 
     /// The incumbent and plain Linux, as far as they are known.
     pub fn standing(&self, known: &Knowledge) -> Option<(Appraisal, Appraisal)> {
-        let linux = Appraisal::of(known, &self.linux(), None).filter(|_| !self.rota.is_empty())?;
-        Some((Appraisal::of(known, &self.incumbent, Some(&linux))?, linux))
+        let linux = Appraisal::of_linux(known, &self.rota).filter(|_| !self.rota.is_empty())?;
+        Some((Appraisal::of(known, &self.incumbent, &linux)?, linux))
+    }
+
+    /// For how many seconds the groups are likely to go on contending: as long again as they have, or
+    /// until each has had as much as the one that has had most.
+    fn horizon(&self, now: Duration, known: &Knowledge) -> f64 {
+        let served = self.rota.iter().filter_map(|id| Some(known.account.lives.get(id)?.served));
+        let level = served.fold(0.0, f64::max) * (self.rota.len() - 1) as f64;
+        level.max((now - self.began).max(YOUTH).as_secs_f64())
     }
 
     /// What is to run in the next cycle, and the fair shares of the incumbent's slots.
@@ -112,30 +120,25 @@ impl Study {
         let Some((mut best, linux)) = self.standing(known) else {
             return (Next::Enforce, Vec::new());
         };
-        let moved = |then: f64, now: f64| (now / then - 1.0).abs() > NOISE;
-        if self
-            .basis
-            .is_none_or(|(ours, theirs)| moved(ours, best.merit) || moved(theirs, linux.merit))
-            || self.wish.is_none() && !self.pending(now, known).is_empty()
-        {
-            self.wish = self.choose(now, known, &mut best, &linux);
+        let horizon = self.horizon(now, known);
+        let holds = |basis: Basis| {
+            let mut merits = basis.merits.into_iter().zip([best.merit, linux.merit]);
+            merits.all(|(then, now)| (now / then - 1.0).abs() <= NOISE) && horizon < 2.0 * basis.horizon
+        };
+        if !self.basis.is_some_and(holds) {
+            self.wish = match known.scene.settings.search {
+                SearchMode::Auto => self.search(now, known, &mut best, &linux),
+                SearchMode::Exhaustive => self.enumerate(known, &mut best, &linux),
+            };
             self.incumbent.clone_from(&best.slots);
-            (self.open, self.basis) = (self.wish.is_some(), Some((best.merit, linux.merit)));
+            self.basis = Some(Basis { merits: [best.merit, linux.merit], horizon });
         }
         self.pace = best.useful.0;
-        // Turns that fill the machine can wait to be checked, and a short job cannot.
-        if !best.is_linux()
-            && best.is_full(known.ceiling(&self.rota))
-            && order::is_hurried(known, &self.rota)
-        {
-            return (Next::Enforce, best.shares);
-        }
-        let trial = self.afford(now, known, &best, &linux);
         // A purse that earns nothing is not waited for.
-        if trial.is_none() && known.scene.settings.explore_share == 0.0 {
-            (self.wish, self.open) = (None, false);
-        }
-        (trial.unwrap_or(Next::Enforce), best.shares)
+        let trial = self.afford(known, &best, &linux, horizon);
+        self.wish.take_if(|_| known.scene.settings.explore_share == 0.0);
+        self.open = self.wish.is_some() || trial.as_ref().is_some_and(|trial| trial.gain > 0.0);
+        (trial.map_or(Next::Enforce, |trial| trial.next), best.shares)
     }
 
     /// Makes old measurements count for little, at intervals that double while the groups stay.
@@ -152,185 +155,135 @@ impl Study {
         let shared = self.incumbent.iter().filter(|slot| slot.len() > 1 || is_tied(&slot[0]));
         let doubted: Vec<GroupId> = shared.flatten().copied().collect();
         known.recheck(&doubted);
-        known.ledger.age();
+        known.ledgers().into_iter().for_each(|ledger| ledger.age());
         self.reopen();
     }
 
-    /// Whether a group is still taken to behave as its program did before.
-    fn is_trusted(now: Duration, known: &Knowledge, id: &GroupId) -> bool {
-        known.scene.groups[id].is_young(now) && known.remembered(id).is_some()
-    }
-
-    /// The groups to evaluate.
-    fn pending(&self, now: Duration, known: &Knowledge) -> Vec<GroupId> {
-        if known.scene.settings.search == SearchMode::Exhaustive {
-            return known.unevaluated(&self.rota);
-        }
-        // A reference serves to measure a group in company. In so large a crowd that is not done.
-        let is_measurable = is_measurable(known, &self.rota);
-        let is_pending = |id: &&GroupId| {
-            known.lacks_reference(id)
-                && (is_measurable || known.feels_company(id))
-                && !Self::is_trusted(now, known, id)
-        };
-        self.rota.iter().filter(is_pending).copied().collect()
-    }
-
-    /// Makes `best` the partition to enforce, and returns the trial that might change that.
+    /// Makes `best` the best of itself, these `proposals`, and what was tried lately. Returns the proposals.
     fn choose(
+        &mut self,
+        known: &Knowledge,
+        proposals: Vec<Partition>,
+        best: &mut Appraisal,
+        linux: &Appraisal,
+    ) -> Vec<Appraisal> {
+        let judge = |slots: &Partition| Appraisal::of(known, slots, linux);
+        let rivals: Vec<Appraisal> = proposals.iter().chain([&linux.slots]).filter_map(judge).collect();
+        let earlier = self.tried.iter().rev().take(PATIENCE as usize).filter_map(judge);
+        if let Some(together) = rivals.last().filter(|_| best.flaw.is_some()) {
+            best.clone_from(together);
+        }
+        for rival in rivals.iter().cloned().chain(earlier).collect::<Vec<_>>() {
+            if rival.takes_turns() && rival.windows > 0 && !self.tried.contains(&rival.slots) {
+                self.tried.drain(..(self.tried.len() + 1).saturating_sub(REMEMBERED));
+                self.tried.push(rival.slots.clone());
+            }
+            if rival.replaces(best, known.scene.settings.min_gain, known.ceiling(&self.rota)) {
+                *best = rival;
+            }
+        }
+        rivals
+    }
+
+    fn enumerate(&mut self, known: &Knowledge, best: &mut Appraisal, linux: &Appraisal) -> Option<Trial> {
+        let next = Exhaustive::first(known, best, linux).or_else(|| {
+            self.choose(known, Vec::from_iter(self.exhaustive.ran.clone()), best, linux);
+            self.exhaustive.next(known, &self.rota)
+        })?;
+        Some(Trial::new(known, next, f64::INFINITY, best))
+    }
+
+    /// The groups that must be evaluated before this can be measured. While a group is young, it is taken
+    /// to be as its program was.
+    fn pending(&self, now: Duration, known: &Knowledge, judged: &Appraisal) -> Vec<GroupId> {
+        let is_measurable = is_measurable(known, &self.rota);
+        let is_pending = |(id, way): &(&GroupId, Way)| {
+            let is_trusted = known.scene.groups[id].is_young(now) && known.lesson(id).is_some();
+            known.lacks_reference_in(id, *way) && (is_measurable || known.feels_company(id)) && !is_trusted
+        };
+        let members = judged.slots.iter().zip(&judged.ways).flat_map(|(slot, way)| slot.iter().map(|id| (id, *way)));
+        let mut pending: Vec<GroupId> = members.filter(is_pending).map(|(id, _)| *id).collect();
+        pending.sort();
+        pending
+    }
+
+    /// Makes `best` the partition to enforce, and returns the trial that is worth most, if any is.
+    fn search(
         &mut self,
         now: Duration,
         known: &Knowledge,
         best: &mut Appraisal,
         linux: &Appraisal,
-    ) -> Option<Next> {
-        let (settings, pending) = (&known.scene.settings, self.pending(now, known));
-        let exhaustive = settings.search == SearchMode::Exhaustive;
-        let unmeasured =
-            |it: &Appraisal| (it.windows < LEAST_WINDOWS).then(|| Next::Try(it.slots.clone()));
-        let evaluation = (!pending.is_empty()).then_some(Next::Evaluate(pending));
-        // The thesis predicts nothing, so it measures before it chooses.
-        if let Some(first) =
-            evaluation.clone().or(unmeasured(linux)).or(unmeasured(best)).filter(|_| exhaustive)
-        {
-            return Some(first);
-        }
-        let judge = |slots: &Partition| Appraisal::of(known, slots, Some(linux));
+    ) -> Option<Trial> {
         let proposer = self.proposer.get_or_insert_with(|| Proposer::new(known, &self.rota));
-        let proposals = self.candidate.take().into_iter().chain(proposer.propose(known));
-        let rivals: Vec<Appraisal> =
-            proposals.filter_map(|slots| judge(&slots)).chain([linux.clone()]).collect();
-        let earlier = self.tried.iter().rev().take(PATIENCE as usize).filter_map(judge);
-        if best.flaw.is_some() {
-            *best = linux.clone();
+        let proposals = proposer.propose(known);
+        let mut rivals = self.choose(known, proposals, best, linux);
+        // What is enforced is measured as its turns come, once its groups can be.
+        let pending = self.pending(now, known, best);
+        if !pending.is_empty() {
+            return Some(Trial::new(known, Next::Evaluate(pending), best.noise, best));
         }
-        for rival in rivals.iter().cloned().chain(earlier).collect::<Vec<_>>() {
-            self.remember(&rival);
-            if rival.replaces(best, settings.min_gain, known.ceiling(&self.rota)) {
-                *best = rival;
-            }
-        }
-        if exhaustive {
-            return self.proposer.as_mut()?.next_in_queue().map(Next::Try);
-        }
-        if evaluation.is_some() || self.rota.iter().any(|id| known.lacks_reference(id)) {
-            return evaluation;
-        }
-        // Turns rest on a guess until their groups have been seen to share.
-        let is_guess = |id: &GroupId| {
-            known.spin(id) > 0.0
-                && !known.is_blind_to(id)
-                && known.account.spin(id).is_none()
-                && !Self::is_trusted(now, known, id)
-        };
-        if linux.windows == 0 && self.rota.iter().any(is_guess) && is_measurable(known, &self.rota)
-        {
-            return Some(Next::Try(self.linux()));
-        }
-        // Slots that are expected to fill the machine are measured as their turns come.
-        let is_full = best.is_full(known.ceiling(&self.rota));
-        unmeasured(best).filter(|_| !is_full).or_else(|| self.hopeful(known, best, &rivals))
-    }
-
-    /// A trial of a partition that may be better than `best`.
-    fn hopeful(
-        &mut self,
-        known: &Knowledge,
-        best: &Appraisal,
-        rivals: &[Appraisal],
-    ) -> Option<Next> {
         if self.trials >= ROUNDS_PER_GROUP * self.rota.len().max(2 * FEW) {
             return None;
         }
-        let (min_gain, ceiling) = (known.scene.settings.min_gain, known.ceiling(&self.rota));
-        let has_room = ceiling.is_none_or(|most| best.merit * (1.0 + min_gain) < most);
-        let is_open = |rival: &&Appraisal| {
-            rival.slots != best.slots
-                && (has_room || rival.is_linux())
-                && (rival.flaw.is_none() || rival.windows == 0)
-                && rival.windows.min(best.windows) < MEMORY
+        rivals.extend((known.way(&self.rota) == Way::Calm).then(|| linux.clone()));
+        rivals.retain(|rival| (&rival.slots, &rival.ways) != (&best.slots, &best.ways));
+        let horizon = match known.scene.settings.objective {
+            Objective::Efficiency => f64::from(u32::MAX),
+            _ => self.horizon(now, known),
         };
-        let reaches = |rival: &Appraisal, faith: f64| {
-            rival.merit * (1.0 + faith * rival.hope) > best.bar(rival, min_gain)
-        };
-        let first = |faith| rivals.iter().filter(is_open).find(|rival| reaches(rival, faith));
-        // With many groups, trying only the best guess would never show most pairs to the model.
+        let trials = rivals.iter().filter_map(|rival| {
+            let pending = self.pending(now, known, rival);
+            let members = rival.slots.iter().zip(&rival.ways);
+            let is_measurable = members.into_iter().all(|(slot, way)| {
+                is_measurable(known, slot)
+                    && slot.iter().all(|id| !known.lacks_reference_in(id, *way) || pending.contains(id))
+            });
+            Some((rival, Trial::of_rival(known, rival, best, pending).filter(|_| is_measurable)?))
+        });
+        let chosen = trials
+            .filter(|(_, trial)| trial.worth(horizon) > 0.0)
+            .max_by(|a, b| a.1.worth(horizon).total_cmp(&b.1.worth(horizon)));
+        let has_room = known.ceiling(&self.rota).is_none_or(|most| best.bar(best, known.scene.settings.min_gain) < most);
         let proposer = self.proposer.as_mut()?;
-        let probes = has_room
-            && self.rota.iter().any(|id| known.sees_caches(id))
-            && known.forecast.has_more_to_learn()
-            && !self.trials.is_multiple_of(FEW)
-            && first(0.0).is_none_or(|rival| rival.windows == 0);
-        let is_new = |slots: &Partition| slots.iter().any(|slot| known.ledger.windows(slot) == 0);
-        if let Some(slots) = probes.then(|| proposer.probe()).flatten().filter(is_new) {
-            self.fruitless = 0;
-            return Some(Next::Try(slots));
-        }
-        // What looks better already comes before what merely might be.
-        let Some(rival) = first(0.0).or_else(|| first(1.0)) else {
-            self.fruitless += 1;
-            let searching = has_room && proposer.wants_thought() && self.fruitless < 2 * PATIENCE;
-            return searching.then_some(Next::Enforce);
-        };
-        (self.candidate, self.fruitless) = (Some(rival.slots.clone()), 0);
-        // Whichever side of the comparison is less certain is measured.
-        let doubt_is_ours = best.windows < MEMORY
-            && rival.windows >= PATIENCE
-            && (best.noise > rival.noise || rival.windows >= MEMORY);
-        Some(Next::Try(if doubt_is_ours { &best.slots } else { &rival.slots }.clone()))
+        // With many groups, trying only the best guess would never show most pairs to the model.
+        let is_busy = chosen.as_ref().is_some_and(|(rival, _)| rival.windows > 0 && rival.merit > best.merit);
+        let probe = (has_room && !is_busy && !self.trials.is_multiple_of(FEW)).then(|| proposer.probe(known));
+        let probe = probe.flatten().map(|slots| Trial::new(known, Next::Try(slots), best.noise, best));
+        proposer.retry(chosen.as_ref().filter(|_| probe.is_none()).map(|(rival, _)| rival.slots.clone()));
+        let trial = probe.or(chosen.map(|(_, trial)| trial));
+        self.fruitless = if trial.is_some() { 0 } else { self.fruitless + 1 };
+        let is_thinking = has_room && proposer.wants_thought() && self.fruitless < 2 * PATIENCE;
+        trial.or_else(|| is_thinking.then(|| Trial::new(known, Next::Enforce, NOISE, best)))
     }
 
-    /// The trial that is wanted, if the purse can pay for it. A trial that may change the choice may
-    /// borrow against the likely gain. One that only measures that gain may not.
-    fn afford(
-        &mut self,
-        now: Duration,
-        known: &Knowledge,
-        best: &Appraisal,
-        linux: &Appraisal,
-    ) -> Option<Next> {
+    /// The trial that is wanted, if the purse can pay for it. If none is, and groups take turns, the purse
+    /// is spent on windows of plain Linux, against which the gain is reported.
+    fn afford(&mut self, known: &Knowledge, best: &Appraisal, linux: &Appraisal, horizon: f64) -> Option<Trial> {
         let settings = &known.scene.settings;
-        // The others are likely to need as long as the group that has had most.
-        let served = self.rota.iter().filter_map(|id| Some(known.account.lives.get(id)?.served));
-        let horizon = served.fold(0.0, f64::max) * (self.rota.len() - 1) as f64;
+        let is_thorough = settings.search == SearchMode::Exhaustive || settings.objective == Objective::Efficiency;
         let likely_gain = (1.0 - linux.useful.0 / best.useful.0).max(0.0);
-        let is_seen = |id: &GroupId| {
-            known.needs_reference(id) && !known.is_blind_to(id) && !Self::is_trusted(now, known, id)
-        };
-        let is_thorough = settings.search == SearchMode::Exhaustive
-            || settings.objective == Objective::Efficiency;
-        let (next, limit) = match &self.wish {
+        let is_seen = |id: &GroupId| known.needs_reference(id) && !known.is_blind_to(id);
+        let (trial, debt) = match self.wish.clone() {
             // These two were asked for at any cost in time, and half of such a search is worth nothing.
-            Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => {
-                (wish.clone(), f64::INFINITY)
-            }
-            Some(wish) => (wish.clone(), ADVANCE + GAIN_SHARE * likely_gain * horizon),
-            None if !best.is_linux()
-                && (linux.windows < LEAST_WINDOWS
-                    || linux.noise > NOISE && linux.windows < PATIENCE * MEMORY)
+            Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => (wish, f64::INFINITY),
+            Some(wish) => (wish, ADVANCE + GAIN_SHARE * likely_gain * horizon),
+            None if best.takes_turns()
+                && linux.noise > NOISE
+                && linux.windows < PATIENCE * MEMORY
                 && self.rota.iter().any(is_seen)
                 && !self.rota.iter().any(|id| known.lacks_reference(id))
                 && is_measurable(known, &self.rota) =>
             {
-                (Next::Try(self.linux()), settings.loss_share() * horizon)
+                (Trial::new(known, Next::TryLinux, 0.0, best), 0.0)
             }
             None => return None,
         };
-        let price = layout::price(known, &next, &best.slots, best.useful);
-        self.purse.affords(price, limit).then(|| {
-            self.rounds += u64::from(matches!(next, Next::Try(_)));
+        self.purse.affords(trial.price, debt).then(|| {
+            self.rounds += u64::from(matches!(trial.next, Next::Try(_) | Next::TryLinux));
             self.trials += usize::from(self.wish.take().is_some());
             self.basis = None;
-            next
+            trial
         })
-    }
-
-    fn remember(&mut self, rival: &Appraisal) {
-        if !rival.is_linux() && rival.windows > 0 && !self.tried.contains(&rival.slots) {
-            if self.tried.len() == REMEMBERED {
-                self.tried.remove(0);
-            }
-            self.tried.push(rival.slots.clone());
-        }
     }
 }

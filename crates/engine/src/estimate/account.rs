@@ -123,6 +123,10 @@ pub(crate) struct Life {
     pub took_turns: bool,
     /// A settled plan has paused it.
     pub settled_on_turns: bool,
+    /// It has run calmed, so its time says nothing of how long it would have needed otherwise.
+    pub was_calmed: bool,
+    /// Its own code's CPU time when calmed, over its share of the CPUs, and its width then.
+    pub calmed: Option<(Average, f64)>,
     /// Its load when it last ran, in steps.
     step: u16,
     /// Speeds that count only if it turns out not to have changed, with their steps.
@@ -194,6 +198,8 @@ impl Account {
             measured_at: None,
             took_turns: false,
             settled_on_turns: false,
+            was_calmed: false,
+            calmed: None,
             step: 0,
             doubted: Vec::new(),
             changed: false,
@@ -234,6 +240,7 @@ impl Account {
         for (id, group) in running() {
             let Some(life) = self.lives.get_mut(id) else { continue };
             let load = if group.apart { 1.0 } else { demand.load(&group.allowed) };
+            life.was_calmed |= plan.leases.get(id).is_some_and(|lease| lease.calm);
             life.step = (load.ln() / STEP).round() as u16;
             life.served += seconds * width(group) / load / scene.machine.capacity.0;
             life.run(group, width(group), seconds);
@@ -257,6 +264,16 @@ impl Account {
         }
     }
 
+    /// Takes in the CPUs that a calmed group has spent on its own code, in the window that has just been passed.
+    pub fn measure_calm(&mut self, id: GroupId, own: f64, width: f64) {
+        if let Some(life) = self.lives.get_mut(&id) {
+            let share = width / (f64::from(life.step) * STEP).exp();
+            let (mean, last) = life.calmed.get_or_insert_default();
+            mean.add(own / share, f64::INFINITY);
+            *last = width;
+        }
+    }
+
     /// Takes in that a group is as it was.
     pub fn confirm(&mut self, id: GroupId) {
         let Some(life) = self.lives.get_mut(&id) else { return };
@@ -276,15 +293,17 @@ impl Account {
         self.lives.get(id)?.phases.iter().rev().find_map(Phase::spin)
     }
 
-    /// What its longest measured phase says about its program.
+    /// What its longest measured phase, and its time when calmed, say about its program.
     pub fn lesson(&self, id: &GroupId, group: &Group) -> Option<Lesson> {
-        let measured = self.lives.get(id)?.phases.iter().filter(|phase| phase.spin().is_some());
-        let phase = measured.max_by(|a, b| a.seconds().total_cmp(&b.seconds()))?;
+        let life = self.lives.get(id)?;
+        let measured = life.phases.iter().filter(|phase| phase.spin().is_some());
+        let phase = measured.max_by(|a, b| a.seconds().total_cmp(&b.seconds()));
         Some(Lesson {
             user: group.spec.user,
             program: group.program?,
-            cpus: Cpus(phase.width),
-            spin: phase.spin()?,
+            cpus: Cpus(phase.map(|phase| phase.width).or(life.calmed.map(|(_, width)| width))?),
+            spin: phase.and_then(Phase::spin).unwrap_or(PRIOR_SPIN),
+            calm: life.calmed.map(|(own, _)| own.mean / group.own_share()),
         })
     }
 }

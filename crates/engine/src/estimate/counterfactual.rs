@@ -45,7 +45,7 @@ pub(crate) struct History<'a> {
     /// In order of arrival, and whether each is one of those that are asked about.
     lives: Vec<(&'a Life, bool)>,
     began: Duration,
-    /// No group of that time is missing from the account.
+    /// No group of that time is missing from the account, and none has run at speeds that it does not have.
     is_whole: bool,
     /// How long they have taken, in seconds.
     pub span: f64,
@@ -97,7 +97,7 @@ impl<'a> History<'a> {
             lives,
             began,
             span,
-            is_whole: account.gap < Some(began),
+            is_whole: account.gap < Some(began) && !ours().any(|life| life.was_calmed),
         })
     }
 

@@ -11,10 +11,13 @@ use super::forecast::Forecast;
 use super::ledger::Ledger;
 use super::lessons::Lessons;
 use super::outside::Outside;
+use crate::groups::contention::Demand;
 use crate::groups::scene::Scene;
 use crate::groups::solo::{Solo, Steadiness};
-use crate::input::settings::{Meter, Objective};
-use crate::input::tuning::{NOISE, PRIOR_SPIN, SURE};
+use crate::input::event::Lesson;
+use crate::input::settings::{Meter, Objective, SearchMode};
+use crate::input::tuning::{CALM_SPEED, NOISE, ONSET, OWN_SHARE, PRIOR_SPIN, SURE};
+use crate::timetable::table::Way;
 
 /// How a slot runs, as measured or else as predicted.
 pub(crate) struct Estimate {
@@ -29,12 +32,17 @@ pub(crate) struct Estimate {
     pub assumed: bool,
     /// The part by which the slot may plausibly be better than it looks.
     pub hope: f64,
+    /// The part by which it may be better or worse, since some member has never run alone.
+    pub doubt: f64,
+    pub way: Way,
 }
 
 #[derive(Debug)]
 pub(crate) struct Knowledge {
     pub scene: Scene,
     pub ledger: Ledger,
+    /// The same for slots that ran calmed. A calmed member's output is the CPU time of its own code.
+    calmed: Ledger,
     pub forecast: Forecast,
     pub outside: Outside,
     pub account: Account,
@@ -47,13 +55,31 @@ pub(crate) struct Knowledge {
 
 impl Knowledge {
     pub fn new(scene: Scene) -> Self {
-        let (forecast, (ledger, outside, account, lessons)) =
+        let (forecast, (ledger, calmed, outside, account, lessons)) =
             (Forecast::new(&scene.machine), Default::default());
-        Self { scene, ledger, forecast, outside, account, lessons, changed: false, discarded: 0 }
+        Self { scene, ledger, calmed, forecast, outside, account, lessons, changed: false, discarded: 0 }
+    }
+
+    pub fn records(&self, way: Way) -> &Ledger {
+        if way == Way::Calm { &self.calmed } else { &self.ledger }
+    }
+
+    pub fn records_mut(&mut self, way: Way) -> &mut Ledger {
+        if way == Way::Calm { &mut self.calmed } else { &mut self.ledger }
+    }
+
+    pub fn ledgers(&mut self) -> [&mut Ledger; 2] {
+        [&mut self.ledger, &mut self.calmed]
     }
 
     /// Forgets how a group ran in company.
     pub fn forget(&mut self, id: GroupId) {
+        self.calmed.forget(id);
+        self.forget_speeds(id);
+    }
+
+    /// The same, but for what was measured with no reference.
+    pub fn forget_speeds(&mut self, id: GroupId) {
         self.ledger.forget(id);
         self.forecast.model.forget(id);
         self.changed = true;
@@ -109,11 +135,21 @@ impl Knowledge {
     /// for itself, so unless its meter sees caches, its CPU time says all that can be known.
     pub fn needs_reference(&self, id: &GroupId) -> bool {
         let group = &self.scene.groups[id];
-        group.is_wide() || group.solo.cpus().is_some() || self.feels_company(id)
+        group.may_spin() || group.solo.cpus().is_some() || self.feels_company(id)
     }
 
     pub fn lacks_reference(&self, id: &GroupId) -> bool {
         self.needs_reference(id) && !self.scene.groups[id].is_evaluated()
+    }
+
+    /// Whether, in this way of waiting, its work is measured as the CPU time of its own code.
+    pub fn shows_work(&self, id: &GroupId, way: Way) -> bool {
+        let group = &self.scene.groups[id];
+        way == Way::Calm && group.is_calmable() && !group.counts()
+    }
+
+    pub fn lacks_reference_in(&self, id: &GroupId, way: Way) -> bool {
+        self.lacks_reference(id) && !self.shows_work(id, way)
     }
 
     /// Whether no meter can tell its work from its waiting.
@@ -125,21 +161,24 @@ impl Knowledge {
         }
     }
 
-    /// The spin that earlier groups of its program showed at its width.
-    pub fn remembered(&self, id: &GroupId) -> Option<f64> {
+    /// What earlier groups of its program showed at its width.
+    pub fn lesson(&self, id: &GroupId) -> Option<&Lesson> {
         let group = &self.scene.groups[id];
-        self.lessons.spin(group.spec.user, group.program?, group.cpus().0)
+        self.lessons.find(group.spec.user, group.program?, group.cpus().0)
     }
 
     /// How badly a group is expected to share CPUs. Where no trial could correct a wrong guess, only
-    /// one that fills its CPUs is taken to spin, since its turns waste nothing.
+    /// one that fills its CPUs is taken to spin, since its turns waste nothing. One that has been sampled
+    /// alone is taken to spin only if it was seen to wait.
     pub fn spin(&self, id: &GroupId) -> f64 {
         let group = &self.scene.groups[id];
+        let is_sampled = group.is_evaluated() && group.solo.own_share().is_some() && !group.counts() && !group.is_opaque();
+        let guess = if is_sampled && !group.shows_waiting() { 0.0 } else { PRIOR_SPIN };
         match self.is_blind_to(id) {
-            _ if !group.is_wide() || group.solo.steadiness == Steadiness::Tied => 0.0,
-            true if group.fills_its_cpus(&self.scene.machine) => PRIOR_SPIN,
+            _ if !group.may_spin() || group.solo.steadiness == Steadiness::Tied => 0.0,
+            true if group.fills_its_cpus(&self.scene.machine) => guess,
             true => 0.0,
-            false => self.account.spin(id).or_else(|| self.remembered(id)).unwrap_or(PRIOR_SPIN),
+            false => self.account.spin(id).or_else(|| Some(self.lesson(id)?.spin)).unwrap_or(guess),
         }
     }
 
@@ -166,8 +205,12 @@ impl Knowledge {
         }
     }
 
-    pub fn speed(&self, id: &GroupId, output: f64) -> Speed {
-        Speed(output / self.scene.groups[id].output_alone(&self.scene.settings))
+    pub fn speed(&self, id: &GroupId, output: f64, way: Way) -> Speed {
+        let group = &self.scene.groups[id];
+        Speed(output / match self.shows_work(id, way) {
+            true => group.cpus().0 * group.own_share(),
+            false => group.output_alone(&self.scene.settings),
+        })
     }
 
     pub fn member(&self, id: &GroupId, speed: Speed) -> Member {
@@ -203,19 +246,21 @@ impl Knowledge {
 
     /// The merit that no partition can pass, where there is one: every CPU at solo efficiency.
     /// A job that counts its own work, or its retired slots, may have been evaluated in bad company
-    /// and do better.
+    /// and do better. So may one that is calmed, since it spins when alone.
     pub fn ceiling(&self, rota: &[GroupId]) -> Option<f64> {
         let by_time = !self.has_energy() || self.scene.settings.objective == Objective::Throughput;
         (by_time
             && self.scene.settings.meter != Meter::Retiring
-            && !rota.iter().any(|id| self.scene.groups[id].counts()))
+            && !rota.iter().map(|id| &self.scene.groups[id]).any(|it| it.counts() || it.is_calmable()))
         .then_some(self.scene.machine.capacity.0)
     }
 
     /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing
     /// to gain from company, so that is not tried.
-    fn hope(&self, slot: &[GroupId], terms: &SlotTerms, hope: f64) -> f64 {
-        let most = self.ceiling(slot).map_or(f64::INFINITY, |most| most.min(terms.demand.0));
+    fn hope(&self, slot: &[GroupId], way: Way, terms: &SlotTerms, hope: f64) -> f64 {
+        let is_bound = way == Way::Plain && slot.iter().any(|id| self.scene.groups[id].is_calmable());
+        let most = self.ceiling(slot).or(is_bound.then_some(self.scene.machine.capacity.0));
+        let most = most.map_or(f64::INFINITY, |most| most.min(terms.demand.0));
         hope.min(most / terms.useful.0 - 1.0).clamp(0.0, 1.0)
     }
 
@@ -223,25 +268,77 @@ impl Knowledge {
         self.forecast.power.weight > 0.0
     }
 
-    /// `None` until every member has been introduced.
-    pub fn estimate(&self, slot: &[GroupId]) -> Option<Estimate> {
-        let typical = self.has_energy().then_some(Watts(self.forecast.power.mean));
-        let Some(record) = self.ledger.get(slot) else {
-            let speeds =
-                self.forecast.model.predictor(slot)?.speeds(&(0..slot.len()).collect::<Vec<_>>());
-            let (terms, noise) = (self.terms(slot, &speeds), self.forecast.error());
-            let (windows, cpus, assumed) = (0, None, self.assumes_spin(slot));
-            let (hope, power) = (self.hope(slot, &terms, noise * (SURE + 1.0)), typical);
-            return Some(Estimate { speeds, terms, noise, windows, cpus, power, assumed, hope });
+    /// Whether calming would change anything for this slot. The thesis's search knows nothing of it.
+    fn can_calm(&self, slot: &[GroupId]) -> bool {
+        let Scene { groups, machine, settings, .. } = &self.scene;
+        let is_crowded = || {
+            let demands = slot.iter().map(|id| (&groups[id].allowed, groups[id].cpus()));
+            let outside = self.outside.background.mean;
+            self.scene.cpus(slot).0 + outside > machine.capacity.0 + 2.0 * ONSET
+                || !Demand::new(machine, demands).contended(false).is_empty()
         };
-        let speeds: Vec<Speed> =
-            slot.iter().zip(&record.outputs).map(|(id, out)| self.speed(id, out.mean)).collect();
+        settings.search == SearchMode::Auto && slot.iter().any(|id| groups[id].is_calmable()) && is_crowded()
+    }
+
+    /// The way in which a slot is to run. A group that runs alone is its own reference, and is not compared.
+    pub fn way(&self, slot: &[GroupId]) -> Way {
+        let useful = |way| self.estimate_in(slot, way).map_or(0.0, |it| it.terms.useful.0);
+        let is_worse = || useful(Way::Calm) * (1.0 + self.scene.settings.min_gain) < useful(Way::Plain);
+        if self.can_calm(slot) && (slot.len() == 1 || !is_worse()) { Way::Calm } else { Way::Plain }
+    }
+
+    /// How a slot runs in its way. `None` until every member has been introduced.
+    pub fn estimate(&self, slot: &[GroupId]) -> Option<Estimate> {
+        self.estimate_in(slot, self.way(slot))
+    }
+
+    fn predict(&self, slot: &[GroupId], way: Way) -> Option<Vec<Speed>> {
+        let mut speeds = self.forecast.model.predictor(slot)?.speeds(&Vec::from_iter(0..slot.len()));
+        if way == Way::Calm {
+            let groups = &self.scene.groups;
+            let demands = slot.iter().map(|id| (&groups[id].allowed, groups[id].cpus()));
+            let demand = Demand::new(&self.scene.machine, demands);
+            for (id, speed) in slot.iter().zip(&mut speeds).filter(|(id, _)| groups[id].is_calmable()) {
+                let usual = self.lesson(id).and_then(|lesson| lesson.calm).unwrap_or(CALM_SPEED);
+                *speed = Speed(usual / demand.load(&groups[id].allowed));
+            }
+        }
+        Some(speeds)
+    }
+
+    pub fn estimate_in(&self, slot: &[GroupId], asked: Way) -> Option<Estimate> {
+        let way = asked.in_company(slot);
+        let typical = self.has_energy().then_some(Watts(self.forecast.power.mean));
+        let Some(record) = self.records(way).get(slot) else {
+            let speeds = self.predict(slot, way)?;
+            let (terms, noise) = (self.terms(slot, &speeds), self.forecast.error());
+            return Some(Estimate {
+                hope: self.hope(slot, way, &terms, noise * (SURE + 1.0)),
+                speeds,
+                terms,
+                noise,
+                windows: 0,
+                cpus: None,
+                power: typical,
+                assumed: way == Way::Plain && self.assumes_spin(slot),
+                doubt: 0.0,
+                way: asked,
+            });
+        };
+        let outputs = slot.iter().zip(&record.outputs);
+        let speeds: Vec<Speed> = outputs.map(|(id, out)| self.speed(id, out.mean, way)).collect();
         let terms = self.terms(slot, &speeds);
         let least = NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
         let noise = record.useful.error(least) / terms.useful.0.max(1e-3);
+        let is_guessed = |id: &&GroupId| {
+            self.shows_work(id, way) && self.scene.machine.profiles && self.scene.groups[id].solo.cpus().is_none()
+        };
+        let guessed = self.scene.cpus(&Vec::from_iter(slot.iter().filter(is_guessed).copied()));
         Some(Estimate {
             noise,
-            hope: self.hope(slot, &terms, noise * SURE),
+            hope: self.hope(slot, way, &terms, noise * SURE),
+            doubt: (1.0 / OWN_SHARE - 1.0) * guessed.0 / self.scene.cpus(slot).0,
+            way: asked,
             speeds,
             terms,
             // The first window of its evaluation only set the reference, but it did run alone.

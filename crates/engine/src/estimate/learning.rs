@@ -11,7 +11,7 @@ use crate::input::tuning::{
     ALIKE, ALIKE_CPUS, CROWD, LEAST_WINDOWS, MEMORY, NEARLY_ALL, NOISE, PATIENCE, SHORTEST, SURE,
     WIDE, alike,
 };
-use crate::timetable::table::{Purpose, Window};
+use crate::timetable::table::{Purpose, Way, Window};
 
 /// Whether a reading over this time says anything.
 pub(crate) fn is_readable(time: Duration) -> bool {
@@ -91,6 +91,8 @@ pub(crate) fn intrusion(
 /// Learns from a window that ran as planned and was measured in full.
 pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, sample: &Sample) {
     let (slot, seconds) = (&window.running, sample.length.as_secs_f64());
+    let evaluating = window.purpose == Purpose::Evaluate;
+    let way = if evaluating { Way::Plain } else { window.way.in_company(slot) };
     let complete = |id| {
         let reading = sample.groups.get(id);
         reading
@@ -106,9 +108,8 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
         sample.groups.iter().filter(|(id, _)| is_apart(*id)).map(|(_, reading)| reading.cpu);
     let busy = sample.busy.map(|busy| busy.saturating_sub(apart.sum()));
     let outside = busy.map(|busy| (busy.as_secs_f64() - used).max(0.0) / seconds);
-    let evaluating = window.purpose == Purpose::Evaluate;
     if intrusion(known, now, window, sample).as_secs_f64() > ALIKE_CPUS * seconds
-        || outside.is_some_and(|outside| disturbed(known, slot, outside, seconds))
+        || outside.is_some_and(|outside| disturbed(known, slot, way, outside, seconds))
         || evaluating && slot.len() > 1 && !did_fit(known, slot, sample)
     {
         known.discarded += 1;
@@ -116,7 +117,8 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
     }
     let alone = evaluating || slot.len() == 1;
     if evaluating || alone && known.needs_reference(&slot[0]) {
-        known.outside.background.add(outside.unwrap_or(0.0), MEMORY.into());
+        let lately = known.outside.load.map(|load| load.0);
+        known.outside.background.add(outside.or(lately).unwrap_or(0.0), MEMORY.into());
         let cpus = known.scene.machine.cpus.len();
         let left = (cpus as f64 - known.outside.background.mean).max(0.5);
         known.forecast.model.set_capacity(cpus, Cpus(left.min(known.scene.machine.capacity.0)));
@@ -124,15 +126,22 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
             return;
         }
     }
-    let output = |id| output(known, id, &sample.groups[id], seconds, alone);
+    let output = |id| match known.shows_work(id, way) {
+        true => Some(own_cpus(known, id, &sample.groups[id], seconds)),
+        false => output(known, id, &sample.groups[id], seconds, alone),
+    };
     let Some(outputs) = slot.iter().map(output).collect::<Option<Vec<f64>>>() else { return };
-    if !alone && window.purpose == Purpose::Enforce && has_changed(known, slot, &outputs) {
+    if !alone && window.purpose == Purpose::Enforce && has_changed(known, slot, way, &outputs) {
         return;
     }
     let speeds: Vec<Speed> =
-        slot.iter().zip(&outputs).map(|(id, &output)| known.speed(id, output)).collect();
+        slot.iter().zip(&outputs).map(|(id, &output)| known.speed(id, output, way)).collect();
     let load = known.scene.load(slot);
-    for (&id, &speed) in slot.iter().zip(&speeds) {
+    for ((&id, &speed), &output) in slot.iter().zip(&speeds).zip(&outputs) {
+        if known.shows_work(&id, way) {
+            known.account.measure_calm(id, output, known.scene.groups[&id].cpus().0);
+            continue;
+        }
         let measured =
             measured(known, &id, speed, &sample.groups[&id], sample.length).filter(|_| !alone);
         measured.inspect(|speed| known.account.measure(now, id, *speed));
@@ -149,29 +158,33 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
         }
     }
     let useful = known.terms(slot, &speeds).useful.0;
-    teach_model(known, slot, &speeds, useful);
+    if way == Way::Plain {
+        teach_model(known, slot, &speeds, useful);
+    }
 
-    let assumed = !alone && known.assumes_spin(slot);
+    let is_assumed = |id: &GroupId| !known.shows_work(id, way) && known.assumes_spin(&[*id]);
+    let assumed = !alone && slot.iter().any(is_assumed);
     let memory = if known.scene.settings.measure { f64::INFINITY } else { MEMORY.into() };
-    let record = known.ledger.entry(slot);
+    let record = known.records_mut(way).entry(slot);
     record.outputs.iter_mut().zip(outputs).for_each(|(mean, now)| mean.add(now, memory));
     record.cpus.add(used / seconds, memory);
     record.useful.add(useful, memory);
-    record.outside.add(outside.unwrap_or(0.0), memory);
+    outside.inspect(|outside| record.outside.add(*outside, memory));
+    (record.assumed, record.measured_at) = (assumed, now);
+    record.windows += 1;
     if let Some(energy) = sample.energy.filter(|energy| energy.0 > 0.0) {
         record.watts.add(energy.0 / seconds, memory);
         known.forecast.power.add(energy.0 / seconds, MEMORY.into());
     }
-    (record.assumed, record.measured_at) = (assumed, now);
-    record.windows += 1;
 }
 
 /// Outside load depends on who runs, so it is compared with the same slot's earlier windows.
 /// One odd window is discarded. Two in a row mean that the machine has changed.
-fn disturbed(known: &mut Knowledge, slot: &[GroupId], outside: f64, seconds: f64) -> bool {
-    let Some(usual) = known.ledger.get(slot).map(|record| record.outside) else { return false };
+fn disturbed(known: &mut Knowledge, slot: &[GroupId], way: Way, outside: f64, seconds: f64) -> bool {
+    let usual = known.records(way).get(slot).map(|record| record.outside);
+    let Some(usual) = usual.filter(|usual| usual.weight > 0.0) else { return false };
     let odd = known.outside.is_odd(&known.scene.machine, outside - usual.mean, seconds);
-    let again = std::mem::replace(&mut known.ledger.entry(slot).disturbed, odd);
+    let again = std::mem::replace(&mut known.records_mut(way).entry(slot).disturbed, odd);
     if odd && again {
         known.forget_all();
     }
@@ -213,6 +226,7 @@ fn is_change(known: &mut Knowledge, id: GroupId, odd: bool, enough: u32) -> bool
 fn learn_alone(known: &mut Knowledge, id: GroupId, evaluating: bool, sample: &Sample) -> bool {
     let (reading, seconds) = (&sample.groups[&id], sample.length.as_secs_f64());
     let solo = &known.scene.groups[&id].solo;
+    let is_first = solo.cpus().is_none();
     let (agrees, was_firm) = (solo.agrees(reading, seconds), solo.was_firm);
     if solo.steadiness == Steadiness::Tied {
         return true;
@@ -239,8 +253,10 @@ fn learn_alone(known: &mut Knowledge, id: GroupId, evaluating: bool, sample: &Sa
         group.solo = Solo::tied(group.demand.unwrap_or(group.usage));
         holds = false;
     }
-    if !holds {
-        known.forget(id);
+    match holds {
+        true => {}
+        false if is_first => known.forget_speeds(id),
+        false => known.forget(id),
     }
     holds
 }
@@ -265,6 +281,19 @@ fn output(
     Some(output * (output / group.cpus().0).min(1.0).powf(assumed_spin))
 }
 
+/// The CPUs that a calmed group spent on its own code. Yields and switches count as waiting. So does code
+/// that has grown against a reference, if there is one, since not every way of spinning is plain to see.
+fn own_cpus(known: &Knowledge, id: &GroupId, reading: &Reading, seconds: f64) -> f64 {
+    let group = &known.scene.groups[id];
+    let Some(profile) = reading.profile.as_ref().filter(|profile| profile.samples() > 0.0) else {
+        return reading.cpu.saturating_sub(reading.kernel.unwrap_or_default()).as_secs_f64() / seconds;
+    };
+    let own = profile.own_share() * reading.cpu.as_secs_f64() / seconds;
+    let has_reference = group.is_evaluated() && group.meter(&known.scene.settings) == Meter::Profile;
+    let compared = group.solo.output_of(Meter::Profile, false, reading, seconds).filter(|_| has_reference);
+    compared.map_or(own, |cpus| own.min(cpus * group.own_share()))
+}
+
 /// A group's speed, if it was measured and not assumed. Without a reference, it is the part of its time
 /// that it did not wait for a CPU.
 fn measured(
@@ -283,14 +312,14 @@ fn measured(
 
 /// Whether some member has changed. It takes more odd windows than alone, and those are recorded like
 /// any other: barrier jobs under plain Linux swing between good and bad spells.
-fn has_changed(known: &mut Knowledge, slot: &[GroupId], outputs: &[f64]) -> bool {
-    let record = known.ledger.get(slot).filter(|_| is_measurable(known, slot));
+fn has_changed(known: &mut Knowledge, slot: &[GroupId], way: Way, outputs: &[f64]) -> bool {
+    let record = known.records(way).get(slot).filter(|_| is_measurable(known, slot));
     let Some(record) = record.filter(|record| record.windows >= LEAST_WINDOWS) else {
         return false;
     };
     // In CPUs, as if the slot had no more members than the machine has room for.
     let load = known.scene.load(slot).max(1.0);
-    let cpus = |id, output| known.speed(id, output).0 * known.scene.groups[id].cpus().0 * load;
+    let cpus = |id, output| known.speed(id, output, way).0 * known.scene.groups[id].cpus().0 * load;
     let members = slot.iter().zip(&record.outputs).zip(outputs);
     let odd: Vec<bool> =
         members.map(|((id, usual), now)| !alike(cpus(id, usual.mean), cpus(id, *now))).collect();
@@ -306,7 +335,7 @@ fn teach_model(known: &mut Knowledge, slot: &[GroupId], speeds: &[Speed], useful
     known.introduce(slot);
     // A crowded slot is erratic, and no guide to the errors in the others.
     if slot.len() > 1
-        && let Some(expected) = known.estimate(slot)
+        && let Some(expected) = known.estimate_in(slot, Way::Plain)
         && expected.terms.demand.0 < ALIKE * known.scene.machine.capacity.0
     {
         let errors = speeds.iter().zip(&expected.speeds).map(|(a, b)| (a.0 - b.0).powi(2));

@@ -25,8 +25,8 @@ impl Lessons {
         self.all.iter().rposition(matches)
     }
 
-    pub fn spin(&self, user: u32, program: u64, cpus: f64) -> Option<f64> {
-        Some(self.all[self.position(user, program, cpus)?].spin)
+    pub fn find(&self, user: u32, program: u64, cpus: f64) -> Option<&Lesson> {
+        self.all.get(self.position(user, program, cpus)?)
     }
 
     /// Drops a lesson that a program shares well. Its groups may end before they are checked, and then
@@ -38,7 +38,8 @@ impl Lessons {
 
     /// It replaces what was known of that program at that width. One that makes no sense is passed over.
     pub fn add(&mut self, new: Lesson) {
-        if !(self.is_on && new.cpus.0 > 0.0 && (0.0..100.0).contains(&new.spin)) {
+        let is_sound = [new.spin].iter().chain(&new.calm).all(|it| (0.0..100.0).contains(it));
+        if !(self.is_on && new.cpus.0 > 0.0 && is_sound) {
             return;
         }
         let theirs = || (0..self.all.len()).filter(|at| self.all[*at].user == new.user);

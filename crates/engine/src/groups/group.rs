@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use types::{CpuSet, Cpus, GroupId, Machine, Move, Reading};
+use types::{CpuSet, Cpus, GroupId, Machine, Move, Reading, Team};
 
 use super::solo::{Solo, Steadiness};
 use crate::input::settings::{Meter, Settings};
 use crate::input::spec::{Class, GroupSpec};
-use crate::input::tuning::{BREATH, CROWD, MEMORY, NEARLY_ALL, PATIENCE, SMOOTHING, WIDE, YOUTH};
+use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, LEAST_SAMPLES, MEMORY, NEARLY_ALL, OWN_SHARE, PATIENCE, SHOWN, SMOOTHING, WIDE, YOUTH};
 use crate::input::turn::Turn;
 
 /// A group whose pauses do not hold is left alone for this long.
@@ -40,6 +40,15 @@ pub(crate) struct Group {
     pub turn: Option<Turn>,
     pub allowed: CpuSet,
     pub moved: Option<Move>,
+    /// Every CPU of its own that it has been leased lately, and when it last had any.
+    placed: Option<(CpuSet, Duration)>,
+    team: Team,
+    /// Whether it has ever had threads that may wait for each other. `None` until they have been looked at.
+    pub has_team: Option<bool>,
+    /// Of all its samples: those of code that only waits, and all.
+    samples: [f64; 2],
+    /// No gate can pause it.
+    pub is_ungated: bool,
     pub solo: Solo,
     /// CPU time that it gets under plain Linux.
     pub usage: Cpus,
@@ -83,6 +92,11 @@ impl Group {
             turn: None,
             allowed,
             moved: None,
+            placed: None,
+            team: Team::default(),
+            has_team: None,
+            samples: [0.0; 2],
+            is_ungated: false,
             solo: Solo::default(),
             usage: Cpus(0.0),
             demand: None,
@@ -112,9 +126,53 @@ impl Group {
         self.vm = reading.vm.unwrap_or(self.vm);
         self.migrating = reading.migrating;
         self.program = reading.program.or(self.program);
-        if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty()) {
+        self.is_ungated = reading.gated == Some(false) || self.is_ungated && reading.team.is_none();
+        let is_ours = |set: &CpuSet| self.placed.as_ref().is_some_and(|(ours, _)| set.is_within(ours));
+        if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty() && !is_ours(set)) {
             self.allowed.clone_from(allowed);
         }
+        if let Some(team) = reading.team {
+            (self.team, self.has_team) = (team, self.has_team.max(Some(team.threads > 1)));
+        }
+        if let Some(profile) = &reading.profile {
+            let [waiting, all] = self.samples.map(|old| old * (1.0 - 1.0 / f64::from(MEMORY)));
+            self.samples = [waiting + profile.waiting(), all + profile.samples()];
+        }
+    }
+
+    /// Takes in the CPUs that it is leased from now on. Its threads take a moment to leave the old ones.
+    pub fn note_place(&mut self, now: Duration, cpus: Option<&CpuSet>) {
+        self.placed.take_if(|(_, last)| cpus.is_none() && now > *last + CHECK_EVERY);
+        if let Some(cpus) = cpus {
+            let (ours, last) = self.placed.get_or_insert_default();
+            ours.extend(cpus.iter());
+            *last = now;
+        }
+    }
+
+    pub fn is_calmable(&self) -> bool {
+        self.team.is_calmable && self.team.threads > 1
+    }
+
+    pub fn team_size(&self) -> f64 {
+        self.team.threads.into()
+    }
+
+    /// Whether it has been seen in code that only waits.
+    pub fn shows_waiting(&self) -> bool {
+        let [waiting, all] = self.samples;
+        all >= LEAST_SAMPLES && waiting >= (SHOWN * all).max(PATIENCE.into())
+    }
+
+    /// Whether it has several busy threads that may wait for each other. Those of a build or a pipeline
+    /// are separate programs, which sleep.
+    pub fn may_spin(&self) -> bool {
+        self.is_wide() && (self.has_team != Some(false) || self.shows_waiting())
+    }
+
+    /// The part of its CPU time that it spends on its own code when alone.
+    pub fn own_share(&self) -> f64 {
+        self.solo.own_share().unwrap_or(OWN_SHARE)
     }
 
     /// Takes in any window in which it ran. `plain` says that no group was paused, `apart` that it
@@ -149,7 +207,9 @@ impl Group {
         let counted = reading.runnable.filter(|_| crowding > CROWD);
         let telling = (reading.wait.is_some() || counted.is_some()) && (plain || !apart);
         if telling || (more && !apart && crowding <= CROWD) {
-            let timed = || reading.cpu + reading.wait.unwrap_or_default();
+            // A calmed team sleeps, and would spin on a CPU for each thread if it had them.
+            let team = if self.is_calmable() && !apart { self.team_size() * seconds } else { 0.0 };
+            let timed = || (reading.cpu + reading.wait.unwrap_or_default()).max(Duration::from_secs_f64(team));
             let wanted =
                 counted.map_or_else(timed, |threads| Duration::from_secs_f64(seconds) * threads);
             let blended = towards(self.demand.unwrap_or_default(), wanted);
@@ -285,6 +345,7 @@ impl Group {
             _ if self.apart => Some("it has cores of its own"),
             _ if self.held => Some("its owner has suspended it, or is signalling it"),
             _ if self.is_split => Some("its gangs take turns instead"),
+            _ if self.is_ungated => Some("no gate that stops nothing can hold it here"),
             _ if now < self.grace_until => Some("it has just started"),
             _ if by_default && self.gpu && !settings.pause_gpu => Some("it holds a GPU"),
             _ if by_default && self.demand.unwrap_or_default().0 < settings.min_cpus => {

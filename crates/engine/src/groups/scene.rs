@@ -46,6 +46,11 @@ impl Scene {
         self.cpus(slot).0 / self.machine.capacity.0
     }
 
+    /// The CPUs that a group has when it is alone.
+    pub fn room_for(&self, group: &Group) -> f64 {
+        self.machine.capacity.0.min(group.allowed.len() as f64)
+    }
+
     /// The longest that a pause of any of these groups may be planned for.
     pub fn pause_budget(&self, groups: &[GroupId]) -> Duration {
         let budget = |id| self.groups[id].pause_budget(&self.settings, self.lateness);

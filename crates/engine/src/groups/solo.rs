@@ -135,6 +135,11 @@ impl Solo {
         in_kernel >= LEAST_SAMPLES && in_kernel >= NEARLY_ALL * self.profile.samples()
     }
 
+    /// The part of its CPU time that goes on its own code. `None` if too little of that was sampled.
+    pub fn own_share(&self) -> Option<f64> {
+        Some(self.profile.own_share()).filter(|share| share * self.profile.samples() >= LEAST_SAMPLES / 2.0)
+    }
+
     fn counts(&self) -> bool {
         !self.is_coarse() && self.progress.is_some_and(|count| count > 0.0)
     }

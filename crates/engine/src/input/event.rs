@@ -38,6 +38,9 @@ pub struct Lesson {
     pub cpus: Cpus,
     /// How badly it shares CPUs: 0 if it only gets less of them, about 1 if it spins at barriers.
     pub spin: f64,
+    /// Its speed when calmed, over its share of the CPUs. `None` if that was not measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calm: Option<f64>,
 }
 
 /// A gang that was found among running processes. To the engine it is a group that is busy already.

@@ -105,7 +105,7 @@ impl Default for Settings {
             gamma: Duration::from_millis(300),
             tau: Duration::from_millis(150),
             max_pause: Duration::from_secs(2),
-            grace: Duration::from_millis(500),
+            grace: Duration::from_millis(100),
             review: Duration::from_secs(15),
             min_gain: 0.03,
             max_slowdown: 3.0,

@@ -1,5 +1,5 @@
-//! The constants that steer decisions. The table in `docs/architecture.md` gives the reason for each,
-//! and a test keeps the two in step. What an operator may want to change is a setting instead.
+//! The constants that steer the search. `docs/architecture.md` gives the reason for each. What an operator
+//! may want to change is a setting instead.
 
 use std::time::Duration;
 
@@ -33,6 +33,13 @@ pub(crate) const MODEL_ERROR: f64 = 0.08;
 pub(crate) const SURE: f64 = 2.0;
 /// The spin of a wide group that has not been measured in company.
 pub(crate) const PRIOR_SPIN: f64 = 1.0;
+/// A group has shown that it spins once this part of its samples were of code that only waits.
+pub(crate) const SHOWN: f64 = 0.02;
+/// The part of its CPU time that a team spends on its own code when alone, until that is measured. The rest
+/// is the most by which that can be wrong.
+pub(crate) const OWN_SHARE: f64 = 0.78;
+/// A calmed team's speed over its share of the CPUs, until that is measured.
+pub(crate) const CALM_SPEED: f64 = 1.05;
 /// The part by which a wide group's speed in a crowd swings between windows, until its own show better.
 pub(crate) const SWING: f64 = 0.4;
 /// The part by which the meter may overrate a group that spins, however many windows it has.
@@ -49,9 +56,7 @@ pub(crate) const ROUNDS_PER_GROUP: usize = 3;
 pub(crate) const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// For this long a group is new.
 pub(crate) const YOUTH: Duration = Duration::from_secs(3);
-/// The part of its user's time that a new command gets.
-pub(crate) const NEWCOMER_SHARE: f64 = 0.8;
-/// How long a group that waits for others runs between two pauses.
+/// A turn this short is mostly the switch. A group that gives way runs for this long between two pauses.
 pub(crate) const BREATH: Duration = Duration::from_millis(10);
 /// No window is planned shorter than this.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(5);

@@ -2,6 +2,7 @@
 
 pub(crate) mod allocator;
 pub(crate) mod blame;
+pub(crate) mod calm;
 pub(crate) mod detector;
 pub(crate) mod exposure;
 pub(crate) mod offload;

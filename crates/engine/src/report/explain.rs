@@ -9,6 +9,7 @@ use types::{Cpus, Speed, Watts};
 use super::view::View;
 use crate::decide::appraisal::{Appraisal, Flaw};
 use crate::input::settings::Objective;
+use crate::timetable::table::Way;
 
 /// One partition's figures.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +17,9 @@ use crate::input::settings::Objective;
 pub struct Trial {
     /// Its slots. One slot is plain Linux.
     pub schedule: Vec<Vec<String>>,
+    /// Whether some slot's groups wait calmly. One slot is then not plain Linux.
+    #[serde(default)]
+    pub calm: bool,
     /// Each slot's part of the time.
     pub shares: Vec<f64>,
     /// Whether it is the one enforced.
@@ -56,7 +60,7 @@ pub struct Explanation {
     pub why: String,
     /// The reason that `status` gives.
     pub reason: String,
-    /// Whether the schedule is a single slot.
+    /// Whether the schedule is a single slot, in which no group is calmed.
     pub plain_linux_kept: bool,
     /// What is maximised.
     pub objective: Objective,
@@ -78,10 +82,11 @@ impl View<'_> {
         let (known, study) = (&self.engine.known, &self.engine.planner.study);
         let mut trials = Vec::new();
         if let Some((ours, linux)) = study.standing(known) {
-            let others = study.tried.iter().filter(|slots| **slots != ours.slots);
+            let others = study.tried.iter().chain([&linux.slots]).filter(|slots| **slots != ours.slots);
             let mut rotas: Vec<Appraisal> =
-                others.filter_map(|slots| Appraisal::of(known, slots, Some(&linux))).collect();
-            rotas.extend((ours.slots.len() > 1).then_some(ours));
+                others.filter_map(|slots| Appraisal::of(known, slots, &linux)).collect();
+            rotas.push(ours);
+            rotas.retain(|judged| !judged.is_linux());
             trials = [&linux].into_iter().chain(&rotas).map(|a| self.trial(a, &linux)).collect();
             trials[1..].sort_by(|a: &Trial, b| b.score.total_cmp(&a.score));
         }
@@ -92,7 +97,7 @@ impl View<'_> {
             decision: self.decision(),
             why: self.why(),
             reason: self.reason(),
-            plain_linux_kept: study.incumbent.len() <= 1,
+            plain_linux_kept: study.incumbent.len() <= 1 && !self.is_calming(),
             objective: known.scene.settings.objective,
             denominator: if known.has_energy() && self.user.is_none() { "energy" } else { "time" }
                 .to_owned(),
@@ -112,8 +117,10 @@ impl View<'_> {
         };
         Trial {
             schedule: self.names(&judged.slots),
+            calm: judged.ways.contains(&Way::Calm),
             shares: judged.shares.clone(),
-            chosen: judged.slots == self.engine.planner.study.incumbent,
+            chosen: judged.slots == self.engine.planner.study.incumbent
+                && (judged.takes_turns() || judged.ways == [self.engine.known.way(&judged.slots[0])]),
             score: score(judged.useful, power) / capacity,
             noise: judged.noise,
             cpu_usage: judged.cpus.map(|cpus| cpus.0 / capacity),

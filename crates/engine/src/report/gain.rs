@@ -76,7 +76,7 @@ impl View<'_> {
         let study = &self.engine.planner.study;
         let linux_won = !study.open && study.incumbent.len() == 1;
         let took_turns =
-            history.chosen().any(|life| life.settled_on_turns || life.took_turns && !linux_won)
+            history.chosen().any(|life| life.settled_on_turns || life.was_calmed || life.took_turns && !linux_won)
                 || list.is_none() && study.incumbent.len() > 1;
         let groups = history.chosen().filter(|life| life.job.is_none()).count();
         // How long a job would take alone is not known once its gangs have taken turns.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use types::{GroupId, Speed};
 
 use super::view::View;
+use crate::timetable::table::Way;
 
 /// The most groups whose pairs may be surveyed. Twelve take about 40 s.
 pub const SURVEY_LIMIT: usize = 12;
@@ -51,7 +52,7 @@ impl View<'_> {
     pub fn matrix(&self) -> Matrix {
         let cell = |id: &GroupId, slot: &[GroupId]| {
             let at = slot.binary_search(id).ok()?;
-            let estimate = self.engine.known.estimate(slot)?;
+            let estimate = self.engine.known.estimate_in(slot, Way::Plain)?;
             Some(Cell {
                 slowdown: 1.0 / estimate.speeds[at].0.max(1.0 / Cell::MOST),
                 isolation_index: isolation_index(&estimate.speeds),

@@ -6,6 +6,8 @@ use super::status::Phase;
 use super::view::View;
 use crate::decide::layout;
 use crate::decide::planner::Planner;
+use crate::input::tuning::NOISE;
+use crate::timetable::table::Way;
 
 /// A sentence names at most this many groups.
 const NAMED: usize = 4;
@@ -42,7 +44,8 @@ impl View<'_> {
             Phase::Idle => "There is nothing to decide.".into(),
             _ if slots.len() > 1 => {
                 let named = list(slots.iter().map(|slot| self.slot(slot)).collect());
-                match layout::shares(known, slots, None).contains(&0.0) {
+                let is_short = |share: &f64| share * (slots.len() as f64) < 1.0 - NOISE;
+                match layout::shares(known, slots, None).iter().any(is_short) {
                     true => {
                         format!("The jobs take turns, and the earlier ones finish first: {named}.")
                     }
@@ -52,6 +55,7 @@ impl View<'_> {
             Phase::Enforcing if planner.study.rota.is_empty() => {
                 "Some jobs are made to wait for others.".into()
             }
+            _ if self.is_calming() => "All jobs run at once, and give up their CPUs while they wait.".into(),
             _ => "All jobs run at once, as under plain Linux.".into(),
         }
     }
@@ -64,7 +68,13 @@ impl View<'_> {
             return sentence(&self.reason());
         };
         let part = 100.0 * linux.useful.0 / ours.useful.0;
+        let calmed = known.estimate_in(&study.rota, Way::Calm).filter(|it| it.windows > 0);
         match linux.windows {
+            _ if self.is_calming() => "They compete for CPUs, and are not expected to do more by taking turns.".into(),
+            _ if let Some(calmed) = calmed.filter(|_| ours.takes_turns()) => {
+                let part = 100.0 * calmed.terms.useful.0 / ours.useful.0;
+                format!("Running all at once with calm waits was tried, and got about {part:.0}% as much done.")
+            }
             _ if ours.is_linux() && ours.windows == 0 => "They compete for CPUs, but are not expected to do more by taking turns.".into(),
             _ if ours.is_linux() => "They compete for CPUs, but taking turns would not get more done.".into(),
             _ if self.is_assumed() => "Their speed cannot be measured here, and jobs that fill their CPUs lose little by turns.".into(),

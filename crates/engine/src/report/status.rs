@@ -8,6 +8,7 @@ use super::protection::Protected;
 use super::view::View;
 use crate::decide::layout;
 use crate::decide::planner::Planner;
+use crate::groups::contention::Demand;
 use crate::groups::group::Group;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::Meter;
@@ -15,7 +16,9 @@ use crate::input::tuning::ALIKE;
 use crate::input::turn::Turn;
 use crate::policy::spread::misplaced;
 use crate::scheduler::Engine;
-use crate::timetable::table::Purpose;
+use crate::timetable::table::{Purpose, Way};
+
+const CALMING: &str = "CPUs are short, so waiting threads give theirs up, and no group is paused";
 
 /// What the engine is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +59,12 @@ pub struct GroupStatus {
     pub weight: f64,
     /// Whether we are pausing it now.
     pub paused: bool,
+    /// Whether we are having its waiting threads give up their CPU.
+    #[serde(default)]
+    pub calm: bool,
+    /// The CPUs that are its own meanwhile, if it has any.
+    #[serde(default)]
+    pub calm_cpus: Option<CpuSet>,
     /// Why it is never paused at present, if it is not.
     pub exempt: Option<String>,
     /// Whether that is because pausing it has failed.
@@ -242,7 +251,10 @@ impl View<'_> {
     }
 
     fn describe(&self, id: GroupId, group: &Group, speed: Option<Speed>) -> GroupStatus {
+        let lease = self.engine.plan().leases.get(&id).cloned().unwrap_or_default();
         GroupStatus {
+            calm: lease.calm,
+            calm_cpus: lease.cpus,
             id,
             name: group.spec.name.clone(),
             user: group.spec.user,
@@ -264,6 +276,16 @@ impl View<'_> {
         }
     }
 
+    /// Whether groups run at once and some are calmed, as the standing choice.
+    pub(super) fn is_calming(&self) -> bool {
+        let (known, study) = (&self.engine.known, &self.engine.planner.study);
+        match &study.incumbent[..] {
+            [] => self.engine.plan().leases.values().any(|lease| lease.calm),
+            [all] => known.way(all) == Way::Calm,
+            _ => false,
+        }
+    }
+
     /// Whether the turns rest on an assumption, for want of a meter.
     pub(super) fn is_assumed(&self) -> bool {
         let known = &self.engine.known;
@@ -280,6 +302,7 @@ impl View<'_> {
             Phase::Observing if !self.engine.planner.contending.is_empty() => {
                 "plain Linux is kept: these groups contend, but this is a dry run"
             }
+            Phase::Observing if self.is_calming() => CALMING,
             Phase::Observing => "plain Linux is kept: no two groups that may be paused contend",
             _ if self.engine.shuffles() => "slots and places are drawn at random",
             Phase::Enforcing if self.engine.known.scene.isolates() => {
@@ -297,11 +320,15 @@ impl View<'_> {
             }
             Phase::Evaluating => "the groups contend, so each is being measured alone",
             Phase::Trying => "the groups contend, so partitions are being tried",
+            Phase::Enforcing if self.is_calming() => CALMING,
             Phase::Enforcing if self.engine.planner.study.incumbent.len() == 1 => {
                 "plain Linux is kept: no partition beat it by more than the noise and min_gain"
             }
             Phase::Enforcing if self.is_assumed() => {
                 "groups that fill their CPUs take turns, which costs little; the gain is unmeasured"
+            }
+            Phase::Enforcing if self.engine.known.records(Way::Calm).windows(&self.engine.planner.study.rota) > 0 => {
+                "this partition scored best, and beat calm waits"
             }
             Phase::Enforcing => {
                 match self.engine.known.ledger.windows(&self.engine.planner.study.rota) {
@@ -335,13 +362,24 @@ impl View<'_> {
                 to.to
             ));
         }
+        let groups = &known.scene.groups;
+        let demands = groups.values().map(|it| (&it.allowed, it.demand.unwrap_or_default()));
+        let contended = Demand::new(&known.scene.machine, demands).contended(false);
+        let is_stuck = |it: &Group| it.is_ungated && it.may_spin() && !it.is_calmable() && it.allowed.shared(&contended) > 0;
+        if let Some((_, stuck)) = self.groups().find(|(_, it)| is_stuck(it)).filter(|_| groups.len() > 1) {
+            notes.push(format!(
+                "{} cannot be calmed, and no cgroup can hold it here; if it spins, `--gate signal` would gain by \
+                 giving turns, but a stop can cut a system call short",
+                stuck.spec.name
+            ));
+        }
         for (_, group) in self.groups() {
             let name = &group.spec.name;
             if let Some(moved) = &group.moved {
                 notes.push(format!("{name} was moved from CPUs {} to {}", moved.from, moved.to));
             }
             let (wanted, room) = (group.demand.unwrap_or_default().0, group.allowed.len() as f64);
-            if wanted > ALIKE * room {
+            if wanted > ALIKE * room && !group.is_calmable() {
                 notes.push(format!(
                     "{name} has {wanted:.1} busy threads for {room} CPUs, and turns cannot part them; \
                      if they spin, start it with `consolidator fit` or with fewer threads"

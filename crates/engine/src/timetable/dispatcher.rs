@@ -55,9 +55,14 @@ impl Dispatcher {
         (self.spoiled, self.plan.until, self.ends) = (true, now, now);
     }
 
+    /// The present window, and those that follow it in this cycle.
+    pub fn windows(&self) -> impl Iterator<Item = &Window> {
+        [&self.window].into_iter().chain(&self.ahead)
+    }
+
     /// Whether this cycle was made for a rota.
     pub fn has_turns(&self) -> bool {
-        self.ahead.iter().chain([&self.window]).any(|window| !window.running.is_empty())
+        self.windows().any(|window| !window.running.is_empty())
     }
 
     /// Follows a change of groups within a window. A newcomer has its first turn in the next cycle,

@@ -28,12 +28,30 @@ impl Purpose {
     }
 }
 
+/// How the groups of a slot wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Way {
+    /// As they like.
+    #[default]
+    Plain,
+    /// Those that can be calmed are, on CPUs of their own.
+    Calm,
+}
+
+impl Way {
+    /// The way under which a slot is recorded. However a group waits when alone, that is its reference.
+    pub fn in_company(self, slot: &[GroupId]) -> Self {
+        if slot.len() > 1 { self } else { Self::Plain }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Window {
     /// The groups of the rota that run, ascending. Other groups of its world always do.
     pub running: Vec<GroupId>,
     pub length: Duration,
     pub purpose: Purpose,
+    pub way: Way,
     pub world: World,
     /// While tenants are kept apart, the groups outside the rota that run. Then they too have waited.
     pub beside: Vec<GroupId>,
@@ -74,8 +92,15 @@ pub(crate) fn fit(now: Duration, scene: &Scene, mut cycle: Timetable) -> Timetab
         scale = scale.min(least(window, &budget).div_duration_f64(total - window.length));
         start += window.length;
     }
+    let mut excess = Duration::ZERO;
     for window in &mut cycle {
-        window.length = window.length.mul_f64(scale).max(SHORTEST);
+        let scaled = window.length.mul_f64(scale);
+        window.length = scaled.max(SHORTEST);
+        excess += window.length - scaled;
+    }
+    // What the short windows have gained would lengthen every pause.
+    if let Some(longest) = cycle.iter_mut().max_by_key(|window| window.length).filter(|_| scale < 1.0) {
+        longest.length = longest.length.saturating_sub(excess).max(SHORTEST);
     }
     cycle
 }

@@ -10,6 +10,7 @@ use super::route::Route;
 use super::sighting::{Held, Sighting, Strays};
 use crate::discover::target::Target;
 use crate::gate::freezer::Freezer;
+use crate::gate::gates::Gate;
 use crate::gate::scope;
 use crate::groups::group::Group;
 use crate::groups::roster::{Roster, watch};
@@ -24,8 +25,9 @@ use crate::write::cgroupfs;
 #[must_use]
 pub struct Capture {
     job: Option<GroupId>,
+    gate: Gate,
     members: Vec<Identity>,
-    /// The cgroups that are planned, and the processes for each. With none, signals pause it.
+    /// The cgroups that are planned, and the processes for each. The other gates need none.
     freezers: Vec<(Freezer, Vec<i32>)>,
     outcome: io::Result<()>,
 }
@@ -59,13 +61,13 @@ impl Capture {
     /// It changes nothing but the undo log. One that is `never_paused` needs no cgroup.
     pub(crate) fn begin(roster: &mut Roster, seen: &Sighting, never_paused: bool) -> Self {
         let (job, members) = (seen.job, seen.members.clone());
-        let mut capture = Self { job, members, freezers: Vec::new(), outcome: Ok(()) };
+        let mut capture = Self { job, gate: seen.gate, members, freezers: Vec::new(), outcome: Ok(()) };
         capture.outcome = match (&seen.route, roster.holder(&seen.pids, job)) {
             (Err(objection), _) => Err(io::Error::other(objection.clone())),
             (_, Some((_, group))) => {
                 Err(io::Error::other(format!("it is in group {}", group.name)))
             }
-            (Ok(Route::Freezer | Route::Scope), None) if !never_paused => capture.plan(roster),
+            (Ok(Route::Freezer | Route::Scope), None) if !never_paused && seen.gate.stops() => capture.plan(roster),
             _ => Ok(()),
         };
         capture
@@ -94,6 +96,7 @@ impl Capture {
 
     pub(crate) fn finish(self, roster: &mut Roster, id: GroupId, name: &str) -> io::Result<()> {
         let mut group = Group::new(name);
+        group.choose_gate(&roster.procs, self.gate, self.members[0].pid);
         group.freezers = self.freezers.into_iter().map(|(freezer, _)| freezer).collect();
         (group.job, group.gang, group.family.is_gang) = (self.job, self.members, true);
         if let Err(error) = self.outcome.and_then(|()| take_hold(roster, &mut group)) {

@@ -6,6 +6,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::kin::Kin;
+use crate::gate::gates::Gate;
 use crate::read::procs::Procs;
 use crate::read::sockets::Network;
 
@@ -42,7 +43,7 @@ fn is_display_socket(name: &Path) -> bool {
         || name.file_name().is_some_and(|file| file.to_string_lossy().starts_with("wayland-"))
 }
 
-pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin]) -> Verdict {
+pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin], gate: Gate) -> Verdict {
     let pids = || members.iter().map(|kin| kin.who.pid);
     let (first, ranks) = (members[0].who.pid, members.iter().find_map(|kin| kin.ranks));
     let files: Vec<PathBuf> = pids().flat_map(|pid| procs.open_files(pid)).collect();
@@ -70,9 +71,10 @@ pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin]) -> V
         Some((all, here)) if all > here => {
             "it has ranks on other machines, which would wait for it"
         }
-        _ if sockets.are_asked => SERVING,
+        // The priority gate holds only busy threads, so whatever answers a heartbeat goes on doing so.
+        _ if sockets.are_asked && gate.stops() => SERVING,
         // Ranks listen for each other.
-        _ if vm || sockets.have_clients || sockets.listen && ranks.is_none() => {
+        _ if vm || sockets.are_asked || sockets.have_clients || sockets.listen && ranks.is_none() => {
             return Verdict::Briefly;
         }
         _ => return Verdict::Free,

@@ -4,15 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::read::process::Identity;
 use crate::read::procs::Procs;
+use crate::read::program::LAUNCHERS;
 
-/// The variables in which launchers give the number of ranks, and how many of them are on this machine.
-/// The first that is set counts, since `mpirun` may run inside a step of Slurm's.
-const LAUNCHERS: [(&str, &str); 4] = [
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("SLURM_STEP_NUM_TASKS", ""),
-];
 /// A semaphore is shared memory too, but those who wait for one sleep. The workers of a pool share some.
 const SEMAPHORE: &str = "/dev/shm/sem.";
 
@@ -33,7 +26,6 @@ pub(crate) struct Kin {
     pub lineage: Vec<i32>,
     /// How many ranks its launch has, and how many of them are on this machine.
     pub ranks: Option<(usize, usize)>,
-    pub is_fitted: bool,
     pub opts_out: bool,
     ties: BTreeSet<Tie>,
 }
@@ -75,7 +67,6 @@ impl Kin {
             user,
             lineage: [pid].into_iter().chain(above).chain([1]).collect(),
             ranks,
-            is_fitted: environment.contains_key(fit::settings::MODE),
             opts_out: environment
                 .get("CONSOLIDATOR")
                 .is_some_and(|value| value.trim().eq_ignore_ascii_case("off")),
@@ -125,7 +116,6 @@ mod tests {
             user,
             lineage: Vec::new(),
             ranks: None,
-            is_fitted: false,
             opts_out: false,
             ties: ties.iter().copied().map(Tie::Launcher).collect(),
         };

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::kin::Kin;
 use crate::discover::finder::{Finder, Kind, Selector};
+use crate::gate::gates::Gate;
 use crate::read::cgroups;
 use crate::read::procs::Procs;
 
@@ -34,6 +35,8 @@ pub struct Remit {
     pub include: Filter,
     /// Those that are left alone in any case.
     pub exclude: Filter,
+    /// The gate for what is found, if that is not the daemon's.
+    pub gate: Option<Gate>,
 }
 
 impl Filter {

@@ -5,7 +5,7 @@ use rustix::process::Signal;
 
 use super::kin::Kin;
 use crate::gate::gates::Gate;
-use crate::gate::{freezer, scope};
+use crate::gate::{freezer, priority, scope};
 use crate::groups::admission::shell_of;
 use crate::read::procs::Procs;
 
@@ -13,9 +13,10 @@ use crate::read::procs::Procs;
 pub(crate) enum Route {
     /// A cgroup is made for it, inside the one that it is in.
     Freezer,
-    /// The same, once its user's manager has given it a scope.
+    /// Its user's manager gives it a scope first, in which a cgroup can be made.
     Scope,
-    Signals,
+    /// It is followed process by process, for signals or the priority gate.
+    Processes,
 }
 
 /// A shell with job control ignores this signal, so that it can take the terminal back.
@@ -57,6 +58,14 @@ pub(crate) fn choose(
     in_job: bool,
 ) -> Result<Route, String> {
     let stats: Vec<Stat> = members.iter().filter_map(|kin| procs.stat(kin.who.pid)).collect();
+    if !gate.stops() {
+        // Inside a job it can still be given CPUs of its own.
+        return match stats.iter().find_map(|stat| priority::home_of(procs, stat.pid).err()) {
+            Some(_) if !in_job && stats.iter().all(|it| scope::can_leave_session(procs, it.pid)) => Ok(Route::Scope),
+            Some(error) if !in_job => Err(priority::lacking(&error)),
+            _ => Ok(Route::Processes),
+        };
+    }
     let may_freeze = matches!(gate, Gate::Auto | Gate::Freezer);
     let can_nest = |stat: &Stat| {
         let home = freezer::parent_for(procs, stat.pid);
@@ -67,7 +76,7 @@ pub(crate) fn choose(
         return Ok(Route::Freezer);
     }
     let Some(harm) = stats.iter().find_map(|stat| harm(procs, stat, in_job)) else {
-        return Ok(Route::Signals);
+        return Ok(Route::Processes);
     };
     let can_move = |stat: &Stat| scope::can_leave_session(procs, stat.pid);
     match may_freeze && !in_job && stats.iter().all(can_move) {

@@ -13,6 +13,7 @@ use super::kin::{self, Kin};
 use super::route::{self, Route};
 use super::sighting::{Brief, Findings, Sighting, Strays};
 use super::width::{Glimpse, SERVED, SHORTEST, Width};
+use crate::gate::gates::Gate;
 use crate::groups::admission::holders;
 use crate::read::process::{Identity, thread_time};
 use crate::read::procs::Procs;
@@ -27,8 +28,6 @@ const FIRST_CHECK: Duration = Duration::from_millis(100);
 const LATER_CHECKS: Duration = Duration::from_secs(4);
 /// Few launches are worth anything before they are this old, and most single threads have ended by then.
 const RANK_AGE: Duration = Duration::from_millis(100);
-/// A fitted process is given this long to narrow itself.
-const FITTING: Duration = Duration::from_secs(1);
 /// Whoever has been serving requests is taken for a server for this long.
 const SERVER_MEMORY: Duration = Duration::from_secs(60);
 /// Two gangs have four threads, some of which may be asleep. The one that counts them is runnable too.
@@ -60,8 +59,8 @@ impl<T> Kept<T> {
 struct Dossier {
     glimpse: Option<Glimpse>,
     width: Option<Width>,
-    /// Since when they have been wide and contended.
-    since: Option<Instant>,
+    /// They were wide and contended at the last glimpse.
+    is_gang: bool,
     verdict: Option<Kept<Verdict>>,
     /// `None` inside if a daemon holds them.
     route: Option<Kept<Option<Result<Route, String>>>>,
@@ -70,11 +69,11 @@ struct Dossier {
 }
 
 impl Dossier {
-    fn judge(&mut self, procs: &Procs, network: &mut Network, members: &[&Kin]) -> Verdict {
+    fn judge(&mut self, procs: &Procs, network: &mut Network, members: &[&Kin], gate: Gate) -> Verdict {
         let now = Instant::now();
         self.served.take_if(|(_, last)| now - *last > SERVER_MEMORY);
         self.verdict = Kept::renew(self.verdict.take(), || {
-            let verdict = caution::judge(procs, network, members);
+            let verdict = caution::judge(procs, network, members, gate);
             self.served = match self.served {
                 served if verdict == Verdict::Never(SERVING) => {
                     Some((served.map_or(now, |(first, _)| first), now))
@@ -157,7 +156,7 @@ impl Scout {
             let job = members[0].lineage.iter().find_map(|pid| brief.jobs.get(pid).copied());
             if let Some(&id) = gangs.first() {
                 let dossier = dossiers.entry(key.clone()).or_default();
-                match dossier.judge(&self.procs, &mut network, &members) {
+                match dossier.judge(&self.procs, &mut network, &members, brief.gates[&id]) {
                     _ if !key.iter().all(|who| brief.gangs[&id].members.contains(who)) => {
                         findings.release.extend(
                             gangs.iter().map(|id| (*id, "more processes have joined it".into())),
@@ -259,11 +258,10 @@ impl Scout {
             if now.looks_wide() && !is_gang && is_stale {
                 *rest = QUICK;
             }
-            dossier.since = dossier.since.or(Some(now.at)).filter(|_| is_gang);
+            dossier.is_gang = is_gang;
             (dossier.glimpse, dossier.width) = (Some(now), width);
         }
-        let is_fitted = members.iter().any(|kin| kin.is_fitted);
-        dossier.since.is_some_and(|since| !is_fitted || since.elapsed() >= FITTING)
+        dossier.is_gang
     }
 
     /// `None` if they are in some daemon's group, which takes precedence, or are held back only by their quota.
@@ -279,6 +277,8 @@ impl Scout {
         let remits: Vec<usize> = (0..brief.remits.len())
             .filter(|at| job.is_none() && brief.remits[*at].covers(members))
             .collect();
+        let asked = remits.iter().find_map(|at| brief.remits[*at].gate);
+        let gate = job.and_then(|job| brief.gates.get(&job).copied()).or(asked).unwrap_or(brief.gate);
         let dossier = self.dossiers.get_mut(&key)?;
         dossier.route = Kept::renew(dossier.route.take(), || {
             let us = std::process::id() as i32;
@@ -292,11 +292,11 @@ impl Scout {
                 .map(|at| members.iter().find_map(|kin| brief.remits[*at].objection(procs, kin)));
             Some((!is_held).then(|| match objections.min().flatten() {
                 Some(objection) => Err(objection.to_owned()),
-                None => route::choose(procs, brief.gate, members, job.is_some()),
+                None => route::choose(procs, gate, members, job.is_some()),
             }))
         });
         let route = dossier.route.as_ref()?.value.clone()?;
-        let verdict = dossier.judge(procs, network, members);
+        let verdict = dossier.judge(procs, network, members, gate);
         let Width { wanted, got, allowed, .. } = dossier.width.clone()?;
         Some(Sighting {
             job,
@@ -310,6 +310,7 @@ impl Scout {
             allowed,
             answers: verdict == Verdict::Briefly,
             route: if let Verdict::Never(reason) = verdict { Err(reason.into()) } else { route },
+            gate,
             members: key,
             pids,
         })

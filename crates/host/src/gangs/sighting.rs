@@ -30,6 +30,8 @@ pub struct Brief {
     /// One gang outside the jobs is worth reporting, since there is something else for it to take turns with.
     pub has_rivals: bool,
     pub(crate) gate: Gate,
+    /// Each group's gate. A gang has its job's.
+    pub(crate) gates: BTreeMap<GroupId, Gate>,
     pub(crate) gangs: BTreeMap<GroupId, Held>,
 }
 
@@ -59,6 +61,7 @@ pub struct Sighting {
     pub allowed: CpuSet,
     /// Something may be waiting for an answer from them, so pauses must be short.
     pub answers: bool,
+    pub(crate) gate: Gate,
     pub(crate) members: Vec<Identity>,
     pub(crate) route: Result<Route, String>,
 }

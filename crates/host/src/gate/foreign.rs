@@ -12,9 +12,10 @@ use std::time::Duration;
 
 use rustix::fs::inotify;
 
+use super::pause::{Context, Pause};
 use crate::members::deed;
 use crate::read::cgroups;
-use crate::read::procs::{Procs, text};
+use crate::read::procs::text;
 use crate::undo::log::{Change, UndoLog};
 use crate::write::cgroupfs;
 
@@ -99,18 +100,6 @@ impl Foreign {
         [Change::Freeze(self.dir.clone(), self.inode)]
     }
 
-    pub fn freeze(&mut self, log: &mut UndoLog) -> io::Result<()> {
-        let Some((writes, watch)) = &self.watch else { return Ok(()) };
-        let thawed = text(self.dir.join("cgroup.freeze")).is_some_and(|value| value == "0\n");
-        if thawed && self.exists() {
-            log.record(&self.change())?;
-            self.frozen = true;
-            cgroupfs::write(&self.dir, "cgroup.freeze", 1)?;
-            writes.take(*watch);
-        }
-        Ok(())
-    }
-
     /// Gives the freeze up to whoever has written the file since we did.
     fn note_rival(&mut self, log: &mut UndoLog) {
         if self.frozen && self.watch.as_ref().is_some_and(|(writes, watch)| writes.take(*watch)) {
@@ -129,7 +118,31 @@ impl Foreign {
         Ok(())
     }
 
-    pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog, age: Duration) -> Option<bool> {
+    /// CPU time used since the last call. Under signals it is counted by process instead.
+    pub fn take_cpu(&mut self) -> Duration {
+        let counted = self.freezes() && self.exists();
+        if counted { cgroups::take_cpu(&self.dir, &mut self.cpu) } else { Duration::ZERO }
+    }
+}
+
+impl Pause for Foreign {
+    fn pause(&mut self, Context { log, .. }: &mut Context) -> io::Result<()> {
+        let Some((writes, watch)) = &self.watch else { return Ok(()) };
+        let thawed = text(self.dir.join("cgroup.freeze")).is_some_and(|value| value == "0\n");
+        if thawed && self.exists() {
+            log.record(&self.change())?;
+            self.frozen = true;
+            cgroupfs::write(&self.dir, "cgroup.freeze", 1)?;
+            writes.take(*watch);
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, context: &mut Context) -> io::Result<()> {
+        self.thaw(context.log)
+    }
+
+    fn confirm(&mut self, Context { procs, log, .. }: &mut Context, age: Duration) -> Option<bool> {
         self.note_rival(log);
         match self.frozen {
             _ if !self.freezes() || !self.is_populated() => Some(true),
@@ -138,11 +151,6 @@ impl Foreign {
         }
     }
 
-    /// CPU time used since the last call. Under signals it is counted by process instead.
-    pub fn take_cpu(&mut self) -> Duration {
-        let counted = self.freezes() && self.exists();
-        if counted { cgroups::take_cpu(&self.dir, &mut self.cpu) } else { Duration::ZERO }
-    }
 }
 
 impl Drop for Foreign {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use super::pause::{Context, Pause};
 use crate::read::cgroups::{self, PREFIX};
 use crate::read::process::{Identity, Process};
 use crate::read::procs::{Procs, text};
@@ -101,14 +102,6 @@ impl Freezer {
         write(&self.dir, "cgroup.freeze", u8::from(frozen))
     }
 
-    pub fn thaw(&self) -> io::Result<()> {
-        cgroupfs::thaw_ours(&self.dir)
-    }
-
-    pub fn confirm(&self, procs: &Procs, age: Duration) -> Option<bool> {
-        cgroupfs::confirm_freeze(procs, &self.dir, age)
-    }
-
     fn listed(&self) -> Vec<i32> {
         cgroups::listed(&self.dir)
     }
@@ -123,5 +116,20 @@ impl Freezer {
     /// CPU time used since the last call.
     pub fn take_cpu(&mut self) -> Duration {
         cgroups::take_cpu(&self.dir, &mut self.cpu)
+    }
+}
+
+impl Pause for Freezer {
+    fn pause(&mut self, context: &mut Context) -> io::Result<()> {
+        context.log.check()?;
+        self.set(true)
+    }
+
+    fn resume(&mut self, _: &mut Context) -> io::Result<()> {
+        cgroupfs::thaw_ours(&self.dir)
+    }
+
+    fn confirm(&mut self, context: &mut Context, age: Duration) -> Option<bool> {
+        cgroupfs::confirm_freeze(context.procs, &self.dir, age)
     }
 }

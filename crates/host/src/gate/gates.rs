@@ -7,16 +7,19 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::foreign::Writes;
-use super::gang::{Gang, Seat};
+use super::shim::{Gang, Seat};
 
 /// How groups are paused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Gate {
+    /// The CPU controller, which only withholds CPU time. All the others stop a job, and so can cut a
+    /// system call short.
+    #[default]
+    Priority,
     /// The freezer for jobs that we launch, for cgroups and units, and for jobs that signals would
     /// upset, where it can be had; else the shim if it is loaded, or signals.
-    #[default]
     Auto,
     /// SIGSTOP and SIGCONT.
     Signal,
@@ -26,6 +29,16 @@ pub enum Gate {
     Shim,
 }
 
+impl Gate {
+    /// As users write them.
+    pub const NAMES: &[&str] = &["priority", "signal", "freezer", "shim", "auto"];
+
+    /// Whether it stops a job.
+    pub fn stops(self) -> bool {
+        self != Self::Priority
+    }
+}
+
 /// Until a lease is set: more than the longest pause that can be configured.
 const FIRST_LEASE: Duration = Duration::from_secs(601);
 
@@ -33,6 +46,8 @@ const FIRST_LEASE: Duration = Duration::from_secs(601);
 pub(crate) struct Gates {
     /// For what is registered from now on.
     pub choice: Gate,
+    /// Tenants are being kept apart, which takes real stops for all.
+    pub must_stop: bool,
     /// Opened with the first cgroup that needs it.
     writes: Option<Rc<Writes>>,
     /// The session with the shim, while some group has a seat in it.
@@ -42,7 +57,7 @@ pub(crate) struct Gates {
 
 impl Gates {
     pub fn new(choice: Gate) -> Self {
-        Self { choice, writes: None, gang: Weak::new(), lease: FIRST_LEASE }
+        Self { choice, must_stop: false, writes: None, gang: Weak::new(), lease: FIRST_LEASE }
     }
 
     pub fn set_lease(&mut self, lease: Duration) {

@@ -1,11 +1,12 @@
 //! Removes the cgroups that groups have left behind, which can take a fifth of a second each.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::freezer::Freezer;
+use crate::read::procs::is_gate;
 use crate::undo::log::{Change, UndoLog};
-use crate::write::cgroupfs;
+use crate::write::{cgroupfs, throttle};
 
 /// Cgroups that no group needs any more. Call [`Self::remove`] on any thread, and then give them to
 /// [`Host::settle`](crate::Host::settle).
@@ -21,7 +22,10 @@ impl Leftovers {
         // A gang's cgroup is inside its job's.
         self.waiting.sort_by(|a, b| b.cmp(a));
         for dir in self.waiting.drain(..) {
-            let outcome = cgroupfs::thaw_ours(&dir).and_then(|()| cgroupfs::dissolve(&dir));
+            let outcome = match is_gate(&dir) {
+                true => throttle::dissolve(&dir),
+                false => cgroupfs::thaw_ours(&dir).and_then(|()| cgroupfs::dissolve(&dir)),
+            };
             self.tried.push((dir, outcome));
         }
     }
@@ -34,11 +38,20 @@ impl Leftovers {
         self.waiting.extend(freezers.into_iter().map(|freezer| freezer.dir));
     }
 
+    pub(crate) fn add_gate(&mut self, dir: PathBuf) {
+        self.waiting.push(dir);
+    }
+
+    pub(crate) fn dirs(&self) -> impl Iterator<Item = &Path> {
+        self.waiting.iter().map(PathBuf::as_path)
+    }
+
     /// One that could not be removed stays in the log, for `restore`.
     pub(crate) fn settle(mut self, log: &mut UndoLog) {
         self.remove();
         for (dir, outcome) in self.tried {
             match outcome {
+                Ok(_) if is_gate(&dir) => log.settle(&[Change::Gate(dir)]),
                 Ok(_) => log.settle(&[Change::Cgroup(dir)]),
                 Err(error) => {
                     log.failures += 1;

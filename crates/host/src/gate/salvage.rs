@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::freezer;
 use crate::read::process::{Identity, Process};
 use crate::read::procs::Procs;
-use crate::write::{cgroupfs, signals};
+use crate::write::{cgroupfs, signals, throttle};
 
 const ECHO_PATIENCE: Duration = Duration::from_millis(20);
 
@@ -20,6 +20,9 @@ pub(crate) fn free(proc_root: &Path, root: Identity) -> usize {
     let cgroup = freezer::freezer_of(proc_root, root.pid);
     let remove = |dir: &Path| cgroupfs::thaw_ours(dir).and_then(|()| cgroupfs::dissolve(dir));
     let removed = cgroup.is_some_and(|dir| remove(&dir).unwrap_or(false));
+    let threads = procs.tree(root.pid, &[]).into_iter().flat_map(|pid| procs.threads(pid));
+    let gates = threads.filter_map(|tid| procs.own_cpu_cgroup(tid));
+    let opened = gates.filter(|dir| throttle::dissolve(dir).unwrap_or(false)).count();
     let children_first = procs.tree(root.pid, &[]).into_iter().rev();
     let resumed: Vec<Process> = children_first
         .filter_map(|pid| Process::open(pid).ok())
@@ -28,5 +31,5 @@ pub(crate) fn free(proc_root: &Path, root: Identity) -> usize {
     for parent in resumed.iter().filter(|process| !procs.children(process.pid()).is_empty()) {
         let _ = signals::lift_late_echo(&procs, parent, ECHO_PATIENCE);
     }
-    usize::from(removed) + resumed.len()
+    usize::from(removed) + opened + resumed.len()
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
+use super::priority;
 use crate::read::cgroups::{self, PREFIX, name};
 use crate::read::procs::{Procs, text};
 
@@ -45,6 +46,14 @@ pub(crate) fn can_leave_session(procs: &Procs, pid: i32) -> bool {
 /// whether it did.
 pub fn leave_session(proc_root: &Path, pid: i32) -> bool {
     can_leave_session(&Procs::new(proc_root), pid) && enter_scope(proc_root, pid).is_ok()
+}
+
+/// Whether the priority gate can hold the jobs that this process starts, and if not, why.
+pub fn priority_gate(proc_root: &Path) -> io::Result<()> {
+    let (procs, uid) = (Procs::new(proc_root), rustix::process::geteuid().as_raw());
+    let manager = procs.cgroup_dir("", &format!("/user.slice/user-{uid}.slice/user@{uid}.service"));
+    let in_a_scope = manager.is_some_and(|manager| priority::check_home(&manager).is_ok());
+    if in_a_scope { Ok(()) } else { priority::home_of(&procs, std::process::id() as i32).map(drop) }
 }
 
 /// Moves a process of this user's into a new scope of this user's service manager, in the slice

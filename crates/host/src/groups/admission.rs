@@ -130,7 +130,7 @@ impl Door<'_> {
         }
         self.check_free(&procs.tree(pid, &self.roster.protected), &[])?;
 
-        if root.in_place {
+        if root.in_place || !gate.stops() {
             return Ok(Admitted { process, root, freezer: false, risk: None });
         }
         let shell = shell_of(procs, &stat).filter(|_| !root.keeper);

@@ -9,6 +9,7 @@ use types::GroupId;
 use super::group::Group;
 use super::roster::Roster;
 use crate::gate::freezer::{self, Freezer};
+use crate::gate::gates::Gate;
 use crate::read::cgroups;
 use crate::read::process::Process;
 use crate::write::cgroupfs;
@@ -22,11 +23,15 @@ pub struct Caging {
     moves: Vec<(PathBuf, Vec<i32>)>,
 }
 
+fn may_freeze(group: &Group) -> bool {
+    !matches!(group.chosen, Gate::Signal | Gate::Shim)
+}
+
 impl Caging {
     /// `None` if every process that can be caged is.
     pub(crate) fn begin(roster: &mut Roster) -> Option<Self> {
         let (Roster { groups, procs, log, .. }, mut caging) = (roster, Self::default());
-        for (id, group) in groups {
+        for (id, group) in groups.iter_mut().filter(|(_, group)| may_freeze(group)) {
             group.note_caged();
             let mut homes: BTreeMap<PathBuf, Vec<i32>> = BTreeMap::new();
             for pid in

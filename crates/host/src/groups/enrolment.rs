@@ -16,6 +16,7 @@ use crate::gate::foreign::Foreign;
 use crate::gate::freezer::Freezer;
 use crate::gate::gates::{Gate, Gates};
 use crate::gate::leftovers::Leftovers;
+use crate::gate::priority::lacking;
 use crate::members::forks::Forks;
 use crate::read::cgroups;
 use crate::read::procs::Procs;
@@ -41,6 +42,7 @@ pub struct Enrolment {
     name: String,
     /// The ordinary user who asks.
     user: Option<u32>,
+    gate: Gate,
     procs: Procs,
     entrants: Vec<Entrant>,
     /// Other people's cgroups, and whether the freezer pauses each.
@@ -106,6 +108,7 @@ impl Enrolment {
             id,
             name: name.into(),
             user,
+            gate,
             procs,
             entrants,
             cgroups,
@@ -155,7 +158,7 @@ impl Enrolment {
         for Entrant { root: Root { pid, keeper, .. }, freezer, .. } in &mut self.entrants {
             match freezer.take() {
                 Some(Ok(freezer)) => group.freezers.push(freezer),
-                Some(Err(error)) if gates.choice == Gate::Freezer || !*keeper => {
+                Some(Err(error)) if self.gate == Gate::Freezer || !*keeper => {
                     outcome = outcome.and(Err(Refusal::NoFreezer(*pid, error)));
                 }
                 Some(Err(error)) => tracing::info!("process {pid} is paused by signals: {error}"),
@@ -166,7 +169,14 @@ impl Enrolment {
             group.release(&roster.procs, &mut roster.log, &mut roster.leftovers);
             return Err(refusal);
         }
-        Ok((group, self.entrants.into_iter().filter_map(|entrant| entrant.risk).collect()))
+        let pid = group.all_pids().first().copied().unwrap_or(std::process::id() as i32);
+        group.choose_gate(&roster.procs, self.gate, pid);
+        // A job that we launch is calmed instead, and its launcher says what more could be gained.
+        let is_launched = self.entrants.iter().any(|entrant| entrant.root.keeper);
+        let obstacles = group.priority.iter().flat_map(|gate| &gate.obstacle).filter(|_| !is_launched);
+        let ungated = obstacles.map(|cause| format!("{} takes no turns, as {}", self.name, lacking(cause)));
+        let warnings = self.entrants.into_iter().filter_map(|entrant| entrant.risk).chain(ungated).collect();
+        Ok((group, warnings))
     }
 
     /// Gives `group` all that no cgroup of ours holds.
@@ -212,7 +222,7 @@ impl Enrolment {
         gates: &mut Gates,
         isolation: &mut Isolation,
     ) -> Result<Vec<String>, Refusal> {
-        let id = self.id;
+        let (id, gate) = (self.id, self.gate);
         let (mut new, mut warnings) = self.assemble(roster, gates)?;
         // What it has done so far is no part of the present window's work.
         new.read(&roster.procs, &roster.scanner, true, true);
@@ -223,12 +233,20 @@ impl Enrolment {
             let stays_paused = isolation.doubt(id);
             let resumes = !stays_paused && group.paused_at.is_some();
             let resumed = resumes.then(|| group.resume(&roster.procs, &mut roster.log));
+            if gate != group.chosen && group.paused_at.is_none() {
+                group.priority.iter_mut().for_each(|gate| gate.open(&mut roster.leftovers));
+                // What the freezer holds already is not followed process by process.
+                let can_change = gate.stops() || group.freezers.is_empty() && !group.foreigns.iter().any(Foreign::freezes);
+                if can_change {
+                    (group.chosen, group.priority) = (gate, new.priority.take());
+                }
+            }
             group.family.members.append(&mut new.family.members);
             group.freezers.append(&mut new.freezers);
             group.foreigns.append(&mut new.foreigns);
             let pids = group.pids();
             group.gauge.scan(&roster.scanner, pids);
-            let outcome = resumed.or_else(|| stays_paused.then(|| group.freeze(&mut roster.log)));
+            let outcome = resumed.or_else(|| stays_paused.then(|| group.freeze(&roster.procs, &mut roster.log)));
             roster
                 .faults
                 .extend(outcome.and_then(Result::err).map(|error| (id, error.to_string())));
@@ -237,7 +255,7 @@ impl Enrolment {
         roster.search(id);
         if let Some(group) = roster.groups.get_mut(&id)
             && let Err(error) = seat(group, &roster.procs, gates)
-            && gates.choice == Gate::Shim
+            && gate == Gate::Shim
         {
             let name = &group.name;
             warnings.push(format!(
@@ -250,7 +268,7 @@ impl Enrolment {
 
 /// Has the shim pause those of a group's processes that signals otherwise would.
 fn seat(group: &mut Group, procs: &Procs, gates: &mut Gates) -> io::Result<()> {
-    if !matches!(gates.choice, Gate::Auto | Gate::Shim) || group.family.members.is_empty() {
+    if !matches!(group.chosen, Gate::Auto | Gate::Shim) || group.family.members.is_empty() {
         return Ok(());
     }
     if group.stops.seat.is_none() {

@@ -1,11 +1,11 @@
 //! Reads what one group's threads have done, and what kind of job it is.
 
-use std::collections::HashMap;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use types::{CpuSet, Reading};
 
+use super::busy::{Busy, Done};
 use crate::read::files::{Kinds, Scanner};
 use crate::read::procs::Procs;
 use crate::read::vms;
@@ -26,9 +26,7 @@ const MOST_COUNTED: usize = 64;
 pub(crate) struct Gauge {
     /// Busiest first, as of the last look.
     pub threads: Vec<i32>,
-    /// Each thread's time run and time waited.
-    times: HashMap<i32, (Duration, Duration)>,
-    looked_at: Instant,
+    pub busy: Busy,
     /// CPU time since the last look, if that was one window ago or it has had the same company since.
     unlooked_cpu: Option<Duration>,
     born: Instant,
@@ -41,17 +39,18 @@ pub(crate) struct Gauge {
     busiest: Option<i32>,
     /// Its own CPU quota, as of the last search.
     quota: Option<f64>,
+    /// Whether its processes are ranks, as of the last search.
+    are_ranks: bool,
     /// We have capped it since that search began, so what that finds may be our own doing.
     pub is_capped: bool,
 }
 
 impl Default for Gauge {
     fn default() -> Self {
-        let (now, (threads, times, vms)) = (Instant::now(), Default::default());
+        let (now, (threads, busy, vms)) = (Instant::now(), Default::default());
         Self {
             threads,
-            times,
-            looked_at: now,
+            busy,
             unlooked_cpu: None,
             born: now,
             files_due: now,
@@ -59,6 +58,7 @@ impl Default for Gauge {
             vms,
             busiest: None,
             quota: None,
+            are_ranks: false,
             is_capped: false,
         }
     }
@@ -77,7 +77,7 @@ impl Gauge {
     }
 
     pub fn wants_look(&self) -> bool {
-        self.wants_scan() || self.looked_at.elapsed() >= THREADS_EVERY
+        self.wants_scan() || self.busy.unseen() >= THREADS_EVERY
     }
 
     /// What kind of job the group is, if a search has ended since that was last said.
@@ -87,7 +87,7 @@ impl Gauge {
         (reading.gpu, reading.vm) = (Some(kinds.gpu), Some(!kinds.vms.is_empty()));
         reading.program = kinds.program;
         self.quota = if self.is_capped { self.quota } else { kinds.quota };
-        (self.vms, self.scan) = (kinds.vms, None);
+        (self.vms, self.are_ranks, self.scan) = (kinds.vms, kinds.is_rank, None);
         reading.migrating = self.is_migrating(procs);
         Some(reading)
     }
@@ -107,6 +107,7 @@ impl Gauge {
     ) -> Reading {
         let mut reading = self.identify(procs).unwrap_or_default();
         reading.cpu = cpu;
+        self.busy.note_cpu(cpu);
         reading.migrating = reading.migrating.or_else(|| self.is_migrating(procs));
         self.unlooked_cpu = self
             .unlooked_cpu
@@ -121,24 +122,23 @@ impl Gauge {
             _ => wait.mul_f64(cpu.div_duration_f64(all)),
         });
         reading.allowed = Some(allowed);
-        (self.unlooked_cpu, self.looked_at) = (Some(Duration::ZERO), Instant::now());
+        reading.team = Some(self.busy.team(self.are_ranks));
+        self.unlooked_cpu = Some(Duration::ZERO);
         reading
+    }
+
+    /// Looks at its threads between two windows.
+    pub fn look(&mut self, procs: &Procs, pids: &[i32]) {
+        self.look_at_threads(procs, pids);
+        self.unlooked_cpu = Some(Duration::ZERO);
     }
 
     /// Time waited since the last look, and where the busy threads may run. An idle `mpirun` may
     /// run anywhere, while its ranks are bound. In a crowd, also how many threads want a CPU now.
     fn look_at_threads(&mut self, procs: &Procs, pids: &[i32]) -> (Duration, CpuSet, Option<u32>) {
-        let before = std::mem::take(&mut self.times);
-        let (mut waited, mut ran) = (Duration::ZERO, Vec::new());
-        for &pid in pids {
-            for tid in procs.threads(pid) {
-                let Some((run, wait)) = procs.run_and_wait(pid, tid) else { continue };
-                let (run_before, wait_before) = before.get(&tid).copied().unwrap_or_default();
-                waited += wait.saturating_sub(wait_before);
-                ran.push((run.saturating_sub(run_before), tid, pid));
-                self.times.insert(tid, (run, wait));
-            }
-        }
+        let (span, done) = (self.busy.unseen(), self.busy.look(procs, pids));
+        let mut waited: Duration = done.iter().map(|done| done.waited).sum();
+        let mut ran = Vec::from_iter(done.into_iter().map(|Done { ran, tid, pid, .. }| (ran, tid, pid)));
         ran.sort_by(|a, b| b.cmp(a));
         self.threads = ran.iter().map(|(_, tid, _)| *tid).collect();
         self.busiest = ran.first().map(|(.., pid)| *pid);
@@ -150,7 +150,7 @@ impl Gauge {
         let used: Duration = ran.iter().map(|(run, ..)| *run).sum();
         // The kernel counts a throttled thread as waiting, though no free CPU would serve it.
         if let Some(quota) = self.quota {
-            waited = waited.min(self.looked_at.elapsed().mul_f64(quota).saturating_sub(used));
+            waited = waited.min(span.mul_f64(quota).saturating_sub(used));
         }
         let is_starved = waited >= STARVED * used;
         let most = self.quota.map_or(u32::MAX, |quota| quota.ceil() as u32);

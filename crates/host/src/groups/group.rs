@@ -1,5 +1,6 @@
 //! One registered group: its cgroups and its loose processes, paused and read as one.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -10,8 +11,11 @@ use super::gauge::Gauge;
 use crate::discover::target::Root;
 use crate::gate::foreign::Foreign;
 use crate::gate::freezer::Freezer;
+use crate::gate::gates::Gate;
 use crate::gate::leftovers::Leftovers;
-use crate::gate::stops::Stops;
+use crate::gate::pause::{Context, Pause};
+use crate::gate::priority::Priority;
+use crate::gate::signal::Stops;
 use crate::limit::cookies;
 use crate::limit::limits::Limits;
 use crate::members::family::Family;
@@ -26,6 +30,8 @@ use crate::write::affinity;
 
 /// A pause has had time to take hold after this long.
 const SETTLED: Duration = Duration::from_millis(40);
+/// Before a pause, its threads are looked at if it has run for this long since they last were.
+const UNSEEN: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub(crate) struct Group {
@@ -35,6 +41,10 @@ pub(crate) struct Group {
     pub foreigns: Vec<Foreign>,
     pub paused_at: Option<Instant>,
     pub stops: Stops,
+    /// The gate that was chosen for it.
+    pub chosen: Gate,
+    /// `None` if that is one which stops it.
+    pub priority: Option<Priority>,
     pub limits: Limits,
     pub cookies: Knobs,
     pub gauge: Gauge,
@@ -54,6 +64,11 @@ pub(crate) struct Group {
 impl Group {
     pub fn new(name: &str) -> Self {
         Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    /// `pid` is one of its processes.
+    pub fn choose_gate(&mut self, procs: &Procs, gate: Gate, pid: i32) {
+        (self.chosen, self.priority) = (gate, (!gate.stops()).then(|| Priority::new(procs, pid)));
     }
 
     /// Its live processes, the keepers among them, but not those that its gangs hold.
@@ -119,13 +134,45 @@ impl Group {
             || self.family.members.values().any(|member| !member.process.has_ended())
     }
 
-    pub fn pause(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+    /// Pauses it by the priority gate, or takes in the threads that have become busy since that began.
+    pub fn hold(&mut self, procs: &Procs, log: &mut UndoLog, controllers: &mut Knobs) -> io::Result<()> {
+        self.gather(procs)?;
+        let (pids, busy) = (self.pids(), &self.gauge.busy);
+        let is_known = busy.knows(&pids) && busy.to_hold().next().is_some();
+        match self.paused_at {
+            None if !is_known || busy.unseen() >= UNSEEN => self.gauge.look(procs, &pids),
+            Some(_) if is_known => return Ok(()),
+            _ => {}
+        }
+        if !is_known {
+            self.gauge.busy.catch_up(procs, &pids);
+        }
+        let (Some(gate), busy) = (&mut self.priority, &self.gauge.busy) else { return Ok(()) };
+        let is_theirs = |pid: i32| {
+            let uids = self.family.user.and_then(|uid| Some((uid, procs.status(pid)?.real_uid)));
+            uids.is_none_or(|(theirs, real)| theirs == real || procs.is_in_namespace_of(pid, theirs))
+        };
+        let tids: BTreeSet<i32> = busy.to_hold().filter(|(_, pid)| is_theirs(*pid)).map(|(tid, _)| tid).collect();
+        // A thread may have been moved out again by whoever owns it.
+        if gate.obstacle.is_none() && (!gate.has(&tids) || busy.unseen() < SETTLED) {
+            gate.enclose(procs, log, controllers, tids, !busy.is_churning())?;
+        }
+        self.paused_at.get_or_insert_with(Instant::now);
+        gate.pause(&mut Context { procs, log, family: &self.family })
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.priority.as_ref().is_some_and(Priority::is_held)
+    }
+
+    /// Pauses it by the gates that stop it.
+    pub fn stop(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         let gathered = self.gather(procs);
         self.paused_at = Some(Instant::now());
-        self.freeze(log)?;
+        self.freeze(procs, log)?;
         self.note_caged();
         gathered?;
-        self.stops.pause(procs, &self.family, log)
+        self.stops.pause(&mut Context { procs, log, family: &self.family })
     }
 
     /// Looks at which members are in its cages now, since children are born there.
@@ -133,32 +180,46 @@ impl Group {
         self.family.caged = self.cages.iter().flat_map(Freezer::pids).collect();
     }
 
-    pub fn freeze(&mut self, log: &mut UndoLog) -> io::Result<()> {
-        if !self.freezers.is_empty() || !self.cages.is_empty() {
-            log.check()?;
-        }
-        self.freezers.iter().chain(&self.cages).try_for_each(|freezer| freezer.set(true))?;
-        self.foreigns.iter_mut().try_for_each(|foreign| foreign.freeze(log))
+    /// Its gates that go by cgroups, and then the one that goes by signals.
+    fn gates(&mut self) -> (Vec<&mut dyn Pause>, &mut Stops, &Family) {
+        let ours = self.freezers.iter_mut().chain(&mut self.cages).map(|it| it as &mut dyn Pause);
+        let theirs = self.foreigns.iter_mut().map(|it| it as &mut dyn Pause);
+        let held = self.priority.iter_mut().filter(|it| it.is_held()).map(|it| it as &mut dyn Pause);
+        (ours.chain(theirs).chain(held).collect(), &mut self.stops, &self.family)
+    }
+
+    pub fn freeze(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+        let (gates, _, family) = self.gates();
+        gates.into_iter().try_for_each(|gate| gate.pause(&mut Context { procs, log, family }))
     }
 
     pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
-        let mut thawed: Vec<_> =
-            self.freezers.iter().chain(&self.cages).map(Freezer::thaw).collect();
-        thawed.extend(self.foreigns.iter_mut().map(|foreign| foreign.thaw(log)));
-        // Until every thaw has worked it is still paused, and the next plan tries again.
-        log.failures += thawed.iter().filter(|thaw| thaw.is_err()).count() as u64;
-        self.paused_at.take_if(|_| thawed.iter().all(Result::is_ok));
-        self.stops.resume(procs, &self.family, log)?;
-        thawed.into_iter().collect()
+        let was_held = self.is_held();
+        if was_held {
+            // What it got of idle CPUs is no part of the next window's work.
+            self.take_cpu(procs);
+        }
+        let (gates, stops, family) = self.gates();
+        let mut context = Context { procs, log, family };
+        let freed: Vec<_> = gates.into_iter().map(|gate| gate.resume(&mut context)).collect();
+        let resumed = if was_held { Ok(()) } else { stops.resume(&mut context) };
+        // Until every cgroup is free it is still paused, and the next plan tries again.
+        log.failures += freed.iter().filter(|outcome| outcome.is_err()).count() as u64;
+        if let Some(since) = self.paused_at.take_if(|_| freed.iter().all(Result::is_ok)) {
+            self.gauge.busy.note_pause(since.elapsed(), was_held);
+        }
+        resumed.and(freed.into_iter().collect())
     }
 
-    pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog) -> Option<bool> {
+    pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog, controllers: &mut Knobs) -> Option<bool> {
         let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
-        let ours =
-            self.freezers.iter().chain(&self.cages).map(|freezer| freezer.confirm(procs, age));
-        let theirs = self.foreigns.iter_mut().map(|foreign| foreign.confirm(procs, log, age));
-        let frozen: Option<Vec<bool>> = ours.chain(theirs).collect();
-        Some(!frozen?.contains(&false) && self.stops.confirm(procs, &self.family))
+        if self.is_held() && self.hold(procs, log, controllers).is_err() {
+            return Some(false);
+        }
+        let (gates, stops, family) = self.gates();
+        let mut context = Context { procs, log, family };
+        let held: Option<Vec<bool>> = gates.into_iter().map(|gate| gate.confirm(&mut context, age)).collect();
+        Some(!held?.contains(&false) && stops.confirm(&mut context, age)?)
     }
 
     /// Makes `wanted` the move in force.
@@ -205,6 +266,7 @@ impl Group {
         self.stops.notices.follow_up(procs, &self.family, log, SETTLED);
         self.stops.notices.forget(log);
         self.drop_cookie(procs, log);
+        self.priority.iter_mut().for_each(|gate| gate.open(leftovers));
         leftovers.add(self.freezers.into_iter().chain(self.cages));
     }
 
@@ -217,16 +279,24 @@ impl Group {
         plain: bool,
         closely: bool,
     ) -> Reading {
-        let total = self.cpu_time(procs);
-        let cpu = total - std::mem::replace(&mut self.cpu_read, total);
+        let (cpu, kernel) = self.take_cpu(procs);
         let pids = (closely || self.gauge.wants_look()).then(|| self.pids());
-        let reading = self.gauge.read(procs, cpu, plain, pids.as_deref());
+        let mut reading = self.gauge.read(procs, cpu, plain, pids.as_deref());
+        reading.kernel = self.freezers.is_empty().then_some(kernel.min(cpu)).filter(|_| !self.gauge.busy.calmable.is_empty());
+        reading.gated = self.priority.as_ref().and_then(|gate| gate.obstacle.as_ref().map(|_| false));
         if self.gauge.wants_scan() {
             let pids = pids.unwrap_or_else(|| self.pids());
             self.gauge.scan(scanner, pids);
         }
         self.gauge.is_capped |= self.limits.in_force.cap.is_some();
         reading
+    }
+
+    /// Its CPU time since the last call, and the part of that which was in the kernel.
+    pub fn take_cpu(&mut self, procs: &Procs) -> (Duration, Duration) {
+        let total = self.cpu_time(procs);
+        let cpu = total - std::mem::replace(&mut self.cpu_read, total);
+        (cpu, std::mem::take(&mut self.family.in_kernel))
     }
 
     /// All the CPU time that it has been seen to use.
@@ -253,8 +323,11 @@ impl Group {
         }
     }
 
-    /// `freezer`, `signal`, `shim`, or `mixed`.
+    /// `priority`, `freezer`, `signal`, `shim`, `mixed`, or `none`.
     pub fn gate(&self) -> &'static str {
+        if let Some(gate) = &self.priority {
+            return if gate.obstacle.is_some() { "none" } else { "priority" };
+        }
         let freezes = !self.freezers.is_empty() || self.foreigns.iter().any(Foreign::freezes);
         match (freezes, &self.stops.seat) {
             (true, _) if self.family.members.is_empty() => "freezer",

@@ -18,8 +18,9 @@ use crate::read::files::Scanner;
 use crate::read::process::Process;
 use crate::read::procs::Procs;
 use crate::read::strain::Marks;
+use crate::undo::knobs::Knobs;
 use crate::undo::lock::{Lock, UndoError};
-use crate::undo::log::UndoLog;
+use crate::undo::log::{Change, UndoLog};
 
 #[derive(Debug)]
 pub(crate) struct Roster {
@@ -36,6 +37,8 @@ pub(crate) struct Roster {
     pub faults: Vec<(GroupId, String)>,
     pub leftovers: Leftovers,
     pub scanner: Scanner,
+    /// The controllers that have been switched on for the priority gate.
+    pub controllers: Knobs,
 }
 
 pub(crate) fn watch(exits: &OwnedFd, process: &Process, id: GroupId) {
@@ -58,6 +61,7 @@ impl Roster {
             protected: vec![std::process::id() as i32],
             faults: Vec::new(),
             leftovers: Leftovers::default(),
+            controllers: Knobs::default(),
         })
     }
 
@@ -72,6 +76,22 @@ impl Roster {
         if self.groups.is_empty() && !matches!(&self.forks, Some(Ok(f)) if f.execs.is_some()) {
             self.forks = None;
         }
+    }
+
+    /// Gives up the priority gate's cgroups of the groups that are running.
+    pub fn open_gates(&mut self) {
+        let gates = self.groups.values_mut().filter_map(|group| group.priority.as_mut());
+        gates.filter(|gate| !gate.is_held()).for_each(|gate| gate.open(&mut self.leftovers));
+    }
+
+    /// Strikes leftovers from the log, and switches off the controllers that only they needed.
+    pub fn settle(&mut self, leftovers: Leftovers) {
+        leftovers.settle(&mut self.log);
+        let gates = || self.groups.values().flat_map(|group| &group.priority).flat_map(|it| it.dirs());
+        self.controllers.undo(&self.procs, &mut self.log, |change| {
+            let Change::Controller(dir, _) = change else { return true };
+            !gates().chain(self.leftovers.dirs()).any(|gate| gate.starts_with(dir))
+        });
     }
 
     /// The first of `pids` that is in a group other than `except`, and that group. It reads about

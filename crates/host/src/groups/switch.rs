@@ -9,7 +9,8 @@ use super::group::Group;
 use super::handover::Isolation;
 use super::roster::Roster;
 use super::shares::Shares;
-use crate::gate::gang::Seat;
+use super::weighing;
+use crate::gate::shim::Seat;
 use crate::gate::gates::Gates;
 
 /// Returns the groups that cannot be paused, and why; those are left running.
@@ -29,7 +30,14 @@ pub(crate) fn apply(
     }
     let strict = handover.then(|| isolation.for_handover(plan));
     let strict = strict.as_ref().unwrap_or(plan);
-    pause(roster, strict);
+    let is_switched = |(id, group): (&GroupId, &Group)| {
+        group.priority.is_some() && group.paused_at.is_some() != strict.paused.contains(id)
+    };
+    let switches = roster.groups.iter().any(is_switched);
+    if switches {
+        weighing::choose_quotas(roster);
+    }
+    pause(roster, strict, gates.must_stop);
     if !strict.isolated.is_empty() || handover {
         switch_gang(roster, gates);
     }
@@ -42,6 +50,9 @@ pub(crate) fn apply(
     let is_unheld = roster.faults.iter().any(|(id, _)| strict.isolated.contains(id));
     let waits = |id: &GroupId| is_unheld && plan.shares.get(id).is_some_and(|share| share.secret);
     resume(roster, gates, |id| !plan.paused.contains(id) && !waits(id));
+    if switches {
+        weighing::weigh(roster);
+    }
     for (id, group) in &mut roster.groups {
         if let Err(error) = group.place(&roster.procs, &mut roster.log, plan.moves.get(id)) {
             tracing::warn!("cannot move {} to other CPUs: {error}", group.name);
@@ -50,14 +61,18 @@ pub(crate) fn apply(
     std::mem::take(&mut roster.faults)
 }
 
-fn pause(roster: &mut Roster, plan: &Plan) {
+fn pause(roster: &mut Roster, plan: &Plan, must_stop: bool) {
     let (procs, log) = (&roster.procs, &mut roster.log);
     for (id, group) in roster.groups.iter_mut().filter(|(id, _)| plan.paused.contains(id)) {
         let strict = plan.isolated.contains(id);
-        let again = strict && !group.stops.stops_all() && !group.family.members.is_empty();
+        let is_lenient = group.is_held() || !group.stops.stops_all() && !group.family.members.is_empty();
+        let again = strict && is_lenient;
         let resumed = (again && group.paused_at.is_some()).then(|| group.resume(procs, log));
         group.stops.strict |= strict;
-        let paused = group.paused_at.is_none().then(|| group.pause(procs, log));
+        let paused = group.paused_at.is_none().then(|| match group.priority {
+            Some(_) if !strict && !must_stop => group.hold(procs, log, &mut roster.controllers),
+            _ => group.stop(procs, log),
+        });
         if let Some(error) = [resumed, paused].into_iter().flatten().find_map(Result::err) {
             roster.faults.push((*id, error.to_string()));
         }

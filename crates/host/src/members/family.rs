@@ -25,6 +25,7 @@ pub(crate) struct Member {
     pub deed: Option<OwnedFd>,
     own: Duration,
     reaped: Duration,
+    in_kernel: Duration,
 }
 
 /// A member stays one until it is reaped, whoever its parent becomes.
@@ -45,15 +46,20 @@ pub(crate) struct Family {
     pub is_gang: bool,
     /// Time that has been counted once, and will show again as a parent's reaped children's.
     owed: Duration,
+    /// The time that its members have spent in the kernel, since this was last taken.
+    pub in_kernel: Duration,
 }
 
 /// Kept free, since resuming a group and writing the undo log need some.
 const SPARE_DESCRIPTORS: u64 = 16;
 const IDLE: Duration = Duration::from_millis(5);
 
-fn reaped(stat: &Stat) -> Duration {
-    let ticks = (stat.cutime + stat.cstime).max(0) as u64;
+fn time(ticks: u64) -> Duration {
     Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+}
+
+fn reaped(stat: &Stat) -> Duration {
+    time((stat.cutime + stat.cstime).max(0) as u64)
 }
 
 impl Member {
@@ -89,6 +95,7 @@ impl Family {
             deed: None,
             own: Duration::ZERO,
             reaped: Duration::ZERO,
+            in_kernel: Duration::ZERO,
         };
         self.members.insert(pid, member);
         Ok(true)
@@ -144,6 +151,8 @@ impl Family {
             let Some(stat) = stat else { return true };
             member.idle = own.saturating_sub(member.own) < IDLE;
             used += own.saturating_sub(member.own);
+            let before = std::mem::replace(&mut member.in_kernel, time(stat.stime));
+            self.in_kernel += member.in_kernel.saturating_sub(before);
             if !self.is_gang {
                 newly_reaped += reaped(&stat).saturating_sub(member.reaped);
             }

@@ -19,6 +19,8 @@ pub(crate) struct Kinds {
     pub program: Option<u64>,
     /// The CPUs that its cgroups let the first process use, if they limit that.
     pub quota: Option<f64>,
+    /// Whether that is one rank of several.
+    pub is_rank: bool,
 }
 
 /// Its thread ends when it is dropped.
@@ -38,7 +40,8 @@ impl Scanner {
             for (pids, answer) in questions {
                 let program = pids.first().and_then(|pid| program::of(&procs, *pid));
                 let quota = pids.first().and_then(|pid| machine::own_quota(&procs, *pid));
-                let mut kinds = Kinds { program, quota, ..Kinds::default() };
+                let is_rank = pids.first().is_some_and(|pid| program::is_rank(&procs, *pid));
+                let mut kinds = Kinds { program, quota, is_rank, ..Kinds::default() };
                 for pid in pids {
                     let (gpu, vm) = procs.is_gpu_job_and_vm(pid);
                     kinds.gpu |= gpu;

@@ -88,6 +88,11 @@ fn numbered(dir: &Path) -> Vec<i32> {
     entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
 }
 
+/// Whether a cgroup is one of the priority gate's.
+pub(crate) fn is_gate(dir: &Path) -> bool {
+    dir.file_name().is_some_and(|name| fit::settings::is_gate(name.as_encoded_bytes()))
+}
+
 impl Procs {
     pub fn new(root: &Path) -> Self {
         Self(root.into())
@@ -257,18 +262,32 @@ impl Procs {
         )
     }
 
-    /// The directory of the cgroup that holds all its threads, in the hierarchy that has `controller`; `""` names cgroup v2.
-    pub fn cgroup(&self, pid: i32, controller: &str) -> Option<PathBuf> {
-        let listed = self.file(pid, "cgroup")?;
+    fn own_cgroup(&self, tid: i32, controller: &str) -> Option<PathBuf> {
+        let listed = self.file(tid, "cgroup")?;
         let path = listed.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
             controllers.split(',').any(|name| name == controller).then_some(path)
         })?;
-        let dir = self.cgroup_dir(controller, path)?;
+        self.cgroup_dir(controller, path)
+    }
+
+    /// The very cgroup that a thread is in, in the hierarchy that has the CPU controller.
+    pub fn own_cpu_cgroup(&self, tid: i32) -> Option<PathBuf> {
+        self.own_cgroup(tid, "cpu").or_else(|| self.own_cgroup(tid, ""))
+    }
+
+    /// The same, as it would be without the priority gate.
+    pub fn cpu_cgroup(&self, tid: i32) -> Option<PathBuf> {
+        self.own_cpu_cgroup(tid)?.ancestors().find(|dir| !is_gate(dir)).map(PathBuf::from)
+    }
+
+    /// The directory of the cgroup that holds all its threads, in the hierarchy that has `controller`; `""` names cgroup v2.
+    pub fn cgroup(&self, pid: i32, controller: &str) -> Option<PathBuf> {
+        let dir = self.own_cgroup(pid, controller)?;
         // That is its main thread's. libvirt has QEMU's in `emulator`, beside the cgroups of its other threads.
         let holds_threads = |dir: &&Path| match controller {
             "" => text(dir.join("cgroup.type")).is_some_and(|kind| kind == "threaded\n"),
-            _ => dir.ends_with("emulator"),
+            _ => dir.ends_with("emulator") || is_gate(dir),
         };
         dir.ancestors().find(|dir| !holds_threads(dir)).map(PathBuf::from)
     }

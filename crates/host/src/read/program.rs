@@ -25,3 +25,18 @@ pub(crate) fn of(procs: &Procs, pid: i32) -> Option<u64> {
     );
     Some(hash.finish())
 }
+
+/// The variables in which launchers give the number of ranks, and how many of them are on this machine.
+/// The first that is set counts, since `mpirun` may run inside a step of Slurm's.
+pub(crate) const LAUNCHERS: [(&str, &str); 4] = [
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("SLURM_STEP_NUM_TASKS", ""),
+];
+
+/// Whether a launcher of parallel jobs has started it, as one of several.
+pub(crate) fn is_rank(procs: &Procs, pid: i32) -> bool {
+    let environment = procs.environment(pid);
+    LAUNCHERS.iter().find_map(|(all, _)| environment.get(*all)?.parse::<usize>().ok()) > Some(1)
+}

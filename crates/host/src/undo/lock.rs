@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::read::procs::{Procs, text};
 
 /// The version of the undo log.
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 /// How long to wait for a lock that a guardian or a `restore` holds.
 const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 

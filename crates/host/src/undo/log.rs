@@ -36,7 +36,7 @@ pub(crate) enum Change {
     /// We moved this process's threads to other CPUs.
     Affinity(Identity, Move),
     /// We wrote this file, in a directory with this inode. The first of these values that it takes
-    /// puts it back. This and the rest are since version 3.
+    /// puts it back. This and the next five are since version 3.
     Value(PathBuf, u64, Vec<String>),
     /// We switched this controller on for this cgroup's children.
     Controller(PathBuf, String),
@@ -48,6 +48,9 @@ pub(crate) enum Change {
     Class(PathBuf),
     /// We gave this process and its descendants a core-scheduling cookie.
     Cookie(Identity),
+    /// We made this cgroup for the priority gate, moved threads into it from its parent, and may be
+    /// holding them back. Since version 4.
+    Gate(PathBuf),
 }
 
 #[derive(Deserialize)]

@@ -10,7 +10,7 @@ use super::lock::{Lock, UndoError};
 use super::log::{Change, LOG, read};
 use crate::read::process::{Identity, Process};
 use crate::read::procs::Procs;
-use crate::write::{affinity, cgroupfs, cookie, settings, signals};
+use crate::write::{affinity, cgroupfs, cookie, settings, signals, throttle};
 
 /// How long resumed parents are given, in all, to act on a child's stop.
 const ECHO_PATIENCE: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ const SYSTEMD_PATIENCE: Duration = Duration::from_millis(200);
 pub struct Restored {
     /// Processes sent SIGCONT, and registered cgroups thawed.
     pub resumed: usize,
-    /// Cgroups thawed and removed.
+    /// Cgroups freed and removed.
     pub cgroups: usize,
     /// Processes put back on their own CPUs.
     pub affinities: usize,
@@ -57,6 +57,7 @@ pub(crate) fn undo_setting(procs: &Procs, change: &Change) -> io::Result<bool> {
 /// rest. It is safe to call any number of times.
 pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
     let (procs, path) = (Procs::new(proc_root), lock.dir.join(LOG));
+    let _ = fs::remove_file(lock.dir.join(fit::lease::FILE));
     let (open, damage) = read(&procs, &path)?;
     let (mut restored, mut failures) = (Restored::default(), Vec::new());
     let mut tally = |count: &mut usize, change: &Change, outcome: io::Result<bool>| match outcome {
@@ -84,6 +85,7 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
             Change::Stop(who) => with(who, &|process| signals::lift(&procs, process)),
             Change::Echo(who) => with(who, &|process| signals::lift_echo(&procs, process)),
             Change::Cgroup(dir) => cgroupfs::thaw_ours(dir).map(|()| false),
+            Change::Gate(dir) => Ok(throttle::free(dir)).map(|_| false),
             Change::Freeze(dir, inode) => cgroupfs::thaw_theirs(dir, *inode, SYSTEMD_PATIENCE),
             _ => continue,
         };
@@ -95,9 +97,12 @@ pub fn restore(proc_root: &Path, lock: &Lock) -> Result<Restored, UndoError> {
         let lift = |parent: &Process| signals::lift_late_echo(&procs, parent, left).map(|_| false);
         tally(&mut restored.resumed, &Change::Echo(who), with(&who, &lift));
     }
-    for change in open.iter().rev() {
+    // A controller cannot be switched off while a cgroup of threads uses it, and may be newer than that.
+    let (gates, rest): (Vec<_>, Vec<_>) = open.iter().partition(|it| matches!(it, Change::Gate(_)));
+    for change in gates.into_iter().chain(rest.into_iter().rev()) {
         match change {
             Change::Cgroup(dir) => tally(&mut restored.cgroups, change, cgroupfs::dissolve(dir)),
+            Change::Gate(dir) => tally(&mut restored.cgroups, change, throttle::dissolve(dir)),
             Change::Affinity(who, moved) => {
                 let back = |process: &Process| affinity::undo(&procs, process.pid(), moved);
                 tally(&mut restored.affinities, change, with(who, &back));

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use super::throttle;
 use crate::read::cgroups::{self, PREFIX, is};
 use crate::read::procs::{Procs, text};
 use crate::read::systemd;
@@ -112,6 +113,7 @@ pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
     let Some(parent) = dir.parent().filter(|_| is_ours(dir) && dir.exists()) else {
         return Ok(false);
     };
+    cgroups::walk(dir, |_| false)[1..].iter().try_for_each(|gate| throttle::dissolve(gate).map(drop))?;
     let began = Instant::now();
     loop {
         for pid in cgroups::listed(dir) {

@@ -1,18 +1,21 @@
 //! libgomp and OpenBLAS ask for their CPUs as they are loaded, which is how we meet them. They alone
-//! may then be told of fewer. No thread's real affinity changes, and the program gets the truth.
+//! may then be told of fewer. The program gets the truth.
 
+use fit::settings::{Mode, OPENBLAS_TIMEOUT};
 use fit::story::Runtime;
 
 use super::trampoline::{Call, trampoline};
 use super::{discover, first_use};
 use crate::os::cpus::Cpus;
 use crate::os::elf::Object;
+use crate::os::environment::variable;
 use crate::os::libc;
 use crate::peers::limits::Limits;
 use crate::pools::controls::CONTROLS;
 use crate::pools::loaded::MOST;
 use crate::pools::openblas::OpenBlas;
-use crate::pools::{counting, gomp};
+use crate::pools::waits::Lever;
+use crate::pools::{counting, gomp, placement};
 
 trampoline!(pthread_getaffinity_np, |call, next| answer(call, next, Runtime::Gomp));
 trampoline!(sched_getaffinity, |call, next| answer(call, next, Runtime::OpenBlas));
@@ -30,6 +33,12 @@ fn first_answer(object: &Object, code: usize, runtime: Runtime) -> Option<u32> {
             first_use::answer_counts(loaded);
             return Some(count);
         };
+        let is_chosen = variable(OPENBLAS_TIMEOUT.0)
+            .is_some_and(|time| mode == Mode::Calm || time != OPENBLAS_TIMEOUT.1.as_bytes());
+        if is_chosen {
+            CONTROLS.with(|controls| controls.levers[place % MOST] = Lever::NotFound);
+        }
+        (mode != Mode::Calm).then_some(())?;
         let count = blas.start(place, loaded, mode, &limits);
         CONTROLS.with(|controls| controls.openblas[place % MOST] = Some(blas));
         count
@@ -38,6 +47,7 @@ fn first_answer(object: &Object, code: usize, runtime: Runtime) -> Option<u32> {
 
 /// Both functions take a thread, a size and a mask, and return zero if all is well.
 fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usize> {
+    placement::hide();
     let is_runtime = |object: &&Object| Runtime::suggested_by(object.path()) == Some(runtime);
     let Some(object) = libc::object_at(call.caller).filter(is_runtime) else {
         counting::note(call.caller);

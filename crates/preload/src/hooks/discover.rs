@@ -28,7 +28,7 @@ pub fn add<T>(
     object: &Object,
     code: usize,
     runtime: Runtime,
-    size: impl FnOnce(usize, &Loaded, Mode) -> T,
+    size: impl FnOnce(usize, &'static Loaded, Mode) -> T,
 ) -> Option<T> {
     static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
     let mode = environment::mode()?;
@@ -56,6 +56,7 @@ pub fn add<T>(
 
 /// A BLAS that has no threads of its own to show itself by.
 pub fn add_quiet_blas(object: &Object) -> Option<()> {
+    environment::sizes_pools().then_some(())?;
     match Runtime::suggested_by(object.path())? {
         // MKL's single library passes calls on to one that it loads, which has the same functions.
         Runtime::Mkl if !loaded::all().any(|(_, loaded)| loaded.is(Runtime::Mkl)) => {
@@ -79,6 +80,9 @@ pub fn add_quiet_blas(object: &Object) -> Option<()> {
 
 /// Call as an OpenMP is sized, and as it starts its first thread. A BLAS may be what is using it.
 pub fn openmp_starts(openmp: &Loaded) {
+    if !environment::sizes_pools() {
+        return;
+    }
     let (mut found, mut mkl_has_threads) = ([None; 2], false);
     libc::with_objects_locked(&mut |_| {
         found = [Runtime::Mkl, Runtime::Blis].map(|runtime| {

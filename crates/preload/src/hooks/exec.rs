@@ -9,6 +9,7 @@ use super::trampoline::{Call, trampoline};
 use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::{self, Path};
+use crate::pools::placement;
 
 /// `ldd` has the loader list a program's libraries, and people bundle what it lists.
 fn lists_libraries(environment: Environment, arguments: Environment) -> bool {
@@ -48,6 +49,7 @@ fn drop_if_noticed(environment: Environment, arguments: Environment) -> Option<(
 /// Looks at a call that has its array of arguments, and its environment, at these places. One that
 /// takes no environment passes ours on.
 fn check(call: &Call, arguments: Option<usize>, environment: Option<usize>) {
+    placement::hide();
     // SAFETY: each hook below gives the places that its function has.
     let at = |place| unsafe { Environment::at(call.argument(place)) };
     drop_if_noticed(

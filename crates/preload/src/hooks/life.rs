@@ -11,7 +11,7 @@ use super::{discover, portable};
 use crate::os::libc::{ENOSYS, call_next};
 use crate::os::{environment, sys};
 use crate::pools::controls::CONTROLS;
-use crate::pools::{loaded, openblas, workers};
+use crate::pools::{loaded, openblas, placement, workers};
 use crate::watcher::thread;
 
 static FIRST_THREAD: AtomicUsize = AtomicUsize::new(0);
@@ -45,9 +45,13 @@ unsafe extern "C" fn pthread_create(
     start: usize,
     argument: usize,
 ) -> i32 {
-    let pool = loaded::at(start).inspect(|(place, pool)| match pool.is(Runtime::OpenBlas) {
-        true => openblas::pool_starts(*place),
-        false => pool.unread.store(false, Relaxed),
+    placement::hide();
+    let pool = loaded::at(start).filter(|(_, pool)| !pool.is_mpi()).inspect(|(place, pool)| {
+        pool.routine.store(start, Relaxed);
+        match pool.is(Runtime::OpenBlas) {
+            true => openblas::pool_starts(*place),
+            false => pool.unread.store(false, Relaxed),
+        }
     });
     // SAFETY: this is the call that the program made.
     let status = unsafe {

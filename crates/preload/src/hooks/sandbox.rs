@@ -8,11 +8,12 @@ use fit::calls::{PRCTL, SCHED_GETAFFINITY};
 use fit::seccomp::{self, Step};
 use fit::settings::FILTERS;
 
+use super::inherit;
 use super::trampoline::trampoline;
 use crate::os::environment::{Environment, variable};
 use crate::os::file::{File, Path};
 use crate::os::sys;
-use crate::pools::{counting, loaded};
+use crate::pools::{counting, loaded, placement};
 use crate::watcher::thread;
 
 const SECCOMP: usize = if cfg!(target_arch = "x86_64") { 317 } else { 277 };
@@ -106,6 +107,9 @@ trampoline!(prctl, |call, next| {
 
 trampoline!(syscall, |call, next| {
     let [number, first, second, third] = call.first();
+    if inherit::CALLS.contains(&(number as u32 as usize)) {
+        placement::hide();
+    }
     match number as u32 as usize {
         PRCTL => before_prctl([first, second, third]),
         SECCOMP if first as u32 == SECCOMP_SET_MODE_FILTER => before_filter(third),

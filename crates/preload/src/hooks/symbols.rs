@@ -5,6 +5,7 @@ use core::ffi::{CStr, c_char};
 
 use super::discover;
 use super::trampoline::{Call, trampoline};
+use crate::os::environment;
 use crate::os::libc::{self, ENOSYS, call_next};
 use crate::pools::controls::CONTROLS;
 use crate::pools::loaded::{self, Loaded, MOST};
@@ -86,6 +87,7 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     // SAFETY: the name ends in a zero.
     let text = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
     if !(unseen::has(text, "_threads") || unseen::has(text, "openblas_"))
+        || !environment::sizes_pools()
         || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)
     {
         return next;

@@ -10,7 +10,10 @@ use crate::os::cpus::Cpus;
 use crate::os::environment::{self, variable};
 use crate::os::{elf, libc, sys};
 use crate::peers::limits::Limits;
-use crate::pools::{loaded, omp};
+use crate::pools::controls::CONTROLS;
+use crate::pools::loaded::{self, MOST};
+use crate::pools::omp;
+use crate::pools::waits::Lever;
 
 trampoline!(ompt_start_tool, offer);
 
@@ -29,7 +32,9 @@ extern "C" fn initialise(lookup: usize, _device: i32, _data: usize) -> i32 {
     if let Some(object) =
         libc::object_at(lookup).filter(|object| object.defines(omp::SETTER).is_some())
     {
-        discover::add(object, lookup, Runtime::Omp, |_, openmp, mode| {
+        discover::add(object, lookup, Runtime::Omp, |place, openmp, mode| {
+            let lever = omp::lever(openmp).unwrap_or(Lever::NotFound);
+            CONTROLS.with(|controls| controls.levers[place % MOST] = lever);
             omp::start(openmp, mode, &Limits::on(Cpus::of(0))?)?;
             first_use::answer_counts(openmp);
             Some(())

@@ -8,13 +8,26 @@ use super::sys;
 pub struct Cpus(pub [u64; MOST_CPUS as usize / 64]);
 
 impl Cpus {
+    pub const NONE: Self = Self([0; _]);
+
     /// Where a thread may run. Zero stands for the calling one. It is empty if the thread has ended.
     pub fn of(tid: u32) -> Self {
-        let mut cpus = Self([0; _]);
+        let mut cpus = Self::NONE;
         let arguments = [tid as usize, size_of::<Self>(), sys::into(&mut cpus)];
         // SAFETY: the set is as long as the kernel is told.
         unsafe { sys::call(sys::SCHED_GETAFFINITY, arguments) };
         cpus
+    }
+
+    /// Lets a thread run on just these.
+    pub fn give_to(&self, tid: u32) {
+        // SAFETY: the set is as long as the kernel is told.
+        unsafe { sys::call(sys::SCHED_SETAFFINITY, [tid as usize, size_of::<Self>(), sys::from(self)]) };
+    }
+
+    pub fn and(mut self, other: &Self) -> Self {
+        self.0.iter_mut().zip(&other.0).for_each(|(ours, theirs)| *ours &= theirs);
+        self
     }
 
     pub fn count(&self) -> u32 {

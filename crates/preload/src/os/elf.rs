@@ -5,7 +5,7 @@
 
 use core::ffi::{CStr, c_char};
 use core::ops::Range;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_RELA: usize = 7;
@@ -224,6 +224,13 @@ impl Object {
             .filter(|(_, symbol)| *symbol > 0)
     }
 
+    /// Those of them that are for the symbol of this name.
+    pub fn bindings_of(&self, name: &[u8]) -> impl Iterator<Item = *const usize> {
+        let symbol = self.symbol();
+        let is_named = move |at| symbol(at).is_some_and(|(_, found, _)| text(found) == name);
+        self.bindings().filter(move |(_, at)| is_named(*at)).map(|(place, _)| place)
+    }
+
     /// The symbols that could have this name: one chain of the GNU hash table, or else all.
     fn candidates(&self, name: &[u8]) -> Option<Range<usize>> {
         // SAFETY: this follows the layout of the two tables, which the loader has used already.
@@ -280,9 +287,9 @@ impl Object {
         )
     }
 
-    /// The words of each of its writable segments. There are none for a program that is not
-    /// relocatable, or if the headers are not in the first page.
-    pub fn data(&self) -> impl Iterator<Item = &[AtomicU64]> {
+    /// Its loaded segments that have this flag. It takes no lock. There are none for a program that is
+    /// not relocatable, or if the headers are not in the first page.
+    fn segments(&self, flag: u32) -> impl Iterator<Item = &Segment> {
         // SAFETY: a shared object's first page is mapped at its base, and nothing past it is read.
         let headers = (self.base != 0).then(|| unsafe {
             let offset = *((self.base + 32) as *const usize);
@@ -291,7 +298,28 @@ impl Object {
             fits.then(|| core::slice::from_raw_parts((self.base + offset) as *const Segment, count))
         });
         let loaded = headers.flatten().unwrap_or_default().iter().filter(|s| s.kind == PT_LOAD);
-        loaded.filter(|segment| segment.flags & WRITABLE != 0).map(|segment| {
+        loaded.filter(move |segment| segment.flags & flag != 0)
+    }
+
+    /// Its code from this address to the end of the segment.
+    pub fn code_from(&self, address: usize) -> Option<&[u8]> {
+        self.segments(EXECUTABLE).find_map(|segment| {
+            let past = address.checked_sub(self.base + segment.address)?;
+            let length = segment.file_size.checked_sub(past)?;
+            // SAFETY: the segment is mapped for as long as the object is.
+            Some(unsafe { core::slice::from_raw_parts(address as *const u8, length) })
+        })
+    }
+
+    /// Its variables, as words of 32 bits.
+    pub fn short_data(&self) -> impl Iterator<Item = &AtomicU32> {
+        // SAFETY: each long word is two short ones.
+        self.data().flat_map(|words| unsafe { words.align_to::<AtomicU32>() }.1)
+    }
+
+    /// The words of each of its writable segments.
+    pub fn data(&self) -> impl Iterator<Item = &[AtomicU64]> {
+        self.segments(WRITABLE).map(|segment| {
             let start = (self.base + segment.address).next_multiple_of(8);
             let words = (self.base + segment.address + segment.size).saturating_sub(start) / 8;
             // SAFETY: the segment is mapped for as long as the object is.

@@ -87,3 +87,7 @@ pub fn path(name: &str) -> Path {
 pub fn mode() -> Option<Mode> {
     Mode::parse(variable(settings::MODE)?)
 }
+
+pub fn sizes_pools() -> bool {
+    mode().is_some_and(|mode| mode != Mode::Calm)
+}

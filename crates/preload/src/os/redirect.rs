@@ -43,6 +43,13 @@ impl Memory {
         object.redefinitions(name, from, to).try_for_each(|(place, value)| self.write(place, value))
     }
 
+    /// Has one object call `to` instead of a function that it imports. `None` if it does not import that.
+    pub fn rebind_import(&self, object: &Object, name: &[u8], to: usize) -> Option<()> {
+        let mut places = object.bindings_of(name).peekable();
+        places.peek()?;
+        places.try_for_each(|place| self.write(place, to))
+    }
+
     /// Changes every address of these functions of the object's that is bound already.
     pub fn rebind(&self, object: &Object, moves: &[Move]) -> Option<()> {
         let (code, mut all_written) = (object.code(), None);

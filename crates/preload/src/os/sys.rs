@@ -89,10 +89,6 @@ pub fn parent() -> u32 {
     with_numbers(GETPPID, []).unwrap_or(0) as u32
 }
 
-pub fn process_group() -> u32 {
-    with_numbers(GETPGID, [0]).unwrap_or(0) as u32
-}
-
 pub fn tid() -> u32 {
     with_numbers(GETTID, []).unwrap_or(0) as u32
 }

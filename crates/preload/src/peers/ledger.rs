@@ -19,8 +19,6 @@ pub struct Peers {
     pub used: u32,
     /// What the rest use, each of which is not worth a CPU.
     pub used_lightly: u32,
-    /// What those of our own job use.
-    pub used_by_job: u32,
 }
 
 impl Peers {
@@ -29,11 +27,10 @@ impl Peers {
         count: 0,
         used: 0,
         used_lightly: 0,
-        used_by_job: 0,
     };
 
     pub fn clear(&mut self) {
-        (self.count, self.used, self.used_lightly, self.used_by_job) = (0, 0, 0, 0);
+        (self.count, self.used, self.used_lightly) = (0, 0, 0);
     }
 
     pub fn wishes(&self) -> &[Wish] {
@@ -87,10 +84,7 @@ impl Ledger {
     pub fn sit(&self, ours: Seat, peers: &mut Peers) {
         let mut best = None;
         self.seats(ours.at, |row, seat| match seat {
-            Some(seat) if seat.pid != ours.pid && seat.place == ours.place => {
-                peers.used_by_job += if seat.job == ours.job { seat.used } else { 0 };
-                peers.add(seat);
-            }
+            Some(seat) if seat.pid != ours.pid && seat.place == ours.place => peers.add(seat),
             Some(seat) if seat.pid != ours.pid => {}
             _ => {
                 let rank = (seat.is_none(), row.wrapping_sub(ours.pid) % SEATS.rows, row);

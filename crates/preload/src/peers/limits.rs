@@ -35,7 +35,8 @@ fn quota() -> Option<Quota> {
     let path = path.strip_suffix(b"/").unwrap_or(path);
     let ends = (0..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/'));
     let quotas = ends.filter_map(|end| {
-        let (dir, mut text, mut length) = (path.get(..end)?, [0; 64], 0);
+        let dir = path.get(..end).filter(|dir| !fit::settings::is_gate(file::name(dir)))?;
+        let (mut text, mut length) = ([0; 64], 0);
         for name in files {
             length +=
                 file::read(&[root.as_bytes(), dir, name.as_bytes()], text.get_mut(length..)?)?
@@ -58,8 +59,8 @@ pub fn runnable() -> Option<u32> {
 pub struct Times {
     pub unused: u64,
     pub nice: u64,
-    /// The machine has no other CPUs.
-    pub whole_machine: bool,
+    /// How many CPUs the whole machine has.
+    pub machine_cpus: u32,
 }
 
 impl Limits {
@@ -95,15 +96,12 @@ impl Limits {
     }
 
     pub fn times(&self) -> Option<Times> {
-        let (mut times, mut ours) = (Times { whole_machine: true, ..Times::default() }, 0);
+        let (mut times, mut ours) = (Times::default(), 0);
         File::open(&Path::of(&[b"/proc/stat"]), File::READ)?.lines(|line| {
-            match CpuTimes::parse(line) {
-                Some(one) if self.cpus.has(one.cpu) => {
-                    (times.unused, times.nice) = (times.unused + one.unused, times.nice + one.nice);
-                    ours += 1;
-                }
-                Some(_) => times.whole_machine = false,
-                None => {}
+            let one = CpuTimes::parse(line).inspect(|_| times.machine_cpus += 1);
+            if let Some(one) = one.filter(|one| self.cpus.has(one.cpu)) {
+                (times.unused, times.nice) = (times.unused + one.unused, times.nice + one.nice);
+                ours += 1;
             }
             line.starts_with(b"cpu")
         });

@@ -4,18 +4,18 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fit::story::{Runtime, Width};
 
-use super::gomp::Spins;
 use super::loaded::{self, Loaded, MOST};
 use super::mkl::Mkl;
 use super::openblas::OpenBlas;
-use super::unseen;
+use super::waits::{Lever, Waits};
+use super::{placement, unseen};
 use crate::os::lock::Lock;
 
 /// Each array has a runtime at its place in the table.
 pub struct Controls {
     pub openblas: [Option<OpenBlas>; MOST],
     pub mkl: Option<Mkl>,
-    spins: [Spins; MOST],
+    pub levers: [Lever; MOST],
     /// While this is above zero the watcher touches no runtime, since one may be shutting down.
     pub holds: u32,
 }
@@ -23,7 +23,7 @@ pub struct Controls {
 pub static CONTROLS: Lock<Controls> = Lock::new(Controls {
     openblas: [None; MOST],
     mkl: None,
-    spins: [Spins::NotSought; MOST],
+    levers: [Lever::NotSought; MOST],
     holds: 0,
 });
 
@@ -33,9 +33,9 @@ fn is_running(loaded: &Loaded) -> bool {
     loaded.workers.load(Relaxed) > 0
 }
 
-/// A team has `room` CPUs, and each call of a BLAS has `for_a_call`. Returns the
-/// most threads that any pool could use, unless the runtimes are held.
-pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
+/// Gives each call of a BLAS this width. Returns the most threads that any pool could use, unless the
+/// runtimes are held.
+pub fn follow(for_a_call: Width) -> Option<u32> {
     let may_change = unless_held(|controls| {
         controls.running_mkl().is_some_and(|(_, mkl)| mkl.is_following())
             || controls
@@ -55,13 +55,26 @@ pub fn follow(room: u32, for_a_call: Width) -> Option<u32> {
         if let Some((loaded, mkl)) = controls.running_mkl().filter(|_| may_change) {
             mkl.follow(loaded, for_a_call);
         }
-        controls.mind_teams(Some(room));
         reach
     })
 }
 
+/// Returns whether the process's threads can now share a CPU, since none of them would keep it.
+pub fn set_waits(waits: Waits) -> bool {
+    let set = |controls: &mut Controls| {
+        // A pool that a fork has ended may start again, and must not be left calm.
+        loaded::all().fold(true, |can_share, (place, loaded)| {
+            let has_waiters = loaded.has_waiters();
+            let waits = if has_waiters { waits } else { Waits::Usual };
+            can_share & (controls.levers[place % MOST].set(loaded, waits) || !has_waiters)
+        })
+    };
+    unless_held(set).unwrap_or(false)
+}
+
 /// Puts everything back as the runtimes had it.
 pub fn release() {
+    placement::release();
     let is_narrow = |(loaded, blas): (_, &mut OpenBlas)| blas.would_change(loaded, u32::MAX);
     if unless_held(|controls| controls.running_openblas().any(is_narrow)) == Some(true) {
         unseen::check_imports();
@@ -69,8 +82,8 @@ pub fn release() {
     unless_held(|controls| {
         controls.running_openblas().for_each(|(loaded, blas)| blas.release(loaded));
         controls.running_mkl().inspect(|(loaded, mkl)| mkl.release(loaded));
-        controls.mind_teams(None);
     });
+    set_waits(Waits::Usual);
 }
 
 fn unless_held<T>(work: impl FnOnce(&mut Controls) -> T) -> Option<T> {
@@ -80,7 +93,7 @@ fn unless_held<T>(work: impl FnOnce(&mut Controls) -> T) -> Option<T> {
 impl Controls {
     /// Forgets what was at this place before.
     pub fn forget(&mut self, place: usize) {
-        (self.openblas[place % MOST], self.spins[place % MOST]) = (None, Spins::NotSought);
+        (self.openblas[place % MOST], self.levers[place % MOST]) = (None, Lever::NotSought);
     }
 
     pub fn each_openblas(&mut self) -> impl Iterator<Item = (&'static Loaded, &mut OpenBlas)> {
@@ -107,11 +120,5 @@ impl Controls {
         let mkl = self.running_mkl().map(|(loaded, mkl)| mkl.reach(loaded));
         let openblas = self.running_openblas().map(|(loaded, blas)| blas.reach(loaded));
         openblas.chain(mkl).chain(widest_team).max().unwrap_or(1)
-    }
-
-    fn mind_teams(&mut self, room: Option<u32>) {
-        for (place, gomp) in loaded::all().filter(|(_, loaded)| loaded.is(Runtime::Gomp)) {
-            self.spins[place % MOST].set(gomp, room);
-        }
     }
 }

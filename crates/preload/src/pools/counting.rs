@@ -10,7 +10,7 @@ use fit::story::{Reason, Runtime, Width};
 
 use super::unseen;
 use crate::os::elf::{self, Object};
-use crate::os::environment::Environment;
+use crate::os::environment::{self, Environment};
 use crate::os::libc;
 use crate::peers::limits::Limits;
 
@@ -93,6 +93,7 @@ fn names_cpu_list(object: &Object) -> bool {
 
 /// The code at this address counts CPUs. Returns the most that it should be told of, if there is a limit.
 pub fn note(caller: usize) -> Option<u32> {
+    environment::sizes_pools().then_some(())?;
     let object = libc::object_at(caller);
     if object.is_some_and(is_runtime) {
         return None;

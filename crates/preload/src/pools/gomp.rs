@@ -4,10 +4,11 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
+use fit::story::{Reason, Runtime, Width};
 
 use super::counting::{self, Moment};
 use super::loaded::{self, Loaded};
+use super::waits::Waits;
 use crate::peers::limits::Limits;
 use crate::peers::start;
 
@@ -23,6 +24,7 @@ pub fn start(
     limits: &Limits,
     wait: impl FnOnce() -> Option<()>,
 ) -> Option<u32> {
+    (mode != Mode::Calm).then_some(())?;
     if let Some(theirs) =
         loaded::width_from(&["OMP_NUM_THREADS"]).or(loaded::width_if_bound(limits))
     {
@@ -84,7 +86,7 @@ fn narrow(gomp: &Loaded, threads: u32, get: impl Fn() -> u32) -> Option<()> {
 /// Its two counts of spins, which have no public setter. This takes the one word of its data that has
 /// the usual count, and only if the other count is next to it. So a count that the user has chosen
 /// stays, and so does a build that is laid out otherwise.
-fn spins(gomp: &Loaded) -> Option<[&'static AtomicU64; 2]> {
+pub fn spins(gomp: &Loaded) -> Option<[&'static AtomicU64; 2]> {
     let triples = gomp.object().data().flat_map(|words| words.array_windows());
     let mut found = triples.filter(|[_, word, _]| word.load(Relaxed) == USUAL_SPINS);
     let [before, usual, after] = found.next().filter(|_| found.next().is_none())?;
@@ -92,36 +94,23 @@ fn spins(gomp: &Loaded) -> Option<[&'static AtomicU64; 2]> {
     Some([usual, few.next().filter(|_| few.next().is_none())?])
 }
 
-/// Where one runtime's counts are.
-#[derive(Clone, Copy)]
-pub enum Spins {
-    NotSought,
-    NotFound,
-    At([&'static AtomicU64; 2]),
+/// Whether a team is wider than the CPUs that the runtime was told of. It then hardly spins, even if
+/// there is room.
+pub fn is_past_its_width(gomp: &Loaded) -> bool {
+    let is_ours = |width: &Width| ![Reason::Alone, Reason::Asked].contains(&width.reason);
+    gomp.is(Runtime::Gomp)
+        && gomp.width().filter(is_ours).is_some_and(|it| gomp.workers.load(Relaxed) >= it.threads)
 }
 
-impl Spins {
-    /// Has a team that is too wide for its `room` sleep while it waits, and any other spin as usual.
-    /// That includes a team that is wider than the CPUs which the runtime was told of. With no room
-    /// given, the runtime has its own counts back.
-    pub fn set(&mut self, gomp: &Loaded, room: Option<u32>) {
-        let workers = gomp.workers.load(Relaxed);
-        let crowded = room.is_some_and(|room| workers >= room);
-        let was_narrowed = gomp.width().is_some_and(|width| workers >= width.threads);
-        if matches!(self, Self::NotSought) && (crowded || was_narrowed) {
-            *self = spins(gomp).map_or(Self::NotFound, Self::At);
-        }
-        let Self::At(words) = self else { return };
-        let counts = match room {
-            Some(_) if crowded => [FEW_SPINS; 2],
-            Some(_) => [USUAL_SPINS; 2],
-            None => [USUAL_SPINS, FEW_SPINS],
-        };
-        gomp.passive.store(crowded, Relaxed);
-        for (word, count) in
-            words.iter().zip(counts).filter(|(word, count)| word.load(Relaxed) != *count)
-        {
-            word.store(count, Relaxed);
-        }
+/// Writes the counts that [`spins`] has found.
+pub fn set_spins(gomp: &Loaded, words: [&AtomicU64; 2], waits: Waits) {
+    let counts = match waits {
+        Waits::Squeezed => [0; 2],
+        Waits::Calm => [FEW_SPINS; 2],
+        Waits::Usual if is_past_its_width(gomp) => [USUAL_SPINS; 2],
+        Waits::Usual => [USUAL_SPINS, FEW_SPINS],
+    };
+    for (word, count) in words.iter().zip(counts).filter(|(word, count)| word.load(Relaxed) != *count) {
+        word.store(count, Relaxed);
     }
 }

@@ -29,6 +29,8 @@ pub struct Loaded {
     width: AtomicU16,
     /// How many threads it has. MKL's are its OpenMP's, so for MKL this is 1 once that has started.
     pub workers: AtomicU32,
+    /// The address at which its threads begin, once it has started one.
+    pub routine: AtomicUsize,
     /// The program cannot know its default width yet.
     pub unread: AtomicBool,
     /// We have shortened its spinning.
@@ -43,6 +45,7 @@ static TABLE: [Loaded; MOST] = [const {
         runtime: AtomicU32::new(0),
         width: AtomicU16::new(0),
         workers: AtomicU32::new(0),
+        routine: AtomicUsize::new(0),
         unread: AtomicBool::new(false),
         passive: AtomicBool::new(false),
     }
@@ -51,6 +54,19 @@ static TABLE: [Loaded; MOST] = [const {
 impl Loaded {
     pub fn is(&self, runtime: Runtime) -> bool {
         self.runtime.load(Relaxed) == runtime as u32
+    }
+
+    pub fn runtime(&self) -> Runtime {
+        Runtime::ALL[self.runtime.load(Relaxed) as usize % Runtime::ALL.len()]
+    }
+
+    pub fn is_mpi(&self) -> bool {
+        self.is(Runtime::OpenMpi) || self.is(Runtime::Mpich)
+    }
+
+    /// Whether it has threads that may wait. MKL's are its OpenMP's.
+    pub fn has_waiters(&self) -> bool {
+        self.is_mpi() || !self.is(Runtime::Mkl) && self.workers.load(Relaxed) > 0
     }
 
     pub fn bit(&self) -> u8 {
@@ -130,6 +146,7 @@ pub fn width_for_life(mode: Mode, limits: &Limits) -> Width {
     match mode {
         Mode::Threads(threads) => Width { threads, reason: Reason::Fixed },
         Mode::Follow | Mode::Steady => start::width(limits),
+        Mode::Calm => Width { threads: limits.cpus.count(), reason: Reason::Alone },
     }
 }
 

@@ -1,6 +1,7 @@
 //! LLVM's OpenMP, and Intel's. It starts at its first use, and then takes settings from a tool.
 
 use core::fmt::Write;
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::settings::Mode;
@@ -8,6 +9,7 @@ use fit::story::{Reason, Width};
 
 use super::counting::{self, Moment};
 use super::loaded::{self, Loaded};
+use super::waits::Lever;
 use crate::os::environment::variable;
 use crate::os::file::Path;
 use crate::peers::limits::Limits;
@@ -16,6 +18,7 @@ pub const SETTER: &[u8] = b"kmp_set_defaults";
 
 /// Call while it starts a tool, which is before the program can have read its width.
 pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
+    (mode != Mode::Calm).then_some(())?;
     let asked = loaded::width_from(&["OMP_NUM_THREADS"]);
     // New settings would have it print its listings again, and forget this format.
     let lists = ["OMP_DISPLAY_ENV", "KMP_SETTINGS", "OMP_AFFINITY_FORMAT"]
@@ -39,16 +42,6 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         write!(settings, "OMP_NUM_THREADS={}|", room.threads).ok()?;
         counting::note_narrowed(room.threads);
     }
-    // With room for one thread, any team that the program asks for is too wide.
-    let too_wide = room.threads == 1 || asked.is_some_and(|asked| asked.threads > room.threads);
-    let waits_are_chosen =
-        ["KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY", fit::settings::TURNS]
-            .into_iter()
-            .any(|name| variable(name).is_some());
-    if too_wide && is_too_few && !waits_are_chosen {
-        omp.passive.store(true, Relaxed);
-        write!(settings, "KMP_BLOCKTIME=0|").ok()?;
-    }
     let setter = omp.object().defines(SETTER).filter(|_| !settings.bytes().is_empty())?;
     // SAFETY: the function takes a text that ends in a zero, as a `Path` does.
     unsafe {
@@ -57,4 +50,27 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         )
     };
     Some(())
+}
+
+/// Finds the variable that has the default time for which its threads spin. The public setter acts on one
+/// thread only. So each word that has the default is given the value for "never sleep" for a moment, until
+/// the public getter reports that. Call it while the runtime starts a tool, and so has no other thread.
+pub fn lever(omp: &'static Loaded) -> Option<Lever> {
+    /// 200 ms: in milliseconds, and from LLVM 17 on, in microseconds.
+    const USUAL: [u32; 2] = [200, 200_000];
+    const NEVER_SLEEP: i32 = i32::MAX;
+    let chosen = ["KMP_BLOCKTIME", "KMP_LIBRARY", "OMP_WAIT_POLICY"];
+    chosen.into_iter().all(|name| variable(name).is_none()).then_some(())?;
+    let getter = omp.object().defines(b"kmp_get_blocktime")?;
+    // SAFETY: this is the function's published signature.
+    let get = unsafe { core::mem::transmute::<usize, extern "C" fn() -> i32>(getter) };
+    (get() != NEVER_SLEEP).then_some(())?;
+    let is_it = |word: &&AtomicU32| {
+        let usual = word.swap(NEVER_SLEEP as u32, Relaxed);
+        let is_reported = get() == NEVER_SLEEP;
+        word.store(usual, Relaxed);
+        is_reported
+    };
+    let words = omp.object().short_data().filter(|word| USUAL.contains(&word.load(Relaxed)));
+    words.into_iter().find(is_it).map(|time| Lever::Time(time, time.load(Relaxed), 0))
 }

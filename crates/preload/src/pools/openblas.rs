@@ -3,7 +3,7 @@
 
 use core::ffi::{CStr, c_char};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicI32, AtomicPtr};
+use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 
 use fit::asked::Asked;
 use fit::settings::Mode;
@@ -98,6 +98,35 @@ fn width_of_faulty_release(object: &Object) -> Option<usize> {
     // The fault came in while 0.3.28 was being made.
     ["0.3.28", "0.3.27.dev"].iter().find(|release| unseen::has(description, release))?;
     object.defines(b"blas_cpu_number")
+}
+
+/// The addresses that this code may refer to. On aarch64 they are those of pages.
+fn references(code: &[u8]) -> impl Iterator<Item = core::ops::Range<usize>> {
+    let words = code.array_windows::<4>().map(|word| (word.as_ptr() as usize, i32::from_le_bytes(*word)));
+    words.filter_map(|(at, word)| {
+        if cfg!(target_arch = "x86_64") {
+            let address = (at + 4).wrapping_add_signed(word as isize);
+            return Some(address..address.wrapping_add(1));
+        }
+        let is_adrp = at % 4 == 0 && word as u32 & 0x9f00_0000 == 0x9000_0000;
+        let pages = (word << 8 >> 13 << 2 | word >> 29 & 3) as isize;
+        let page = (at & !0xfff).wrapping_add_signed(pages << 12);
+        is_adrp.then_some(page..page.wrapping_add(0x1000))
+    })
+}
+
+/// The cycles for which an idle thread spins, which has no setter. This takes the one variable that has
+/// a value which that can have, and that the threads' own routine refers to.
+pub fn timeout(blas: &Loaded) -> Option<&'static AtomicU32> {
+    const ROUTINE_BYTES: usize = 1024;
+    let code = blas.object().code_from(blas.routine.load(Relaxed))?;
+    let code = code.get(..ROUTINE_BYTES).unwrap_or(code);
+    let is_it = |word: &&AtomicU32| {
+        [1 << 24, 1 << 26, 1 << 28].contains(&word.load(Relaxed))
+            && references(code).any(|range| range.contains(&(word.as_ptr() as usize)))
+    };
+    let mut found = blas.object().short_data().filter(is_it);
+    found.next().filter(|_| found.next().is_none())
 }
 
 impl OpenBlas {

@@ -9,36 +9,49 @@ use crate::os::lock::Lock;
 use crate::os::{environment, sys};
 use crate::peers::ledger::Ledger;
 
-struct Teller {
-    ledger: Path,
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub ledger: Path,
+    pub leases: Path,
     log: Path,
-    has_turns: bool,
+    /// Whether widths may change, and whether waits may.
+    pub fits: bool,
+    pub calms: bool,
+}
+
+struct Teller {
+    settings: Settings,
     told: usize,
     /// Without its time and name.
     last: Option<Change>,
 }
 
 static TELLER: Lock<Teller> = Lock::new(Teller {
-    ledger: Path::EMPTY,
-    log: Path::EMPTY,
-    has_turns: false,
+    settings: Settings {
+        ledger: Path::EMPTY,
+        leases: Path::EMPTY,
+        log: Path::EMPTY,
+        fits: false,
+        calms: false,
+    },
     told: 0,
     last: None,
 });
 
 /// Call from one of the program's threads, as a runtime is found. The watcher cannot read the environment.
 pub fn note_settings() {
-    let files = (environment::path(settings::LEDGER), environment::path(settings::LOG));
-    let has_turns = environment::variable(settings::TURNS).is_some();
-    TELLER.with(|teller| ((teller.ledger, teller.log), teller.has_turns) = (files, has_turns));
+    let settings = Settings {
+        ledger: environment::path(settings::LEDGER),
+        leases: environment::path(settings::LEASES),
+        log: environment::path(settings::LOG),
+        fits: environment::sizes_pools(),
+        calms: environment::variable(settings::CALM) != Some(b"off"),
+    };
+    TELLER.with(|teller| teller.settings = settings);
 }
 
-pub fn has_turns() -> bool {
-    TELLER.with(|teller| teller.has_turns)
-}
-
-pub fn ledger() -> Path {
-    TELLER.with(|teller| teller.ledger)
+pub fn settings() -> Settings {
+    TELLER.with(|teller| teller.settings)
 }
 
 /// Says nothing if nothing has changed.
@@ -51,14 +64,14 @@ pub fn tell() {
         change.passive |= loaded.passive.load(core::sync::atomic::Ordering::Relaxed);
     }
     TELLER.with(|teller| {
-        if teller.last.replace(change) == Some(change) {
+        if !teller.settings.fits || teller.last.replace(change) == Some(change) {
             return;
         }
         change.at = sys::now();
         file::read(&[b"/proc/self/comm"], &mut change.name);
         change.name.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = 0);
-        Ledger::open(&teller.ledger).inspect(|ledger| ledger.tell(teller.told, change));
-        File::open(&teller.log, File::APPEND).inspect(|log| log.write(&change.words()));
+        Ledger::open(&teller.settings.ledger).inspect(|ledger| ledger.tell(teller.told, change));
+        File::open(&teller.settings.log, File::APPEND).inspect(|log| log.write(&change.words()));
         teller.told += 1;
     });
 }

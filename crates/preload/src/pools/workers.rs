@@ -39,11 +39,21 @@ fn clocks() -> impl Iterator<Item = &'static AtomicI32> {
     CLOCKS.iter().take(EVER.load(Relaxed))
 }
 
+/// Some may have ended.
+pub fn tids() -> impl Iterator<Item = u32> {
+    // A thread's clock is its id, inverted and shifted.
+    clocks().map(|clock| !(clock.load(Relaxed) >> 3)).filter(|tid| *tid > 0).map(|tid| tid as u32)
+}
+
 /// Where the process may run. If it binds its threads, no one of them tells that.
 pub fn cpus() -> Cpus {
-    // A thread's clock is its id, inverted and shifted.
-    let threads = clocks().map(|clock| !(clock.load(Relaxed) >> 3)).filter(|tid| *tid > 0);
-    threads.fold(Cpus::of(sys::pid()), |cpus, tid| cpus.with(Cpus::of(tid as u32)))
+    tids().fold(Cpus::of(sys::pid()), |cpus, tid| cpus.with(Cpus::of(tid)))
+}
+
+/// The threads of the largest pool, with the one that gives them work.
+pub fn largest_team() -> u32 {
+    let pools = loaded::all().filter(|(_, loaded)| loaded.has_waiters());
+    1 + pools.map(|(_, pool)| pool.workers.load(Relaxed)).max().unwrap_or(0)
 }
 
 /// Measures their CPU time together.

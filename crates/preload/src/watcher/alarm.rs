@@ -17,8 +17,8 @@ pub fn wait(micros: u64) {
     unsafe { sys::call(sys::SIGTIMEDWAIT, [from(&set), 0, from(&sys::timespec(micros)), 8]) };
 }
 
-/// The same, until the process has run a little. Where timers are denied, it looks every second.
-pub fn wait_for_work() {
+/// The same, until the process has run a little or the `most` time is up. Where timers are denied, it looks every second.
+pub fn wait_for_work(most: Option<u64>) {
     const SIGEV_THREAD_ID: u32 = 4;
     const A_DAY: u64 = 86_400_000_000;
     let (mut event, mut timer) = ([0_u32; 16], 0_i32);
@@ -32,7 +32,7 @@ pub fn wait_for_work() {
         ) {
             Some(_) => {
                 sys::call(sys::TIMER_SETTIME, [timer as usize, 0, from(&times)]);
-                wait(A_DAY);
+                wait(most.unwrap_or(A_DAY));
                 sys::call(sys::TIMER_DELETE, [timer as usize]);
             }
             None => wait(1_000_000),

@@ -4,6 +4,8 @@ use fit::outside::Gauge;
 use fit::share::{self, Wish};
 use fit::story::{Reason, Width};
 
+use super::others::Others;
+use super::usage::Look;
 use crate::os::sys;
 use crate::peers::ledger::Peers;
 use crate::peers::limits::{self, Limits};
@@ -13,40 +15,13 @@ const CALM_LOOKS: u32 = 4;
 
 #[derive(Default)]
 pub struct Room {
-    /// What all other processes use of our CPUs, and of our quota.
-    on_cpus: Gauge,
-    of_quota: Gauge,
+    outside: Others,
     /// How many threads of other processes were runnable at the last look.
     others: u32,
     calm: u32,
 }
 
-/// This process at one look.
-pub struct Look {
-    pub now: u64,
-    /// All its CPU time so far, in microseconds.
-    pub cpu_time: u64,
-    /// What it has used since the last look, in thousandths of a CPU.
-    pub used: u32,
-}
-
 impl Room {
-    fn measure(&mut self, look: &Look, limits: &Limits) {
-        if self.on_cpus.is_due(look.now)
-            && let Some(times) = limits.times()
-        {
-            // Work of low priority makes way for us, unless we are such work too.
-            let free = times.unused + if sys::is_nice() { 0 } else { times.nice };
-            let all = look.now * u64::from(limits.cpus.count());
-            self.on_cpus.take(look.now, all as i64 - free as i64 - look.cpu_time as i64);
-        }
-        if self.of_quota.is_due(look.now)
-            && let Some(used) = limits.quota_used()
-        {
-            self.of_quota.take(look.now, used as i64 - look.cpu_time as i64);
-        }
-    }
-
     /// The CPUs that are free whatever the ledger and the gauges say. Those tell of the last tenth
     /// of a second, but the count of runnable threads shows at once that peers have finished.
     fn surely_free(&mut self, look: &Look, widest: u32) -> u32 {
@@ -60,15 +35,15 @@ impl Room {
         let free = self.surely_free(look, widest.threads);
         self.calm = if free == widest.threads { self.calm.saturating_add(1) } else { 0 };
         match self.calm {
-            0..CALM_LOOKS => self.measure(look, limits),
-            _ => (self.on_cpus, self.of_quota) = Default::default(),
+            0..CALM_LOOKS => self.outside.measure(look, limits),
+            _ => self.outside = Others::default(),
         }
         let left = |all: u32, gauge: &Gauge| {
             let outside = gauge.used().saturating_sub(peers.used).max(peers.used_lightly);
             all.saturating_sub(share::cpus_for(outside))
         };
         let budget =
-            left(limits.cpus.count(), &self.on_cpus).min(left(widest.threads, &self.of_quota));
+            left(limits.cpus.count(), &self.outside.on_cpus).min(left(widest.threads, &self.outside.of_quota));
         let ours = Wish { pid: sys::pid(), cpus: widest.threads };
         match share::share(budget, ours, peers.wishes()).max(free) {
             threads if threads == widest.threads => widest,

@@ -34,7 +34,7 @@ extern "C" fn main(_: usize) -> usize {
     // glibc has unblocked its own signals in the new thread.
     core::mem::forget(sys::Blocked::all());
     // SAFETY: the name ends in a zero.
-    unsafe { sys::call(sys::PRCTL, [PR_SET_NAME, sys::from(c"cons-fit")]) };
+    unsafe { sys::call(sys::PRCTL, [PR_SET_NAME, sys::from(fit::settings::THREAD)]) };
     TID.store(sys::tid(), SeqCst);
     if file::leave_shared_descriptors().is_some() {
         watch::watch(|| BANS.load(SeqCst) == 0);
@@ -105,8 +105,7 @@ pub fn ban() {
 
 /// Lifts one ban. The watcher comes back if some pool is running.
 pub fn allow() {
-    let running = loaded::all()
-        .any(|(_, loaded)| !loaded.is(Runtime::Mkl) && loaded.workers.load(Relaxed) > 0);
+    let running = loaded::all().any(|(_, loaded)| loaded.has_waiters());
     // A handler that is registered during a fork can be called after it alone.
     if BANS.fetch_update(SeqCst, SeqCst, |bans| bans.checked_sub(1)) == Ok(1) && running {
         start();

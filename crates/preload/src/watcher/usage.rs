@@ -1,6 +1,5 @@
 //! Measures this process's use of CPUs.
 
-use super::room::Look;
 use crate::os::sys;
 use crate::pools::workers;
 
@@ -8,6 +7,15 @@ pub const LOOK_MICROS: u64 = 25_000;
 
 fn cpu_time() -> u64 {
     sys::clock(sys::PROCESS_CLOCK).unwrap_or(0)
+}
+
+/// This process at one look.
+pub struct Look {
+    pub now: u64,
+    /// All its CPU time so far, in microseconds.
+    pub cpu_time: u64,
+    /// What it has used since the last look, in thousandths of a CPU.
+    pub used: u32,
 }
 
 /// Use is counted in thousandths of a CPU.
@@ -29,7 +37,7 @@ impl Use {
         let (by_workers, cpu_time, now) = (self.workers.spent(), cpu_time(), sys::now());
         if let Some((then, before)) = self.last.replace((now, cpu_time)) {
             let rate =
-                |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS)) as u32;
+                |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS / 2)) as u32;
             let spent = cpu_time.saturating_sub(before);
             self.all = [rate(spent), self.all[0], self.all[1], self.all[2]];
             self.own =

@@ -1,57 +1,95 @@
-//! What the watcher does: measures this process, tells its peers, and sizes its pools.
+//! What the watcher does: measures this process, sizes its pools, and sets how they wait.
 
 use fit::ledger::Seat;
-use fit::patience::Patience;
 use fit::share;
 use fit::story::{Reason, Width};
 
 use super::alarm;
 use super::room::Room;
-use super::usage::{LOOK_MICROS, Use, cpu_time_of_other_threads};
+use super::shortage::Shortage;
+use super::usage::{LOOK_MICROS, Look, Use, cpu_time_of_other_threads};
 use crate::os::cpus::Cpus;
 use crate::os::sys;
+use crate::peers::lease;
 use crate::peers::ledger::{Ledger, Peers};
 use crate::peers::limits::Limits;
-use crate::pools::{controls, teller, workers};
+use crate::pools::teller::{self, Settings};
+use crate::pools::waits::Waits;
+use crate::pools::{controls, placement, workers};
 
 /// A process that ends sooner than this pays for no look, and leaves no seat behind.
 const FIRST_LOOK_MICROS: u64 = 2000;
 /// The limits are read again after this many looks. If the process was idle throughout, the watcher rests.
 const LOOKS: u32 = 40;
 const IDLE_MICROS: u64 = 10_000;
+/// A process that gets under this many thousandths of a CPU is looked at only as it uses CPU time.
+const STARVED: u32 = 100;
 
 /// What is kept from one look to the next, while the process is busy.
 struct Watch {
     usage: Use,
     room: Room,
+    shortage: Shortage,
     peers: Peers,
-    patience: Patience,
     /// The CPUs that it had at the last look, and the most threads that a pool of its could use.
     given: u32,
     reach: u32,
+    is_placed: bool,
 }
 
 impl Watch {
-    fn look(&mut self, limits: &Limits) {
-        let (look, used, callers) = (self.usage.look(), self.usage.used(), self.usage.callers());
+    /// With `has_turns`, the daemon gives the process all its CPUs whenever it runs.
+    fn fit(&mut self, look: &Look, limits: &Limits, settings: &Settings, has_turns: bool) {
+        let (used, callers) = (self.usage.used(), self.usage.callers());
         let most = self.reach.max(callers).min(limits.widest().threads);
         let wish = share::wish(used, self.given, most);
-        let (pid, job) = (sys::pid(), sys::process_group());
-        let seat = Seat { at: look.now, place: limits.place(), pid, job, used, wish };
+        let seat = Seat { at: look.now, place: limits.place(), pid: sys::pid(), used, wish };
         self.peers.clear();
-        Ledger::open(&teller::ledger()).inspect(|ledger| ledger.sit(seat, &mut self.peers));
-
-        // Turns keep jobs apart, but not the processes of one job.
-        let left_to_turns = teller::has_turns() && self.peers.used_by_job < share::WORTH_A_CPU;
-        let ours = self.patience.width(self.room.look(&look, limits, &self.peers), left_to_turns);
-        let for_a_team = if left_to_turns { limits.widest() } else { ours };
+        Ledger::open(&settings.ledger).inspect(|ledger| ledger.sit(seat, &mut self.peers));
+        let ours = match has_turns {
+            true => limits.widest(),
+            false => self.room.look(look, limits, &self.peers),
+        };
         let for_a_call = match (ours.threads / callers).max(1) {
             threads if threads < ours.threads => Width { threads, reason: Reason::Callers },
             _ => ours,
         };
         self.given = ours.threads;
-        self.reach = controls::follow(for_a_team.threads, for_a_call).unwrap_or(self.reach);
-        teller::tell();
+        self.reach = controls::follow(for_a_call).unwrap_or(self.reach);
+    }
+
+    fn look(&mut self, limits: &Limits, settings: &Settings) {
+        let look = self.usage.look();
+        let (leased, cpus) = lease::read(&settings.leases, look.now).unzip();
+        if settings.fits {
+            self.fit(&look, limits, settings, leased == Some(false));
+        }
+        let (threads, used) = (workers::largest_team(), self.usage.used());
+        let is_short = match leased {
+            _ if !settings.calms => false,
+            Some(is_calm) => {
+                self.shortage = Shortage::default();
+                is_calm
+            }
+            None => self.shortage.look(&look, limits, threads, used),
+        };
+        let can_share = controls::set_waits(match is_short {
+            true if self.is_placed => Waits::Squeezed,
+            true => Waits::Calm,
+            false => Waits::Usual,
+        });
+        self.is_placed = placement::follow(cpus.flatten().as_ref().filter(|_| can_share));
+        if settings.fits {
+            teller::tell();
+        }
+    }
+
+    fn wait(&self, settings: &Settings) {
+        if settings.fits {
+            return alarm::wait(LOOK_MICROS);
+        }
+        // A look delays a rank, and so all that wait for it. If all look at once, that happens once.
+        alarm::wait(LOOK_MICROS * 3 / 2 - (sys::now() + LOOK_MICROS / 2) % LOOK_MICROS);
     }
 }
 
@@ -60,21 +98,31 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
     let mut watch = Watch {
         usage: Use::NEW,
         room: Room::default(),
+        shortage: Shortage::default(),
         peers: Peers::NONE,
-        patience: Patience::default(),
         given: 1,
         reach: fit::settings::MOST_CPUS,
+        is_placed: false,
     };
+    let settings = teller::settings();
     loop {
         let (mut limits, before) = (Limits::on(workers::cpus())?, cpu_time_of_other_threads()?);
-        for _ in 0..LOOKS {
+        let due = sys::now() + u64::from(LOOKS) * LOOK_MICROS;
+        for _ in (0..LOOKS).take_while(|_| sys::now() < due) {
             // LLVM's OpenMP moves the first thread from CPU to CPU as it starts.
             let cpus = limits.cpus.with(Cpus::of(sys::pid()));
             if cpus != limits.cpus {
                 limits = Limits::on(cpus)?;
             }
-            watch.look(&limits);
-            alarm::wait(LOOK_MICROS);
+            let was_placed = watch.is_placed;
+            watch.look(&limits, &settings);
+            if watch.is_placed != was_placed {
+                limits = Limits::on(workers::cpus())?;
+            }
+            watch.wait(&settings);
+            if !settings.fits && watch.usage.used() < STARVED && goes_on() {
+                alarm::wait_for_work(Some(u64::from(LOOKS) * LOOK_MICROS));
+            }
             goes_on().then_some(())?;
         }
         if cpu_time_of_other_threads()? < before + IDLE_MICROS {
@@ -91,6 +139,6 @@ pub fn watch(goes_on: fn() -> bool) {
         // Its first call after a rest may be a long one, and then it is probably alone.
         controls::release();
         teller::tell();
-        alarm::wait_for_work();
+        alarm::wait_for_work(None);
     }
 }

@@ -2,7 +2,6 @@
 //! is done. With `--dry-run` it needs no daemon, and only reports.
 
 pub mod args;
-mod spin;
 mod survey;
 
 use std::os::fd::AsFd;
@@ -44,7 +43,7 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     }
     let mut client = Client::shared()?;
     let signals = Signals::catch(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP])?;
-    client.ask::<Vec<String>>(Request::Auto { below: args.below })?.into_iter().for_each(warn);
+    client.ask::<Vec<String>>(Request::Auto { below: args.below, gate: args.gate })?.into_iter().for_each(warn);
     let whose =
         args.below.map_or("among your processes".into(), |pid| format!("below process {pid}"));
     print(format!("looking for gangs {whose}; Ctrl-C lets them all go"))?;

@@ -11,7 +11,6 @@ use pmu::{Sampler, Target};
 use serde::Serialize;
 
 use super::args::AutoArgs;
-use super::spin;
 use crate::base::input::bad;
 use crate::base::output::{Format, report, row, table, tame_line};
 use crate::base::paths::proc_root;
@@ -23,6 +22,8 @@ const USUAL: Duration = Duration::from_secs(3);
 const LONGEST: Duration = Duration::from_secs(3600);
 /// The time between two looks, which a ring of samples outlasts.
 const ROUND: Duration = Duration::from_millis(250);
+/// Fewer samples than this say nothing.
+const LEAST_SAMPLES: f64 = 50.0;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
 /// With less of its samples in waiting code than this, a gang is not said to spin.
 const NOTABLE: f64 = 0.05;
@@ -120,13 +121,13 @@ fn watch(
         let _ = sampler.as_mut().map(|sampler| sampler.start(&targets));
         std::thread::sleep(ROUND.saturating_sub(began.elapsed()));
         let taken = sampler.as_mut().map(|sampler| sampler.finish()).unwrap_or_default();
-        for (first, gang) in &mut all {
+        for gang in all.values_mut() {
             let Some(taken) = taken.get(&gang.id) else { continue };
             taken
                 .profile
                 .places()
                 .for_each(|(place, samples)| gang.profile.add(place, samples as u32));
-            gang.spin = spin::share(*first, &gang.profile).or(gang.spin);
+            gang.spin = (gang.profile.samples() >= LEAST_SAMPLES).then(|| gang.profile.waiting() / gang.profile.samples());
         }
     }
     all.into_values().collect()

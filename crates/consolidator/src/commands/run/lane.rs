@@ -71,7 +71,7 @@ impl Lane {
             liaison.unregister(earlier);
             self.register(job, liaison);
         }
-        if self.group.is_some() && self.freezer.is_none() {
+        if self.group.is_some() && liaison.stops && self.freezer.is_none() {
             self.keeper.anchor();
         }
     }

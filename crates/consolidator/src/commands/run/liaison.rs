@@ -31,6 +31,8 @@ pub struct Liaison {
     /// The waiting jobs, as the daemon has them.
     told: Queue,
     warned: HashSet<String>,
+    /// Its gate stops jobs.
+    pub stops: bool,
 }
 
 pub fn private_config(
@@ -79,7 +81,8 @@ impl Liaison {
         client.as_mut().map(|client| name(client, jobs)).transpose()?;
         let patience =
             |config: &Config| if config.record.is_some() { PATIENCE_FOR_TRACE } else { PATIENCE };
-        Ok(Self { client, private: private.map(patience), ..Self::default() })
+        let stops = client.as_mut().is_some_and(Client::stops);
+        Ok(Self { client, stops, private: private.map(patience), ..Self::default() })
     }
 
     pub fn warn_once(&mut self, message: String) {
@@ -138,7 +141,10 @@ impl Liaison {
             (self.client, self.lost, self.told) = (Some(client), None, Queue::default());
         }
         match self.client.as_mut()?.ask::<Report>(Request::Status) {
-            Ok(report) => return Some(report),
+            Ok(report) => {
+                self.stops = report.gate.is_none_or(host::Gate::stops);
+                return Some(report);
+            }
             // It is there, but has had too many requests from this user.
             Err(error) if error.is::<BadInput>() => {}
             Err(error) => {

@@ -31,6 +31,7 @@ use nix::sys::signal::{SigHandler, Signal};
 
 use crate::base::input::bad;
 use crate::base::output::{say, tame};
+use crate::base::runtime;
 use crate::base::signals::{RELAYED, Signals, succumb};
 use crate::base::sink::{PUBLIC, Sink};
 use crate::client::rivals;
@@ -96,9 +97,10 @@ fn print_commands(args: &RunArgs) -> anyhow::Result<()> {
 /// Runs the jobs to their end.
 pub fn execute(args: &RunArgs) -> anyhow::Result<Summary> {
     let (shell, mut jobs) = prepare(args)?;
-    let variables = args.fitting.variables()?;
     let at_once = usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)).min(jobs.len());
     let is_private = args.daemon != DaemonOptions::default();
+    let daemon = if is_private { runtime::private_dir() } else { runtime::shared_dir() };
+    let (variables, fits) = (args.fitting.variables(&daemon)?, args.fitting.fits()?);
     let config =
         is_private.then(|| liaison::private_config(&args.daemon, &jobs, at_once)).transpose()?;
     let results = args.results.as_deref().map(Results::open).transpose()?;
@@ -119,6 +121,6 @@ pub fn execute(args: &RunArgs) -> anyhow::Result<Summary> {
     liaison.client.iter().filter(|_| args.urgent).for_each(|client| rivals::watch(&client.dir));
     let output = Output::open(args, at_once)
         .context("cannot start the process that carries the jobs' output")?;
-    let starter = Starter::new(args, shell, variables, output, &jobs);
+    let starter = Starter::new(args, shell, variables, fits, output, &jobs);
     Batch::new(args, jobs, starter, liaison).run(&signals)
 }

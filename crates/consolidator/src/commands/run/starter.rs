@@ -66,6 +66,7 @@ impl<'a> Starter<'a> {
         args: &'a RunArgs,
         shell: Shell,
         variables: Variables,
+        fits: bool,
         output: Output,
         jobs: &[Job],
     ) -> Self {
@@ -75,7 +76,7 @@ impl<'a> Starter<'a> {
         Self {
             args,
             shell,
-            pace: Pace::new(capacity, !variables.is_empty(), now),
+            pace: Pace::new(capacity, fits && !variables.is_empty(), now),
             variables,
             output,
             directory: std::env::current_dir().ok(),

@@ -101,9 +101,10 @@ fn parse(line: &[u8]) -> anyhow::Result<Request> {
     }
     match serde_json::from_slice(line).map_err(|error| bad(format!("bad request: {error}")))? {
         Envelope { version: VERSION, request }
-        | Envelope { version: 2 | 3, request: request @ Request::Register(_) } => Ok(request),
+        | Envelope { version: 2..=4, request: request @ Request::Register(_) }
+        | Envelope { version: 4, request: request @ Request::Auto { .. } } => Ok(request),
         Envelope { version, .. } => Err(bad(format!(
-            "the request has version {version}, and this daemon speaks {VERSION}, or up to 3 to register"
+            "the request has version {version}, and this daemon speaks {VERSION}, or up to 4 to register"
         ))),
     }
 }

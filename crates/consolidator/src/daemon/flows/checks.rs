@@ -24,6 +24,12 @@ pub fn check_gate(gate: Gate) -> anyhow::Result<()> {
     }
 }
 
+/// Says why no group will take turns behind this gate, if none will.
+pub fn ungated(gate: Gate) -> Option<String> {
+    let cause = (!gate.stops()).then(|| host::priority_gate(proc_root()).err())??;
+    Some(format!("no job takes turns, as {}", host::lacking(&cause)))
+}
+
 /// Refuses an ordinary user the options that are an operator's.
 pub fn permit(options: &Options, user: Option<u32>) -> anyhow::Result<()> {
     match user.is_some() && options.are_an_operators() {

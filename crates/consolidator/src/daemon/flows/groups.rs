@@ -24,6 +24,7 @@ pub struct Entry {
     pub progress_file: Option<PathBuf>,
     pub targets: Vec<Target>,
     pub by: Option<u32>,
+    pub gate: Option<Gate>,
     /// A new group belongs to the owner of its first target, and not to whoever registers it.
     pub owned_by_target: bool,
     /// To a group with these options, these processes are no more news than a fork is. It is not
@@ -45,9 +46,16 @@ pub async fn tidy(shared: &Shared) {
 
 /// While tenants are kept apart, has the freezer hold what signals would. Otherwise undoes that.
 pub async fn follow_tenants(shared: &Shared) {
+    prepare_gates(shared, false).await;
+}
+
+/// With `a_tenant_comes`, that is done for a secure group that the registry does not have yet.
+async fn prepare_gates(shared: &Shared, a_tenant_comes: bool) {
     let is_apart = |group: &Registered| group.spec.secure != Secure::Off;
-    let apart =
-        shared.read().registry.groups.values().any(is_apart) && !shared.read().decider.is_off();
+    let has_tenants = a_tenant_comes || shared.read().registry.groups.values().any(is_apart);
+    let apart = has_tenants && !shared.read().decider.is_off();
+    shared.edit(|daemon| daemon.host.review_gates(apart));
+    tidy(shared).await;
     if let Some(mut caging) = shared.edit(|daemon| daemon.host.begin_caging(apart)) {
         let caging = aside::run(move || {
             caging.enclose();
@@ -74,14 +82,21 @@ pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Ve
     // One of these processes may still be in the cgroup of a group that has just been let go.
     tidy(shared).await;
     let (id, user) = place(&shared.read(), &entry)?;
-    let Entry { mut spec, progress_file, targets, by, routine, .. } = entry;
+    let Entry { mut spec, progress_file, targets, by, gate, routine, .. } = entry;
+    gate.map(checks::check_gate).transpose()?;
     spec.user = user;
     checks::admit(shared, id, &spec).await?;
-    let begin = || shared.edit(|daemon| daemon.host.begin_register(id, &spec.name, &targets, by));
-    let mut begun = begin();
+    let chosen = gate.unwrap_or(shared.read().host.chosen_gate(id));
     // An ordinary user may make no cgroup in a login session's, but can have a scope of their own.
+    for target in targets.iter().filter(|_| !chosen.stops() && !rustix::process::geteuid().is_root()) {
+        if let Target::Process(Root { pid, keeper: false, in_place: false, .. }) = *target {
+            aside::run(move || host::leave_session(proc_root(), pid)).await;
+        }
+    }
+    let begin = || shared.edit(|daemon| daemon.host.begin_register(id, &spec.name, &targets, by, gate));
+    let mut begun = begin();
     if let Err(Refusal::Foreground(pid, _)) = begun
-        && matches!(shared.read().setup.config.gate, Gate::Auto | Gate::Freezer)
+        && matches!(chosen, Gate::Auto | Gate::Freezer)
         && aside::run(move || host::leave_session(proc_root(), pid)).await
     {
         begun = begin();
@@ -94,10 +109,15 @@ pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Ve
         })
         .await;
     }
+    let warnings = shared.edit(|daemon| daemon.host.finish_register(enrolment)).map_err(bad)?;
+    // It may be stopped as soon as the engine knows of it, and a signal could send it to the background.
+    if !chosen.stops() || spec.secure != Secure::Off {
+        prepare_gates(shared, spec.secure != Secure::Off).await;
+    }
     shared.edit(|daemon| {
-        let warnings = daemon.host.finish_register(enrolment).map_err(bad)?;
         let known = daemon.registry.groups.get(&id).is_some_and(|group| group.spec == spec);
-        daemon.registry.enter(id, spec, by);
+        let group = daemon.registry.enter(id, spec, by);
+        group.gate = gate.or(group.gate);
         daemon.watch_progress(id, progress_file);
         if !(known && routine) {
             daemon.announce(id);
@@ -125,13 +145,14 @@ pub async fn enrol_by_pid(
     spec: GroupSpec,
     roots: &[Root],
     by: Option<u32>,
+    gate: Option<Gate>,
     progress_file: Option<PathBuf>,
     qmp: Option<Qmp>,
 ) -> anyhow::Result<(GroupId, Vec<String>)> {
     // A cluster manager's job of short steps would otherwise never leave its grace period.
     let routine = roots.iter().all(|root| root.in_place);
     let targets = roots.iter().copied().map(Target::Process).collect();
-    let entry = Entry { spec, progress_file, targets, by, owned_by_target: true, routine };
+    let entry = Entry { spec, progress_file, targets, by, gate, owned_by_target: true, routine };
     let (id, warnings) = enrol(shared, entry).await?;
     shared.edit(|Daemon { registry, host, .. }| {
         registry.groups.entry(id).and_modify(|group| {
@@ -175,7 +196,7 @@ pub async fn register(
     let is_new = before.is_none();
     let mut spec = registration.onto(before.clone().unwrap_or_default())?;
     spec.listing = spec.listing.or(listing);
-    let Registration { mut pids, keepers, in_place, progress_file, qmp, command, gangs, .. } =
+    let Registration { mut pids, keepers, in_place, progress_file, qmp, command, gangs, gate, .. } =
         registration;
     // Neither gate would pause such a process, even for a secure group.
     if keepers && in_place {
@@ -196,7 +217,7 @@ pub async fn register(
     let mut roots: Vec<Root> = pids.iter().copied().map(Root::new).collect();
     roots.iter_mut().for_each(|root| (root.keeper, root.in_place) = (keepers, in_place));
     let qmp = qmp.map(|socket| Qmp { socket, pid: pids[0] });
-    let (id, mut warnings) = enrol_by_pid(shared, spec, &roots, by, progress_file, qmp).await?;
+    let (id, mut warnings) = enrol_by_pid(shared, spec, &roots, by, gate, progress_file, qmp).await?;
     shared.edit(|daemon| {
         confirm_share(daemon, id, before)?;
         if let Some(group) = daemon.registry.groups.get_mut(&id) {

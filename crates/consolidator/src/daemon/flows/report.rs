@@ -139,6 +139,7 @@ pub fn status(daemon: &mut Daemon, user: Option<u32>) -> Report {
         turns: daemon.cluster.report(),
         rules: rules.collect(),
         waiting: daemon.sessions.waiting(user),
+        gate: Some(setup.config.gate),
         energy_source: readers.instruments.energy_source().map(str::to_owned),
         watts: readers.instruments.power.filter(|_| is_operator),
         sampling: readers.instruments.sampling(),

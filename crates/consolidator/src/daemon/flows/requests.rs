@@ -8,7 +8,7 @@ use serde_json::{Value, to_value};
 
 use super::desk::{Errand, Job};
 use super::state::Daemon;
-use super::{gang_report, report};
+use super::{checks, gang_report, report};
 use crate::base::input::bad;
 use crate::daemon::doors::socket::{Connection, Message};
 use crate::daemon::parts::sessions::Sessions;
@@ -94,16 +94,19 @@ fn handle(
             }
             Done(Value::Null)
         }
-        Request::Auto { below } => {
+        Request::Auto { below, gate } => {
             if let Some(pid) = below.filter(|pid| daemon.host.process_name(*pid).is_none()) {
                 return Err(bad(format!("there is no process {pid}")));
             }
             let mut remit = daemon.setup.remit.clone();
             // An operator who names a process means all that is below it, whoever's it is.
             (remit.user, remit.below) = (user.or(below.is_none().then_some(uid)), below);
+            remit.gate = gate;
+            gate.map(checks::check_gate).transpose()?;
             daemon.set_watch(Some(connection), Some(remit));
+            let ungated = checks::ungated(gate.unwrap_or(daemon.setup.config.gate));
             let obstacle = gang_report::warning(daemon, user);
-            Done(obstacle.into_iter().chain(daemon.readers.instruments.blind()).collect())
+            Done(obstacle.into_iter().chain(ungated).chain(daemon.readers.instruments.blind()).collect())
         }
         Request::News => Done(daemon.lookout.take_news(connection).into()),
         Request::Queue(queue) => {

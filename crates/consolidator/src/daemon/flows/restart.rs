@@ -18,11 +18,11 @@ pub async fn take_up(shared: &Shared, store: &mut Store) -> anyhow::Result<()> {
         let standing = Standing::new(rule.clone(), *by, false)?;
         shared.edit(|daemon| daemon.rulebook.rules.push(standing));
     }
-    for SavedGroup { spec, by, command, progress_file, qmp, roots, gangs } in store.groups() {
+    for SavedGroup { spec, by, command, progress_file, qmp, roots, gangs, gate } in store.groups() {
         spec.check().map_err(bad)?;
         for root in roots.chunks(1) {
             let (file, qmp) = (progress_file.clone(), qmp.clone());
-            match groups::enrol_by_pid(shared, spec.clone(), root, *by, file, qmp).await {
+            match groups::enrol_by_pid(shared, spec.clone(), root, *by, *gate, file, qmp).await {
                 Ok((id, _)) => shared.edit(|daemon| {
                     let restore = |group: &mut Registered| {
                         (group.command, group.has_gangs) = (command.clone(), *gangs)
@@ -56,6 +56,7 @@ pub async fn save_groups(shared: &Shared, store: &mut Store) -> anyhow::Result<(
             spec: group.spec.clone(),
             by: group.by,
             gangs: group.has_gangs,
+            gate: group.gate,
             command: group.command.clone(),
             progress_file: group.progress.as_ref().map(|progress| progress.path.clone()),
             qmp: group.monitor.as_ref().map(|monitor| monitor.qmp.clone()),

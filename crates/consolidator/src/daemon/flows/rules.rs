@@ -56,6 +56,7 @@ fn entry_for(daemon: &Daemon, at: usize, found: &Match) -> (Entry, Option<GroupS
         spec: if routine { spec } else { rule.onto(spec) },
         progress_file: rule.progress_file.clone().filter(|_| !routine),
         targets: vec![found.target.clone()],
+        gate: rule.gate,
         by: *by,
         owned_by_target: rule.each,
         routine,

@@ -244,7 +244,7 @@ impl Daemon {
         let asked = self.lookout.watches().filter(|(watch, _)| watch.is_some());
         for (watch, old) in asked.map(|(watch, old)| (watch, old.clone())).collect::<Vec<_>>() {
             let mut remit = self.setup.remit.clone();
-            (remit.user, remit.below) = (old.user, old.below);
+            (remit.user, remit.below, remit.gate) = (old.user, old.below, old.gate);
             self.set_watch(watch, Some(remit));
         }
     }

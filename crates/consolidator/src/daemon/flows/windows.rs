@@ -31,7 +31,9 @@ pub fn switch(daemon: &mut Daemon) {
     let (measure, paused) = (daemon.decider.plan().measure, daemon.enforcer.paused());
     let running = daemon.registry.groups.keys().filter(|id| measure && !paused.contains(id));
     let sampled: Vec<GroupId> = running.copied().collect();
-    daemon.readers.instruments.begin(&daemon.host, &sampled, measure || paused.is_empty());
+    // What held groups get of idle CPUs could not be told from outside load.
+    let is_still = || !paused.iter().any(|id| daemon.host.is_held(*id));
+    daemon.readers.instruments.begin(&daemon.host, &sampled, paused.is_empty() || measure && is_still());
 }
 
 /// Call when a watched process has ended.
@@ -104,6 +106,10 @@ fn sample(daemon: &mut Daemon) -> Sample {
     // A job's clocks count its gangs' time too.
     for (id, reading) in &sample.groups {
         registry.charge_job(*id, reading.cpu);
+    }
+    let inside = registry.gangs().filter(|(id, found)| found.job.is_some() && host.is_held(*id));
+    for id in inside.map(|(id, _)| id).collect::<Vec<_>>() {
+        registry.charge_job(id, host.skip(id));
     }
     for (id, reading) in &mut sample.groups {
         let taken = registry.groups.get_mut(id).map(|job| std::mem::take(&mut job.gangs_cpu));

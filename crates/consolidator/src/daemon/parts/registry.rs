@@ -43,6 +43,8 @@ pub struct Registered {
     pub listener: Option<Listener>,
     /// The ordinary user who registered it. `None` for an operator.
     pub by: Option<u32>,
+    /// The gate that was asked for it, if one was.
+    pub gate: Option<host::Gate>,
     /// The name of the rule that made it.
     pub rule: Option<String>,
     /// The processes to register again after a restart, if it has some that were named by PID.

@@ -48,6 +48,8 @@ pub struct SavedGroup {
     pub roots: Vec<Root>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub gangs: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<host::Gate>,
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::gang::Seat;
+use super::shim::Seat;
 use super::notices::Notices;
+use super::pause::{Context, Pause};
 use crate::members::family::{Family, Member};
 use crate::read::process::{Identity, Process, cpu_time};
 use crate::read::procs::{Procs, Status};
@@ -86,7 +87,67 @@ impl Stops {
         !self.stops_all() && procs.file(pid, "comm").is_some_and(|name| name == "srun\n")
     }
 
-    pub fn pause(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
+    /// Stops the members that have come since the pause began.
+    pub fn catch_up(
+        &mut self,
+        procs: &Procs,
+        family: &Family,
+        log: &mut UndoLog,
+    ) -> io::Result<()> {
+        for member in family.pausable() {
+            let change = Change::Stop(member.identity);
+            let runs = |status: Status| !status.is_stopped() && status.state != 'Z';
+            if !self.changes.contains(&change)
+                && procs.status(member.identity.pid).is_some_and(runs)
+            {
+                log.record(std::slice::from_ref(&change))?;
+                self.changes.push(change);
+                self.by_hand.insert(member.identity.pid);
+                // A stop may be under way. A second would stay pending, and pass for someone else's.
+                if self.by_shim {
+                    member.process.signal(Signal::CONT)?;
+                }
+                member.process.signal(Signal::STOP)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The running ancestors of `pid` that may stop when it does, outermost first.
+    fn wrappers(&self, procs: &Procs, family: &Family, pid: i32, parent: i32) -> Vec<Change> {
+        let is_calm = |pid: i32| {
+            family.members.get(&pid).is_some_and(|member| member.keeper)
+                || self.calm.iter().any(|calm| calm.pid == pid)
+        };
+        if is_calm(parent) {
+            return Vec::new();
+        }
+        let above = procs.ancestors(pid).take_while(|stat| stat.state != 'T' && !is_calm(stat.pid));
+        let echo = |stat: procfs::process::Stat| {
+            Change::Echo(Identity { pid: stat.pid, start: stat.starttime })
+        };
+        let mut echoes: Vec<Change> = above.take(WRAPPERS).map(echo).collect();
+        echoes.reverse();
+        echoes
+    }
+
+    /// Call before anything of a paused group is resumed, by us or by the shim.
+    pub fn watch_parents(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) {
+        let parents: BTreeSet<i32> = family.members.values().map(|member| member.parent).collect();
+        for change in &self.changes {
+            if let Change::Stop(who) = change
+                && parents.contains(&who.pid)
+            {
+                self.notices.watch(procs, log, *who, !self.unaware.contains(&who.pid));
+            }
+        }
+    }
+
+}
+
+impl Pause for Stops {
+    fn pause(&mut self, context: &mut Context) -> io::Result<()> {
+        let (procs, family, log) = (context.procs, context.family, &mut *context.log);
         let jobs = family.pausable().filter(|member| !member.process.has_ended());
         let mut targets: BTreeMap<i32, Status> = BTreeMap::new();
         for pid in jobs.map(|member| member.identity.pid) {
@@ -157,86 +218,10 @@ impl Stops {
         Ok(())
     }
 
-    /// Stops the members that have come since the pause began.
-    pub fn catch_up(
-        &mut self,
-        procs: &Procs,
-        family: &Family,
-        log: &mut UndoLog,
-    ) -> io::Result<()> {
-        for member in family.pausable() {
-            let change = Change::Stop(member.identity);
-            let runs = |status: Status| !status.is_stopped() && status.state != 'Z';
-            if !self.changes.contains(&change)
-                && procs.status(member.identity.pid).is_some_and(runs)
-            {
-                log.record(std::slice::from_ref(&change))?;
-                self.changes.push(change);
-                self.by_hand.insert(member.identity.pid);
-                // A stop may be under way. A second would stay pending, and pass for someone else's.
-                if self.by_shim {
-                    member.process.signal(Signal::CONT)?;
-                }
-                member.process.signal(Signal::STOP)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The running ancestors of `pid` that may stop when it does, outermost first.
-    fn wrappers(&self, procs: &Procs, family: &Family, pid: i32, parent: i32) -> Vec<Change> {
-        let is_calm = |pid: i32| {
-            family.members.get(&pid).is_some_and(|member| member.keeper)
-                || self.calm.iter().any(|calm| calm.pid == pid)
-        };
-        if is_calm(parent) {
-            return Vec::new();
-        }
-        let above = procs.ancestors(pid).take_while(|stat| stat.state != 'T' && !is_calm(stat.pid));
-        let echo = |stat: procfs::process::Stat| {
-            Change::Echo(Identity { pid: stat.pid, start: stat.starttime })
-        };
-        let mut echoes: Vec<Change> = above.take(WRAPPERS).map(echo).collect();
-        echoes.reverse();
-        echoes
-    }
-
-    /// Whether everything that we stopped has stayed so. A process needs a CPU to stop on, so in a
-    /// crowd one may still be runnable; it has escaped only if it has gone on working.
-    pub fn confirm(&mut self, procs: &Procs, family: &Family) -> bool {
-        let escaped = |member: &Member| {
-            procs.status(member.identity.pid).is_some_and(|status| match status.state {
-                'S' => !status.is_pending(Signal::STOP),
-                'R' => member.unread_cpu() > PROOF,
-                _ => false,
-            }) && !member.process.has_ended()
-        };
-        let held = !self.changes.iter().any(|change| match change {
-            // One that has been caged since is the freezer's to hold.
-            Change::Stop(who) if !family.caged.contains(&who.pid) => {
-                family.members.get(&who.pid).is_some_and(escaped)
-            }
-            _ => false,
-        });
-        self.stop_supervisors |= !held;
-        held
-    }
-
-    /// Call before anything of a paused group is resumed, by us or by the shim.
-    pub fn watch_parents(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) {
-        let parents: BTreeSet<i32> = family.members.values().map(|member| member.parent).collect();
-        for change in &self.changes {
-            if let Change::Stop(who) = change
-                && parents.contains(&who.pid)
-            {
-                self.notices.watch(procs, log, *who, !self.unaware.contains(&who.pid));
-            }
-        }
-    }
-
     /// Resumes, children first. Whatever fails, the rest is resumed; an error says why this group
     /// should not be paused again.
-    pub fn resume(&mut self, procs: &Procs, family: &Family, log: &mut UndoLog) -> io::Result<()> {
+    fn resume(&mut self, context: &mut Context) -> io::Result<()> {
+        let (procs, family, log) = (context.procs, context.family, &mut *context.log);
         let proven = self.since.take().is_some_and(|since| since.elapsed() >= PROOF);
         // One that has waited for a CPU throughout has shown nothing.
         let is_starved = |(pid, cpu): &(i32, Duration)| {
@@ -287,4 +272,26 @@ impl Stops {
         self.notices.follow_up(procs, family, log, FIRST_LOOK);
         outcome
     }
+
+    /// Whether everything that we stopped has stayed so. A process needs a CPU to stop on, so in a
+    /// crowd one may still be runnable; it has escaped only if it has gone on working.
+    fn confirm(&mut self, Context { procs, family, .. }: &mut Context, _: Duration) -> Option<bool> {
+        let escaped = |member: &Member| {
+            procs.status(member.identity.pid).is_some_and(|status| match status.state {
+                'S' => !status.is_pending(Signal::STOP),
+                'R' => member.unread_cpu() > PROOF,
+                _ => false,
+            }) && !member.process.has_ended()
+        };
+        let held = !self.changes.iter().any(|change| match change {
+            // One that has been caged since is the freezer's to hold.
+            Change::Stop(who) if !family.caged.contains(&who.pid) => {
+                family.members.get(&who.pid).is_some_and(escaped)
+            }
+            _ => false,
+        });
+        self.stop_supervisors |= !held;
+        Some(held)
+    }
+
 }

@@ -7,7 +7,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use shim::{Shim, Usage};
+use ::shim::{Shim, Usage};
 
 use crate::members::family::Family;
 use crate::read::procs::Procs;
@@ -37,7 +37,7 @@ impl Gang {
 
     /// `None` if all are taken.
     pub fn seat(self: &Rc<Self>) -> Option<Seat> {
-        let number = (0..shim::GROUPS).find(|number| !self.taken.borrow().contains(number))?;
+        let number = (0..::shim::GROUPS).find(|number| !self.taken.borrow().contains(number))?;
         let before = self.shim.usage(number).ok()?;
         self.taken.borrow_mut().insert(number);
         Some(Seat { gang: self.clone(), number, before, in_step: false })

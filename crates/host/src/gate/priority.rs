@@ -1,0 +1,225 @@
+//! The priority gate, which withholds CPU time and does nothing else. No thread is woken out of a system
+//! call, as it is by a stop or a freeze.
+//!
+//! A group's busy threads are moved into a cgroup of ours, inside the one that they are in. Its other
+//! threads stay where they are, and so still answer. In a pause that cgroup gets only CPU time that nothing
+//! else wants. That counts only among siblings, so where groups have different homes it gets a quota too.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use fit::settings::GATE;
+
+use super::leftovers::Leftovers;
+use super::pause::{Context, Pause};
+use crate::read::cgroups;
+use crate::read::procs::{Procs, text};
+use crate::undo::knobs::Knobs;
+use crate::undo::log::{Change, UndoLog};
+use crate::write::throttle::{self, Throttle};
+
+/// One of our cgroups.
+#[derive(Debug)]
+struct Enclosure {
+    throttle: Throttle,
+    /// Names the cgroup that it is in.
+    home: u64,
+    threads: u32,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Priority {
+    /// Why it cannot be used for this group, if it cannot.
+    pub obstacle: Option<String>,
+    /// Some group that it is to give way to is in another cgroup.
+    pub needs_quota: bool,
+    /// Names the cgroup that the group was in when it came.
+    home: u64,
+    enclosures: Vec<Enclosure>,
+    /// The threads that were last asked for.
+    wanted: BTreeSet<i32>,
+    is_held: bool,
+}
+
+fn name_of(home: &Path) -> u64 {
+    BuildHasherDefault::<fnv::FnvHasher>::default().hash_one(home)
+}
+
+fn writable(path: PathBuf) -> io::Result<()> {
+    rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)
+        .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
+}
+
+/// Whether we can have the CPU controller reach the children of this cgroup.
+pub(crate) fn check_home(home: &Path) -> io::Result<()> {
+    writable(home.into())?;
+    writable(home.join("cgroup.procs"))?;
+    for dir in home.ancestors().take_while(|_| cgroups::is_v2(home)) {
+        let offered = text(dir.join("cgroup.controllers"));
+        let offered = offered.ok_or_else(|| io::Error::other("there is no cpu controller"))?;
+        writable(dir.join("cgroup.subtree_control"))?;
+        if offered.split_whitespace().any(|name| name == "cpu") {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// The cgroup of this thread's that has the CPU controller, if we may make one of ours in it.
+pub(crate) fn home_of(procs: &Procs, tid: i32) -> io::Result<PathBuf> {
+    let home = procs.cpu_cgroup(tid).ok_or_else(|| io::Error::other("no cgroups are mounted"))?;
+    check_home(&home).map(|()| home)
+}
+
+/// Says what is missing, and what could be used instead.
+pub fn lacking(cause: &dyn std::fmt::Display) -> String {
+    format!(
+        "the priority gate cannot be used ({cause}); `--gate signal` gives turns by SIGSTOP, which can cut a system call short"
+    )
+}
+
+impl Priority {
+    /// For a group that has this process.
+    pub fn new(procs: &Procs, pid: i32) -> Self {
+        match home_of(procs, pid) {
+            Ok(home) => Self { home: name_of(&home), ..Self::default() },
+            Err(error) => Self { obstacle: Some(error.to_string()), ..Self::default() },
+        }
+    }
+
+    /// Names the cgroups in which its threads compete.
+    pub fn homes(&self) -> impl Iterator<Item = u64> {
+        let first = self.enclosures.is_empty().then_some(self.home);
+        self.enclosures.iter().map(|enclosure| enclosure.home).chain(first)
+    }
+
+    pub fn dirs(&self) -> impl Iterator<Item = &Path> {
+        self.enclosures.iter().map(|enclosure| &*enclosure.throttle.dir)
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    pub fn has(&self, tids: &BTreeSet<i32>) -> bool {
+        self.wanted == *tids
+    }
+
+    /// Moves these threads into cgroups of ours, and with `only`, all others out. The kernel waits for
+    /// every CPU before the first of a series of moves, which takes some milliseconds.
+    pub fn enclose(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        controllers: &mut Knobs,
+        tids: BTreeSet<i32>,
+        only: bool,
+    ) -> io::Result<()> {
+        let gone = self.enclosures.extract_if(.., |it| !it.throttle.dir.exists());
+        log.settle(&Vec::from_iter(gone.map(|it| Change::Gate(it.throttle.dir))));
+        let mut outside = tids.clone();
+        for Enclosure { throttle, threads, .. } in &mut self.enclosures {
+            let (kept, others): (Vec<i32>, Vec<i32>) =
+                throttle.threads().into_iter().partition(|tid| outside.remove(tid));
+            others.into_iter().filter(|_| only).for_each(|tid| throttle.evict(tid));
+            *threads = kept.len() as u32;
+        }
+        self.wanted.clear();
+        let mut homes: BTreeMap<String, Vec<i32>> = BTreeMap::new();
+        for tid in outside {
+            homes.entry(procs.file(tid, "cgroup").unwrap_or_default()).or_default().push(tid);
+        }
+        for together in homes.into_values() {
+            let Some(home) = together.iter().find_map(|tid| procs.cpu_cgroup(*tid)) else { continue };
+            let enclosure = self.enclosure_in(procs, log, controllers, &home)?;
+            for tid in together {
+                enclosure.threads += u32::from(enclosure.throttle.admit(tid)?);
+            }
+        }
+        self.wanted = tids;
+        Ok(())
+    }
+
+    fn enclosure_in(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        controllers: &mut Knobs,
+        home: &Path,
+    ) -> io::Result<&mut Enclosure> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        if let Some(at) = self.enclosures.iter().position(|it| it.home == name_of(home)) {
+            return Ok(&mut self.enclosures[at]);
+        }
+        let us = std::process::id() as i32;
+        let start = procs.stat(us).map_or(0, |stat| stat.starttime);
+        let dir = home.join(format!("{GATE}{us}-{start}-{}", MADE.fetch_add(1, Relaxed)));
+        log.record(&[Change::Gate(dir.clone())])?;
+        let made = throttle::create(&dir)
+            .and_then(|()| if cgroups::is_v2(home) { controllers.enable(procs, log, &dir, "cpu") } else { Ok(()) })
+            .and_then(|()| Throttle::open(&dir));
+        let throttle = made.inspect_err(|_| {
+            let _ = throttle::dissolve(&dir).map(|_| log.settle(&[Change::Gate(dir.clone())]));
+        })?;
+        Ok(self.enclosures.push_mut(Enclosure { throttle, home: name_of(home), threads: 0 }))
+    }
+
+    /// For each home: its threads, and whether they are running.
+    pub fn counts(&self) -> impl Iterator<Item = (u64, u32, bool)> {
+        self.enclosures.iter().map(|it| (it.home, it.threads, !self.is_held))
+    }
+
+    /// Unless it is paused, gives each of its threads the weight of so many ordinary ones in that home.
+    pub fn weigh(&mut self, factor: impl Fn(u64) -> f64) -> io::Result<()> {
+        let (is_held, needs_quota) = (self.is_held, self.needs_quota);
+        self.each(|Enclosure { throttle, home, threads }| match is_held {
+            true => throttle.hold(needs_quota),
+            false => throttle.weigh(f64::from((*threads).max(1)) * factor(*home)),
+        })
+    }
+
+    /// That a cgroup has gone is no error: a manager removes ours with its own.
+    fn each(&mut self, mut act: impl FnMut(&mut Enclosure) -> io::Result<()>) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for enclosure in &mut self.enclosures {
+            match act(enclosure) {
+                Err(_) if !enclosure.throttle.dir.exists() => self.wanted.clear(),
+                done => outcome = outcome.and(done),
+            }
+        }
+        outcome
+    }
+
+    /// Gives its cgroups up. Call it when the group is not paused.
+    pub fn open(&mut self, leftovers: &mut Leftovers) {
+        self.wanted.clear();
+        self.enclosures.drain(..).for_each(|it| leftovers.add_gate(it.throttle.dir));
+    }
+}
+
+impl Pause for Priority {
+    fn pause(&mut self, context: &mut Context) -> io::Result<()> {
+        if let Some(obstacle) = &self.obstacle {
+            return Err(io::Error::other(obstacle.clone()));
+        }
+        context.log.check()?;
+        self.is_held = true;
+        self.weigh(|_| 1.0)
+    }
+
+    fn resume(&mut self, _: &mut Context) -> io::Result<()> {
+        self.each(|enclosure| enclosure.throttle.lift())?;
+        self.is_held = false;
+        Ok(())
+    }
+
+    /// A group that has had no busy thread may yet start one.
+    fn confirm(&mut self, _: &mut Context, _: Duration) -> Option<bool> {
+        (!self.is_held || !self.wanted.is_empty()).then_some(true)
+    }
+}
