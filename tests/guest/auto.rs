@@ -2,38 +2,14 @@
 
 use serde_json::Value;
 
+use crate::logins::*;
 use crate::machine::*;
 use crate::sandbox::*;
 
 const BARRIER: &str = "consolidator workload 2 1000000000";
 
-/// Logs the user in, and types a barrier job into an interactive shell. Returns the job. What the terminal
-/// shows goes to `/tmp/NAME.screen`.
-fn foreground_job(name: &str) -> u32 {
-    let typed = format!("sh -c 'echo $$ >/tmp/{name}.pid; exec {BARRIER}'\n");
-    std::fs::write(format!("/tmp/{name}.typed"), typed).unwrap();
-    let terminal = format!(
-        "(cat /tmp/{name}.typed; sleep 600) | script -qfc \"bash --norc -i\" /tmp/{name}.screen"
-    );
-    sh(&format!(
-        "rm -f /tmp/{name}.pid; systemd-run --quiet --collect --unit job-{name} --uid 1001 -p PAMName=login sh -c '{terminal}'"
-    ));
-    find("the job", || {
-        std::fs::read_to_string(format!("/tmp/{name}.pid")).ok()?.trim().parse().ok()
-    })
-}
-
 fn is_unnoticed(name: &str) -> bool {
-    !std::fs::read_to_string(format!("/tmp/{name}.screen")).unwrap().contains("Stopped")
-}
-
-/// Ends the user's sessions, even if the test fails.
-struct Logout;
-
-impl Drop for Logout {
-    fn drop(&mut self) {
-        try_sh("loginctl kill-user --signal KILL 1001");
-    }
+    !screen(name).contains("Stopped")
 }
 
 fn lists(list: &Value, pid: u32) -> bool {
@@ -44,11 +20,13 @@ fn lists(list: &Value, pid: u32) -> bool {
 fn foreground_jobs_take_turns_unnoticed_under_the_service_and_without_it() {
     let scheduler = format!("[scheduler]\ngamma = '1s'\n{UNHURRIED}");
     let (_machine, _logout) = (Machine::with(&format!("auto = true\n{scheduler}")), Logout);
-    let (jobs, system) =
-        (["a", "b"].map(foreground_job), service("system", &format!("exec {BARRIER}")));
+    let (jobs, system) = (
+        ["a", "b"].map(|name| type_in(USERS[0], name, BARRIER)),
+        service("system", &format!("exec {BARRIER}")),
+    );
     jobs.into_iter().for_each(|job| see_turns(job, 1));
     until("the service to be left alone", || lists(&status()["left_alone"], system));
-    let session = cgroup(jobs[0]).unwrap().parent().unwrap().to_owned();
+    let session = gate_cgroups(jobs[0]).pop_first().unwrap().parent().unwrap().to_owned();
     assert!(session.to_string_lossy().contains("/session-") && !lists(&status()["gangs"], system));
     assert!(sh("journalctl -u consolidator").contains(&format!("found consolidator#{}", jobs[0])));
 

@@ -12,7 +12,7 @@ fn start(runtime: &str, name: &str) -> u32 {
 
 fn containers_take_turns(runtime: &str) {
     let _machine = Machine::with(
-        "[scheduler]\nschedule = [['one'], ['web@web-1']]\ngrace = '0s'\ngamma = '60s'\nmax_pause = '8s'\n\
+        "gate = 'auto'\n[scheduler]\nschedule = [['one'], ['web@web-1']]\ngrace = '0s'\ngamma = '60s'\nmax_pause = '8s'\n\
          [[rule]]\nname = 'web'\ncontainer = 'web-*'\neach = true\n",
     );
     sh(&format!("tar -C /bin -c busybox | {runtime} import - localhost/box"));

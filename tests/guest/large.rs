@@ -14,7 +14,7 @@ fn sixty_four_groups_take_turns_within_their_pause_limit_and_every_ring_is_mappe
     let slot = |first| (first..first + 16).map(|at| format!("g{at}")).collect::<Vec<_>>();
     let slots: Vec<_> = (0..GROUPS).step_by(16).map(slot).collect();
     let _machine = Machine::with(&format!(
-        "[scheduler]\nschedule = {slots:?}\ngrace = '0s'\ngamma = '1s'\n{UNHURRIED}[protect]\nshuffle = 'measure'\n"
+        "gate = 'auto'\n[scheduler]\nschedule = {slots:?}\ngrace = '0s'\ngamma = '1s'\n{UNHURRIED}[protect]\nshuffle = 'measure'\n"
     ));
     sh(&format!(
         "systemd-run --quiet --collect --unit job-all sh -c 'for _ in $(seq {GROUPS}); do sleep 3600 & echo $! >>/tmp/pids; done; wait'"

@@ -109,10 +109,10 @@ impl Machine {
         Self
     }
 
-    /// The slots take turns, and each pause is long enough to act in.
+    /// The slots take turns behind the gates that stop them, and each pause is long enough to act in.
     pub fn taking_turns(slots: &str) -> Self {
         Self::with(&format!(
-            "[scheduler]\nschedule = {slots}\ngrace = '0s'\ngamma = '1500ms'\n{UNHURRIED}"
+            "gate = 'auto'\n[scheduler]\nschedule = {slots}\ngrace = '0s'\ngamma = '1500ms'\n{UNHURRIED}"
         ))
     }
 }

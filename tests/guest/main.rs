@@ -11,9 +11,11 @@ mod fit;
 mod hypervisor;
 mod kubelet;
 mod large;
+mod logins;
 mod machine;
 #[path = "../support/manual.rs"]
 mod manual;
+mod priority;
 mod release;
 #[allow(dead_code, unused_imports)]
 #[path = "../support/sandbox.rs"]

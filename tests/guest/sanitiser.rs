@@ -9,7 +9,7 @@ use crate::sandbox::*;
 fn it_runs_on_each_hand_over_from_a_secure_group_and_on_no_other() {
     let _module = Module::load();
     let _machine = Machine::with(
-        "[scheduler]\nschedule = [['a'], ['b']]\ngrace = '0s'\ngamma = '50ms'\nmax_pause = '60s'\n",
+        "gate = 'auto'\n[scheduler]\nschedule = [['a'], ['b']]\ngrace = '0s'\ngamma = '50ms'\nmax_pause = '60s'\n",
     );
     // By the module's own count, which is of CPUs.
     let runs = || shim::Shim::open().unwrap().info().unwrap().sanitised;

@@ -1,5 +1,8 @@
 //! A runtime directory of its own for each test, and the clearing away of all that it started.
 
+#[path = "cgroups.rs"]
+mod cgroups;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -10,6 +13,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
+pub use cgroups::*;
 pub use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 pub use skips::{skip, skip_for_hardware};
@@ -44,7 +48,12 @@ pub fn note(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
-/// The gates that work here.
+/// With the priority gate, which holds only threads that are busy.
+pub fn all_gates() -> Vec<&'static str> {
+    gates().into_iter().chain(has_priority_gate().then_some("priority")).collect()
+}
+
+/// The gates that work here, of those that stop a job.
 pub fn gates() -> Vec<&'static str> {
     match host::controls("/proc".as_ref()).0 {
         Ok(()) => vec!["signal", "freezer"],
@@ -121,18 +130,10 @@ pub fn cpu_seconds(tid: u32) -> f64 {
         / 1e9
 }
 
-/// Its cgroup v2 directory.
-pub fn cgroup(pid: u32) -> Option<PathBuf> {
-    let listed = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-    let path = listed.lines().find_map(|line| line.strip_prefix("0::/"))?;
-    let mut mounts = procfs::mounts().ok()?.into_iter();
-    Some(PathBuf::from(mounts.find(|mount| mount.fs_vfstype == "cgroup2")?.fs_file).join(path))
-}
-
-/// By either gate, as the kernel has it.
+/// By any gate, as the kernel has it.
 pub fn is_paused(pid: u32) -> bool {
     let freeze = || fs::read_to_string(cgroup(pid)?.join("cgroup.freeze")).ok();
-    state(pid) == Some('T') || freeze().is_some_and(|value| value == "1\n")
+    state(pid) == Some('T') || freeze().is_some_and(|value| value == "1\n") || is_held(pid)
 }
 
 /// Waits for a process to be paused and resumed this many times.

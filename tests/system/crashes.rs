@@ -20,8 +20,12 @@ const SECOND: Duration = Duration::from_secs(1);
 fn strike(gate: &str, seed: u64, signal: Signal, limit: Duration) -> bool {
     let mut sandbox = Sandbox::new();
     let daemon = sandbox.daemon(gate, &(TURNS.replace("60ms", "10ms") + "max_pause = '300ms'"));
-    let script =
-        "(sleep 600 >/dev/null &); cat | { s=0; while read n; do s=$((s+n)); done; echo $s; }";
+    let sum = "cat | { s=0; while read n; do s=$((s+n)); done; echo $s; }";
+    // The priority gate holds only what is busy, so there the shell spins until the sum is done.
+    let script = &match gate {
+        "priority" => format!("exec 3<&0; {{ {sum}; >$$; }} <&3 & until [ -e $$ ]; do :; done"),
+        _ => format!("(sleep 600 >/dev/null &); {sum}"),
+    };
     let start =
         || sandbox.shell(script).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut jobs = [start(), start()];
@@ -32,6 +36,9 @@ fn strike(gate: &str, seed: u64, signal: Signal, limit: Duration) -> bool {
         let request =
             json!({"version": 1, "request": "register", "name": name, "pids": [job.id()]});
         connections.push(sandbox.send(&request.to_string()));
+    }
+    if gate == "priority" && !seed.is_multiple_of(3) {
+        until("a pause", || jobs.iter().any(|job| is_paused(job.id())));
     }
     std::thread::sleep(Duration::from_micros(
         Pcg64Mcg::seed_from_u64(seed).random_range(0..150_000),
@@ -59,6 +66,7 @@ fn strike(gate: &str, seed: u64, signal: Signal, limit: Duration) -> bool {
     if signal == Signal::SIGKILL || caught {
         until("the guardian to finish", || !sandbox.path("runtime/undo.jsonl").exists());
         assert!(jobs.iter().all(|job| cgroup(job.id()) == home));
+        assert!(sandbox.processes().into_iter().all(|pid| gate_cgroups(pid).is_empty()));
     }
     for mut job in jobs {
         job.stdin.as_mut().unwrap().write_all(b"1\n").unwrap();
@@ -69,7 +77,7 @@ fn strike(gate: &str, seed: u64, signal: Signal, limit: Duration) -> bool {
 
 fn strike_often(signal: Signal, limit: Duration, at_once: u64) {
     let _machine = own_machine();
-    for gate in gates() {
+    for gate in all_gates() {
         let lane = |lane| {
             (lane..MOMENTS)
                 .step_by(at_once as usize)
@@ -123,7 +131,8 @@ fn the_guardian_says_that_it_killed_a_hung_daemon() {
 /// A daemon that has a job paused and will keep it so, and that job.
 fn long_pause(sandbox: &mut Sandbox, gate: &str) -> (u32, u32, u32) {
     let daemon = sandbox.daemon(gate, &(TURNS.replace("60ms", "60s") + "max_pause = '600s'"));
-    let jobs = [sandbox.job("a", IDLE), sandbox.job("b", IDLE)];
+    let job = if gate == "priority" { BUSY } else { IDLE };
+    let jobs = [sandbox.job("a", job), sandbox.job("b", job)];
     let paused = find("a pause", || jobs.into_iter().find(|&pid| is_paused(pid)));
     (daemon, sandbox.status()["guardian_pid"].as_u64().unwrap() as u32, paused)
 }
@@ -131,10 +140,11 @@ fn long_pause(sandbox: &mut Sandbox, gate: &str) -> (u32, u32, u32) {
 #[test]
 fn restore_or_the_next_daemon_undoes_what_daemon_and_guardian_left() {
     let _machine = share_machine();
-    for (gate, by_restore) in gates().into_iter().flat_map(|gate| [(gate, true), (gate, false)]) {
+    for (gate, by_restore) in all_gates().into_iter().flat_map(|gate| [(gate, true), (gate, false)])
+    {
         let mut sandbox = Sandbox::new();
         let (daemon, guardian, job) = long_pause(&mut sandbox, gate);
-        let ours = cgroup(job);
+        let ours = gate_cgroups(job).pop_first().or_else(|| cgroup(job));
         kill(guardian, Signal::SIGSTOP);
         kill(daemon, Signal::SIGKILL);
         kill(guardian, Signal::SIGKILL);
@@ -159,13 +169,14 @@ fn restore_or_the_next_daemon_undoes_what_daemon_and_guardian_left() {
 #[test]
 fn a_clean_exit_resumes_jobs_and_takes_the_guardian_along() {
     let _machine = share_machine();
-    for gate in gates() {
+    for gate in all_gates() {
         let mut sandbox = Sandbox::new();
         let (daemon, guardian, job) = long_pause(&mut sandbox, gate);
         kill(daemon, Signal::SIGTERM);
         assert!(sandbox.wait(daemon).success());
         assert!(!is_paused(job) && is_alive(job) && !is_alive(guardian));
         assert_eq!(cgroup(job), cgroup(std::process::id()));
+        assert_eq!(cpu_cgroup(job), cpu_cgroup(std::process::id()));
     }
 }
 

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod calm;
 mod churn;
 mod counters;
 mod crashes;
@@ -21,6 +22,7 @@ mod manual;
 mod metrics;
 mod newcomer;
 mod pausing;
+mod priority;
 mod protect;
 mod released;
 mod reload;
@@ -33,7 +35,6 @@ mod scheduling;
 mod slurm;
 mod soak;
 mod terminal;
-mod tuning;
 mod turns;
 mod vms;
 mod writes;

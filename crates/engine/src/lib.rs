@@ -23,6 +23,6 @@ pub use policy::detector::{Detection, Detector, Thresholds};
 pub use policy::exposure::Exposure;
 pub use scheduler::Engine;
 pub use types::{
-    CacheCounts, Core, CpuSet, Cpus, GroupId, Joules, Lease, Machine, Move, Place, Plan, Profile, Reading,
-    Sample, Share, Speed, Strain, Team, Topology, Watts, Ways,
+    CacheCounts, Core, CpuSet, Cpus, GroupId, Joules, Lease, Machine, Move, Place, Plan, Profile,
+    Reading, Sample, Share, Speed, Strain, Team, Topology, Watts, Ways,
 };

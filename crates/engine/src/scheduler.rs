@@ -228,7 +228,12 @@ impl Engine {
             self.policies.draw.renew(now, &self.known.scene, cores, seed);
             self.allot();
         }
+        let leases = self.dispatcher.plan.leases.clone();
         self.arbitrate();
+        let Dispatcher { plan, window, .. } = &self.dispatcher;
+        if plan.measure && window.running.iter().any(|id| plan.leases.get(id) != leases.get(id)) {
+            self.dispatcher.settle_first(now);
+        }
     }
 
     /// Puts the policies' shares in the plan, and leaves the rota what remains. Returns whether
@@ -430,10 +435,18 @@ impl Engine {
         // A library that has no lease calms its process by itself, so one that is not to be calmed is told so.
         self.dispatcher.plan.leases = match self.enabled && !scene.settings.dry_run {
             true => leases,
-            false => scene.groups.iter().filter(|(_, it)| it.is_calmable()).map(|(id, _)| (*id, Lease::default())).collect(),
+            false => scene
+                .groups
+                .iter()
+                .filter(|(_, it)| it.is_calmable())
+                .map(|(id, _)| (*id, Lease::default()))
+                .collect(),
         };
         for (id, group) in &mut scene.groups {
-            group.note_place(self.now, self.dispatcher.plan.leases.get(id).and_then(|it| it.cpus.as_ref()));
+            group.note_place(
+                self.now,
+                self.dispatcher.plan.leases.get(id).and_then(|it| it.cpus.as_ref()),
+            );
         }
     }
 }

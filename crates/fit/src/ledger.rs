@@ -64,12 +64,7 @@ pub struct Seat {
 impl Seat {
     /// As it is stored.
     pub fn words(self) -> [u64; 4] {
-        [
-            self.at,
-            self.place,
-            self.pid.into(),
-            u64::from(self.used) << 32 | u64::from(self.wish),
-        ]
+        [self.at, self.place, self.pid.into(), u64::from(self.used) << 32 | u64::from(self.wish)]
     }
 
     /// `None` if it is free. It may have been renewed since the reader took the time.

@@ -143,7 +143,12 @@ impl Host {
     /// A brief for the scout that names the gangs that are held, and as yet no place to look.
     pub fn brief(&self) -> Brief {
         let gates = self.roster.groups.iter().map(|(id, group)| (*id, group.chosen)).collect();
-        Brief { gate: self.gates.choice, gates, gangs: capture::held(&self.roster), ..Brief::default() }
+        Brief {
+            gate: self.gates.choice,
+            gates,
+            gangs: capture::held(&self.roster),
+            ..Brief::default()
+        }
     }
 
     /// Begins to make a group of a gang. One that is `never_paused` is left in its cgroup.
@@ -232,8 +237,11 @@ impl Host {
         if !plan.paused.is_empty() {
             self.last_pause = Instant::now();
         }
-        let leases = plan.leases.iter().filter_map(|(id, lease)| Some((self.roster.groups.get(id)?, lease)));
-        let leases = leases.flat_map(|(group, lease)| group.gauge.busy.calmable.iter().map(move |pid| (*pid, lease)));
+        let leases =
+            plan.leases.iter().filter_map(|(id, lease)| Some((self.roster.groups.get(id)?, lease)));
+        let leases = leases.flat_map(|(group, lease)| {
+            group.gauge.busy.calmable.iter().map(move |pid| (*pid, lease))
+        });
         if let Err(error) = self.leases.grant(leases) {
             tracing::debug!("jobs go by the load that they see, for want of leases: {error}");
         }

@@ -20,8 +20,8 @@ mod selftest;
 mod stores;
 mod stream;
 mod switches;
-mod waiting;
 mod topdown;
+mod waiting;
 
 pub use caches::CacheWatch;
 pub use counters::{Counters, Counts};

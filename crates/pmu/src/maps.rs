@@ -41,7 +41,8 @@ impl Maps {
         self.0.retain(|&other, mapping| mapping.end <= start || end <= other);
         // A JIT's code has no file. Its address is the only thing about it that stays put.
         let offset = if name == b"//anon" { start } else { offset };
-        self.0.insert(start, Mapping { end, offset, place: Place::new(name, 0), name: name.into() });
+        self.0
+            .insert(start, Mapping { end, offset, place: Place::new(name, 0), name: name.into() });
     }
 
     /// The name of the mapping that an address is in.

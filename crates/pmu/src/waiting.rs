@@ -45,10 +45,10 @@ const HINTS: &[&[u8]] = &[
 ];
 /// OpenBLAS waits on eight of these instead.
 const NOP: &[u8] = if cfg!(target_arch = "aarch64") { &[0x1f, 0x20, 0x03, 0xd5] } else { &[0x90] };
-/// A loop may reach this far into the next place.
-const MARGIN: usize = 16;
+/// A loop may reach this far beyond a place.
+const MARGIN: usize = 48;
 /// A place's code is read once it has had this many samples in a window.
-const HOT: u32 = 3;
+const HOT: u32 = 2;
 /// The files may be on a slow disk, so they are read on another thread, and waited for this long.
 const PATIENCE: Duration = Duration::from_millis(10);
 const MOST_KNOWN: usize = 1 << 16;
@@ -128,7 +128,8 @@ impl Waiting {
         }
         let ((sender, answers), proc_root) = (channel(), self.proc_root.clone());
         let judge = move || {
-            let each = hot.iter().map(|(at, it)| (*at, has_hint(&proc_root, *at, it) == Some(true)));
+            let each =
+                hot.iter().map(|(at, it)| (*at, has_hint(&proc_root, *at, it) == Some(true)));
             each.collect::<Vec<_>>().into_iter().try_for_each(|answer| sender.send(answer))
         };
         // Without a thread there are no answers, and these places are asked about again.

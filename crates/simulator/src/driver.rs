@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use engine::report::Phase;
-use engine::{Cpus, Engine, Event, GroupId, GroupSpec, Machine, Place, Profile, Sample, Settings};
+use engine::{
+    Cpus, Engine, Event, GroupId, GroupSpec, Machine, Place, Profile, Sample, Settings, Team,
+};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use crate::world::{Pace, World};
+use crate::world::{Job, Pace, World};
 
 const SAMPLES_PER_CPU_SECOND: f64 = 2000.0;
 const WORKING_PLACES: u64 = 16;
@@ -166,13 +168,19 @@ impl Simulation {
         let seconds = time.as_secs_f64();
         let runs = |job: &usize| !plan.paused.contains(&GroupId(*job as u64));
         let running: Vec<usize> = self.present.iter().copied().filter(runs).collect();
+        // With no lease, the library calms a job whenever CPUs are short.
+        let is_calmed = |job| plan.leases.get(&GroupId(job as u64)).is_none_or(|lease| lease.calm);
         let mut busy = self.world.hog_cpus(&running);
-        for (&job, pace) in running.iter().zip(self.world.paces(&running)) {
+        for (&job, pace) in running.iter().zip(self.world.paces(&running, is_calmed)) {
             self.work[job] += pace.speed * seconds;
             busy += pace.cpus;
             let reading = sample.groups.entry(GroupId(job as u64)).or_default();
             reading.cpu += time.mul_f64(pace.cpus);
             reading.program = self.programs.get(&job).copied();
+            let Job { width, calm_cost, is_build, .. } = self.world.jobs[job];
+            let threads = if is_build || width <= 1.0 { 0 } else { width.ceil() as u32 };
+            reading.team = Some(Team { threads, is_calmable: calm_cost.is_some() });
+            *reading.kernel.get_or_insert_default() += time.mul_f64(pace.cpus * pace.switching);
             if plan.paused.is_empty() || plan.measure {
                 *reading.wait.get_or_insert_default() += time.mul_f64(pace.waiting);
             }
@@ -196,7 +204,8 @@ impl Simulation {
     }
 
     fn take_samples(&mut self, profile: &mut Profile, job: usize, pace: Pace, seconds: f64) {
-        let working = 1.0 - (1.0 - pace.working) * self.jitter();
+        let waits_alone = self.world.jobs[job].waits_alone;
+        let working = 1.0 - (1.0 - pace.working * (1.0 - waits_alone)) * self.jitter();
 
         for _ in 0..(pace.cpus * seconds * SAMPLES_PER_CPU_SECOND) as u32 {
             let place = match self.random.random::<f64>() < working {
@@ -204,6 +213,8 @@ impl Simulation {
                     &[self.world.jobs[job].phase],
                     self.random.random_range(0..WORKING_PLACES) << 8,
                 ),
+                false if pace.switching > 0.0 => Place::KERNEL,
+                false if waits_alone > 0.0 => Place::WAITING,
                 false => Place::new(b"runtime", 0),
             };
             profile.add(place, 1);

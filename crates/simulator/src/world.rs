@@ -15,6 +15,13 @@ pub struct Job {
     pub width: f64,
     /// How badly it takes oversubscription: 0 not at all, 1 like a barrier job.
     pub spin: f64,
+    /// The part of its CPU time that it spends in code that plainly waits, even when it is alone. If that is
+    /// none, its spinning in a crowd looks like any other code.
+    pub waits_alone: f64,
+    /// The part of its CPU time that goes on switches when it is calmed. `None` if it cannot be.
+    pub calm_cost: Option<f64>,
+    /// Its threads are separate programs, as in a build.
+    pub is_build: bool,
     /// Its use of memory bandwidth, for each CPU. The machine supplies 1 for each.
     pub bandwidth: f64,
     /// By job: the cache harm that each would do it, if that one filled the machine.
@@ -47,8 +54,10 @@ pub struct World {
 pub(crate) struct Pace {
     pub cpus: f64,
     pub waiting: f64,
-    /// The part of its CPU time that is not spinning.
+    /// Its work in each second of CPU time, against running alone.
     pub working: f64,
+    /// The part of its CPU time that goes on switches.
+    pub switching: f64,
     pub speed: f64,
 }
 
@@ -126,7 +135,8 @@ impl World {
         self.hogs / self.load(running)
     }
 
-    pub(crate) fn paces(&self, running: &[usize]) -> Vec<Pace> {
+    /// `is_calmed` says which of them give up their CPUs while they wait, if they can.
+    pub(crate) fn paces(&self, running: &[usize], is_calmed: impl Fn(usize) -> bool) -> Vec<Pace> {
         let load = self.load(running);
         let starved = self.bandwidth(running, 1.0 / load).max(1.0);
         let pace = |&index: &usize| {
@@ -137,23 +147,26 @@ impl World {
             let harm = harms.sum::<f64>() / load / f64::from(self.cpus);
             let alone = self.bandwidth(&[index], 1.0).max(1.0);
             let memory = (alone / starved).min(1.0).powf(job.bandwidth.min(1.0));
-            let working = 1.0 / (1.0 + 2.0 * job.spin * (load - 1.0).powf(0.6));
+            let switching = job.calm_cost.filter(|_| is_calmed(index) && load > 1.0);
+            let spinning = 1.0 / (1.0 + 2.0 * job.spin * (load - 1.0).powf(0.6));
+            let working = switching.map_or(spinning, |cost| (1.0 - cost) / (1.0 - job.waits_alone));
             let share = if self.can_run(index, running) { 1.0 / load } else { 0.0 };
             Pace {
                 cpus: job.width * share,
                 waiting: job.width * share * (load - 1.0),
                 working,
+                switching: switching.unwrap_or(0.0),
                 speed: share * working * memory * (1.0 - 0.6 * (harm / 0.6).tanh()),
             }
         };
         running.iter().map(pace).collect()
     }
 
-    /// The sum of speed x solo CPUs while exactly these jobs run.
+    /// The sum of speed x solo CPUs while exactly these jobs run, and none is calmed.
     pub(crate) fn useful(&self, running: &[usize]) -> f64 {
         running
             .iter()
-            .zip(self.paces(running))
+            .zip(self.paces(running, |_| false))
             .map(|(&job, pace)| self.jobs[job].width * pace.speed)
             .sum()
     }

@@ -122,15 +122,20 @@ fn no_batch_loses_much_to_plain_linux_or_to_a_loop_with_any_meter() {
 #[test]
 fn listed_jobs_finish_in_order_and_almost_as_soon_as_in_a_queue() {
     let batch = Batch::of(&[BARRIER; 4], 6.0);
-    let ours = batch.run(1);
+    let ours = batch.with(|settings| settings.max_slowdown = 1000.0).run(1);
     assert!(ours.finishes.is_sorted() && ours.mean() < 1.1 * 15.0, "{:?}", ours.finishes);
+    // By default the others keep a third of their shares, which a queue of 15 and turns of 24 divide so.
+    let ours = batch.run(1);
+    assert!(ours.finishes.is_sorted() && ours.mean() < 15.0 + 9.0 / 3.0, "{:?}", ours.finishes);
     let fair = batch.with(|settings| settings.listed_first = false).run(1);
     assert!(fair.finishes[0] > 0.9 * fair.last(), "{:?}", fair.finishes);
 }
 
 #[test]
 fn fifo_runs_just_the_oldest_jobs_that_fit_even_if_they_share_well() {
-    let ours = Batch::of(&[NARROW; 12], 4.0).with(|settings| settings.order = Order::Fifo).run(1);
+    let ours = Batch::of(&[NARROW; 12], 4.0)
+        .with(|it| (it.order, it.max_slowdown) = (Order::Fifo, 1000.0))
+        .run(1);
     for (job, finish) in ours.finishes.iter().enumerate() {
         let queued = 4.0 * (job / 2 + 1) as f64;
         assert!((finish - queued).abs() < 0.7, "{:?}", ours.finishes);
@@ -231,7 +236,7 @@ fn order_takes_nothing_from_another_user() {
     });
     simulation.run(minute);
     let speeds = simulation.run(minute);
-    assert!(speeds[0] > 0.46 && speeds[1] > 0.2, "{speeds:?}");
+    assert!(speeds[0] > 0.46 && speeds[1] > 10.0 * speeds[2], "{speeds:?}");
 
     let settings = Batch::of(&[], 0.0).with(|settings| settings.order = Order::Fifo).settings;
     let mut simulation = Simulation::empty(World::plain(2, &[NARROW; 3]), settings, 1, true);

@@ -226,8 +226,10 @@ fn weights_divide_time_but_starve_no_group_and_rob_no_user() {
 #[test]
 fn fifo_runs_the_oldest_job_almost_as_a_queue_would() {
     for job in [BARRIER, TOLERANT] {
-        let mut simulation =
-            settled(World::plain(2, &[job; 3]), settings(|s| s.order = Order::Fifo));
+        let mut simulation = settled(
+            World::plain(2, &[job; 3]),
+            settings(|s| (s.order, s.max_slowdown) = (Order::Fifo, 1000.0)),
+        );
         let speeds = simulation.run(MINUTE);
         assert!(speeds[0] > 0.95 && speeds[2] > 0.0, "{speeds:?}");
     }

@@ -11,15 +11,18 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// A place is 256 bytes of a mapping. Shifting its key gives its 4 KiB page, then its mapping,
-/// which is how waiting that is spread thinly over a library comes to light.
-const LEVELS: [u32; 3] = [0, 4, 32];
+/// A place is 16 bytes of a mapping. Shifting its key gives its 256 bytes, its 4 KiB page, and then its
+/// mapping, which is how waiting that is spread thinly over a library comes to light.
+const LEVELS: [u32; 3] = [4, 8, 32];
 /// A place is waiting if its share grew by this factor, by this many standard deviations.
 const WAITING: Test = Test { growth: 1.15, deviations: 2.2, against_rest: false };
 /// The share of a place that has most of the samples cannot grow much, so it is also set against
 /// the rest alone. A job's one hot loop looks the same when its waiting shrinks, so this test is
 /// stricter, and holds only while the rest is [`LEAST_WORK`] of the solo profile.
 const DOMINANT: Test = Test { growth: 2.0, deviations: 3.0, against_rest: true };
+/// A small program's spinning loop may be next to its working one. Single places are too many for the usual
+/// test, so they have this one.
+const NARROW: Test = Test { growth: 2.0, deviations: 4.0, against_rest: false };
 const LEAST_WORK: f64 = 0.25;
 /// The least part of a profile that is enough to measure the work by.
 const LEAST_OWN: f64 = 0.03;
@@ -43,7 +46,7 @@ impl Place {
     /// So is all code that only waits: a parallel runtime, or a loop with the CPU's hint for spinning.
     pub const WAITING: Self = Self(1);
     /// The size of a place.
-    pub const BYTES: usize = 256;
+    pub const BYTES: usize = 16;
 
     /// The place of `offset` in the mapping that has this name.
     pub fn new(mapping: &[u8], offset: u64) -> Self {
@@ -59,7 +62,7 @@ impl Place {
 
     /// The place of `offset` in the same mapping.
     pub fn at(self, offset: u64) -> Self {
-        Self((self.0 >> 32 << 32) | (offset >> 8 & u64::from(u32::MAX)))
+        Self((self.0 >> 32 << 32) | (offset >> Self::BYTES.ilog2() & u64::from(u32::MAX)))
     }
 }
 
@@ -141,7 +144,8 @@ impl Profile {
 
     /// The same samples, with those at the chosen places moved to [`Place::WAITING`].
     pub fn mark_waiting(&mut self, is_waiting: impl Fn(Place) -> bool) {
-        let moved: f32 = self.0.extract_if(.., |key, _| is_waiting(Place(*key))).map(|(_, n)| n).sum();
+        let moved: f32 =
+            self.0.extract_if(.., |key, _| is_waiting(Place(*key))).map(|(_, n)| n).sum();
         if moved > 0.0 {
             *self.0.entry(Place::WAITING.0).or_default() += moved;
         }
@@ -160,6 +164,7 @@ impl Profile {
         // A job that is next to nothing but its runtime has too few other samples to go by.
         let most = if most < 1.0 / LEAST_OWN { most } else { 1.0 };
         work.retain(|pair| most == 1.0 && solo.waiting() > 0.0 || is_work(pair));
+        work = NARROW.survivors(&work, 0);
         // Each place set aside lowers the bar for the rest, so go on until none falls.
         while let Some(rest) = LEVELS
             .iter()
@@ -168,7 +173,7 @@ impl Profile {
         {
             work = rest;
         }
-        let rest = DOMINANT.survivors(&work, 0);
+        let rest = DOMINANT.survivors(&work, LEVELS[0]);
         let work = if totals(&rest).1 >= LEAST_WORK * all_then { rest } else { work };
         let (now, then) = totals(&work);
         (work, ((now / all_now) / (then / all_then)).min(most))
@@ -277,6 +282,17 @@ mod tests {
         calm.add(Place::KERNEL, 24);
         assert!((calm.work_per_cpu(&solo) - 0.9 / 0.6).abs() < 1e-6);
         assert!((calm.own_share() - 0.9).abs() < 1e-6);
+    }
+
+    #[test]
+    fn a_spin_loop_is_told_from_a_working_loop_that_is_next_to_it() {
+        let loops = |working, spinning| {
+            let mut profile = Profile::default();
+            profile.add(Place::new(b"app", 0x20), working);
+            profile.add(Place::new(b"app", 0x50), spinning);
+            profile
+        };
+        assert!((loops(150, 150).work_per_cpu(&loops(570, 30)) - 0.5 / 0.95).abs() < 1e-6);
     }
 
     #[test]

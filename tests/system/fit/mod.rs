@@ -6,6 +6,6 @@ mod command;
 mod harmless;
 mod libraries;
 mod suites;
-mod support;
+pub mod support;
 mod unnoticed;
 mod widths;

@@ -51,13 +51,15 @@ pub fn python(environment: &str) -> Option<String> {
     python.exists().then(|| python.display().to_string())
 }
 
-/// `FIT` in the script stands for the prefix, or for nothing.
+/// `FIT` in the script stands for nothing, for `fit`, and for `exec`, which calms.
 #[track_caller]
 pub fn assert_unchanged(sandbox: &Sandbox, script: &str) {
     let run = |prefix| sandbox.shell(&script.replace("FIT", prefix)).output().unwrap();
-    let (plain, fitted) = (run(""), run("timeout 50 $C fit"));
+    let plain = run("");
     assert!(plain.status.success(), "{script}: {plain:?}");
-    assert_eq!(plain, fitted, "{script}");
+    for prefix in ["timeout 50 $C fit", "timeout 50 $C exec calmed --"] {
+        assert_eq!(plain, run(prefix), "{prefix} in {script}");
+    }
 }
 
 /// Starts a busy loop for each CPU, none of them fitted.

@@ -43,8 +43,9 @@ fn strike(gate: &str, seed: u64) -> bool {
         Duration::from_secs(3),
         &format!("{gate} gangs to be as they were, seed {seed}"),
         || {
+            let is_home = |pid| cgroup(pid) == home && gate_cgroups(pid).is_empty();
             let is_restored = !sandbox.path("runtime/undo.jsonl").exists() && !is_any_paused();
-            (is_restored && gangs.into_iter().all(|pid| cgroup(pid) == home)).then_some(())
+            (is_restored && gangs.into_iter().all(is_home)).then_some(())
         },
     );
     assert!(gangs.into_iter().all(is_alive));
@@ -57,7 +58,7 @@ fn gangs_survive_sigkill_and_hangs() {
     if !can_run(false) {
         return;
     }
-    for gate in gates() {
+    for gate in all_gates() {
         let caught = (0..MOMENTS).filter(|seed| strike(gate, *seed)).count();
         assert!(caught >= 5, "only {caught} of the moments fell in a pause by {gate}");
     }

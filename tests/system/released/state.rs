@@ -173,6 +173,6 @@ fn a_ledger_of_the_same_name_has_the_same_layout() {
     let then = 1_124_166_299;
     let seats =
         (0..SEATS.rows).filter_map(|row| Seat::read(record(&ledger, SEATS.offset(row)), then));
-    let seats: Vec<_> = seats.map(|seat| (seat.pid, seat.job, seat.used, seat.wish)).collect();
-    assert_eq!(seats, [(busy, busy, 999, 1)]);
+    let seats: Vec<_> = seats.map(|seat| (seat.pid, seat.used, seat.wish)).collect();
+    assert_eq!(seats, [(busy, 999, 1)]);
 }

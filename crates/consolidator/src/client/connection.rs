@@ -217,7 +217,10 @@ impl Client {
 
     /// Whether its gate is one that stops jobs, or may be.
     pub fn stops(&mut self) -> bool {
-        self.ask::<Report>(Request::Status).ok().and_then(|it| it.gate).is_none_or(host::Gate::stops)
+        self.ask::<Report>(Request::Status)
+            .ok()
+            .and_then(|it| it.gate)
+            .is_none_or(host::Gate::stops)
     }
 
     pub fn ask<T: DeserializeOwned>(&mut self, request: Request) -> anyhow::Result<T> {

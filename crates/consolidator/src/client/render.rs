@@ -42,7 +42,9 @@ pub fn schedule(slots: &[Vec<String>]) -> String {
 /// What is in force, in a few words.
 fn method(report: &Report) -> String {
     match report.turns() {
-        slots if slots.len() < 2 && report.groups_and_gangs().any(|group| group.status.calm) => CALM.into(),
+        slots if slots.len() < 2 && report.groups_and_gangs().any(|group| group.status.calm) => {
+            CALM.into()
+        }
         slots => schedule(&slots),
     }
 }
@@ -243,7 +245,11 @@ pub fn explanation(Explained { explanation, ended, .. }: &Explained) -> String {
             figure(trial.useful_work),
             figure(trial.watts.map(|watts| watts.0)),
             worst.map_or("-".into(), |(name, slowdown)| format!("{slowdown:.2}x {name}")),
-            if trial.calm && trial.schedule.len() == 1 { CALM.into() } else { schedule(&trial.schedule) } + &remark,
+            if trial.calm && trial.schedule.len() == 1 {
+                CALM.into()
+            } else {
+                schedule(&trial.schedule)
+            } + &remark,
         ]
     };
     let mut parts =

@@ -34,7 +34,8 @@ impl Fitting {
     /// What to add to the environment of a job whose daemon has this directory.
     pub fn variables(&self, daemon: &Path) -> anyhow::Result<Variables> {
         // Inside another command of ours, the library is there already, and goes on as it was told.
-        let inherited = std::env::var_os(settings::MODE).map(|mode| Mode::parse(mode.as_encoded_bytes()));
+        let inherited =
+            std::env::var_os(settings::MODE).map(|mode| Mode::parse(mode.as_encoded_bytes()));
         let mode = match inherited {
             _ if self.fits()? => Mode::Follow,
             Some(Some(mode)) => mode,
@@ -44,7 +45,9 @@ impl Fitting {
         let what = if mode == Mode::Calm { "calmed" } else { "fitted" };
         let purpose = Purpose::Job { daemon, calms: !self.no_calm };
         let variables = environment::variables(mode, purpose);
-        Ok(variables.inspect_err(|error| warn(format!("{error:#}; nothing will be {what}"))).unwrap_or_default())
+        Ok(variables
+            .inspect_err(|error| warn(format!("{error:#}; nothing will be {what}")))
+            .unwrap_or_default())
     }
 }
 

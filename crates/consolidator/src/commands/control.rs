@@ -92,8 +92,17 @@ fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
         return Ok(Request::Register(Registration { pids: vec![pid], qmp, ..options }));
     }
     let protection = options.options();
-    let Registration { name, weight, max_pause, never_pause, urgent, turn, gate, progress_file, .. } =
-        options;
+    let Registration {
+        name,
+        weight,
+        max_pause,
+        never_pause,
+        urgent,
+        turn,
+        gate,
+        progress_file,
+        ..
+    } = options;
     let mut rule = Rule {
         name,
         cgroup: args.cgroup.clone(),

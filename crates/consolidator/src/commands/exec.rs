@@ -45,7 +45,9 @@ pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
             .inspect_err(|error| warn(format!("{error:#}; running the command unscheduled")))
             .ok(),
     };
-    let group = client.map(|client| Membership::new(client, &args.group.name, args.group.urgent, args.group.gate));
+    let group = client.map(|client| {
+        Membership::new(client, &args.group.name, args.group.urgent, args.group.gate)
+    });
     foreground::attend(keeper, &args.command, group.unwrap_or_default())?
         .map_or_else(Ok, foreground::end_as)
 }

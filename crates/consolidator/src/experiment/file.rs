@@ -247,7 +247,14 @@ impl Strategy {
     /// Whether they differ in nothing but their names and neighbours.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.method(), self.gate, &self.scheduler, &self.vars, &self.mitigate, &self.append)
-            == (other.method(), other.gate, &other.scheduler, &other.vars, &other.mitigate, &other.append)
+            == (
+                other.method(),
+                other.gate,
+                &other.scheduler,
+                &other.vars,
+                &other.mitigate,
+                &other.append,
+            )
     }
 
     /// Whether it leaves the mix to Linux, untuned. The first of the partitions does.

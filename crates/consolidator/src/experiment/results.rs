@@ -141,7 +141,14 @@ impl Results {
         };
         let header: Header = read(&dir.join(HEADER))?;
         let outcomes = Self::read(dir)?.outcomes;
-        let same = essence(&header.experiment)? == essence(experiment)? && header.cpus == cpus;
+        // The results have every setting, and the default of this one was once longer.
+        let mut migrated = header.experiment.clone();
+        let graces = migrated.strategies.iter_mut().map(|strategy| &mut strategy.scheduler.grace);
+        graces
+            .filter(|grace| **grace == std::time::Duration::from_millis(500))
+            .for_each(|grace| *grace = engine::Settings::default().grace);
+        let saved = [essence(&header.experiment)?, essence(&migrated)?];
+        let same = saved.contains(&essence(experiment)?) && header.cpus == cpus;
         if !same && outcomes.values().any(|outcome| outcome.failure.is_none()) {
             return Err(bad(format!(
                 "{} holds results of other settings or another number of CPUs; choose another --out",

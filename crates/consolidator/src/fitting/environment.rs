@@ -110,16 +110,23 @@ pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
     variables.insert(settings::LEASES, daemon.join(fit::lease::FILE).into());
     let fits = mode != Mode::Calm;
     // Without a ledger, fitted processes still make room for each other, as for any other load.
-    variables.extend(fits.then(ledger).and_then(Result::ok).map(|path| (settings::LEDGER, path.into())));
+    variables
+        .extend(fits.then(ledger).and_then(Result::ok).map(|path| (settings::LEDGER, path.into())));
     let (timeout, short) = settings::OPENBLAS_TIMEOUT;
     let calms = calms && var_os(settings::CALM).is_none_or(|value| value != "off");
     let throttles = calms && var_os(settings::MPICH_THROTTLE).is_none();
     let defaults = [
         (settings::CALM, (!calms).then(|| "off".into())),
         (settings::MPICH_THROTTLE, throttles.then(|| settings::OUR_YES.into())),
-        ("MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT", throttles.then(|| settings::MPICH_POLLS.to_string())),
+        (
+            "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT",
+            throttles.then(|| settings::MPICH_POLLS.to_string()),
+        ),
         (timeout, fits.then(|| short.into())),
-        ("ORT_INTRA_OP_NUM_THREADS", fits.then(|| onnx_threads(mode)).flatten().map(|count| count.to_string())),
+        (
+            "ORT_INTRA_OP_NUM_THREADS",
+            fits.then(|| onnx_threads(mode)).flatten().map(|count| count.to_string()),
+        ),
     ];
     let unset = defaults.into_iter().filter(|(name, _)| var_os(name).is_none());
     variables.extend(unset.filter_map(|(name, value)| Some((name, value?.into()))));

@@ -136,7 +136,8 @@ impl Request {
     /// and 4 `gate`.
     pub fn version(&self) -> u32 {
         match self {
-            Self::Register(Registration { gate: Some(_), .. }) | Self::Auto { gate: Some(_), .. } => 4,
+            Self::Register(Registration { gate: Some(_), .. })
+            | Self::Auto { gate: Some(_), .. } => 4,
             Self::Register(
                 Registration { urgent: true, .. } | Registration { turn: Some(_), .. },
             ) => 3,
@@ -351,7 +352,10 @@ impl Report {
     pub fn worth(&self, ours: impl Fn(&str) -> bool) -> (u8, usize) {
         let stage = match self.status.phase {
             Phase::Enforcing => 2,
-            _ => u8::from(!self.status.contending.is_empty() || self.status.groups.iter().any(|it| it.status.calm)),
+            _ => u8::from(
+                !self.status.contending.is_empty()
+                    || self.status.groups.iter().any(|it| it.status.calm),
+            ),
         };
         let names = self.status.groups.iter().map(|group| &group.status.name);
         let jobs = self.gangs.iter().flat_map(|gang| &gang.job);

@@ -22,7 +22,8 @@ fn candidates(known: &Knowledge, rota: &[GroupId]) -> Vec<Partition> {
     // Registration refuses the group that would make enumeration fail.
     let all = enumerate(&usage, known.scene.settings.alpha).unwrap_or_default();
     let ids = |groups: &[usize]| groups.iter().map(|&index| rota[index]).collect();
-    let each = all.iter().rev().skip(1).map(|it| it.slots.iter().map(|slot| ids(&slot.groups)).collect());
+    let each =
+        all.iter().rev().skip(1).map(|it| it.slots.iter().map(|slot| ids(&slot.groups)).collect());
     each.flat_map(|slots| std::iter::repeat_n(slots, LEAST_WINDOWS as usize)).collect()
 }
 

@@ -26,7 +26,9 @@ pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: 
         Purpose::Evaluate | Purpose::Try => Measure::Whole,
         Purpose::Enforce if !settings.schedule.is_empty() => whole_if(settings.measure),
         // A window of a few breaths is mostly the switch.
-        _ if window.length < 3 * BREATH || !is_due(now, known, &window.running, window.way, slots) => {
+        _ if window.length < 3 * BREATH
+            || !is_due(now, known, &window.running, window.way, slots) =>
+        {
             Measure::Nothing
         }
         Purpose::Enforce => {
@@ -121,12 +123,19 @@ pub(crate) fn before(known: &Knowledge, mut first: Timetable, enforced: Timetabl
 }
 
 /// The windows of a trial among the groups of the `rota`. With `alone`, each group is evaluated truly alone.
-pub(crate) fn trial_windows(known: &Knowledge, next: &Next, rota: &[GroupId], alone: bool) -> Timetable {
+pub(crate) fn trial_windows(
+    known: &Knowledge,
+    next: &Next,
+    rota: &[GroupId],
+    alone: bool,
+) -> Timetable {
     let settings = &known.scene.settings;
     let window = |running: Vec<GroupId>| {
         let (purpose, length) = match (next, settings.search) {
             (Next::Evaluate(_), _) => (Purpose::Evaluate, settings.tau),
-            (_, SearchMode::Exhaustive) => (Purpose::Try, settings.gamma.mul_f64(thesis_weight(known, &running))),
+            (_, SearchMode::Exhaustive) => {
+                (Purpose::Try, settings.gamma.mul_f64(thesis_weight(known, &running)))
+            }
             (_, SearchMode::Auto) => (Purpose::Try, trial_length(known, &running)),
         };
         let way = if matches!(next, Next::TryLinux) { Way::Plain } else { known.way(&running) };

@@ -48,7 +48,9 @@ pub(crate) fn apply(known: &Knowledge, slots: &Partition, shares: &mut [f64]) {
     let (groups, settings) = (&known.scene.groups, &known.scene.settings);
     let load = |slot: &[GroupId]| known.scene.load(slot).max(1.0);
     let crowd = load(&slots.concat());
-    let least = |(slot, fair): (&Vec<GroupId>, &f64)| fair.min(fair.max(load(slot) / crowd) / settings.max_slowdown);
+    let least = |(slot, fair): (&Vec<GroupId>, &f64)| {
+        fair.min(fair.max(load(slot) / crowd) / settings.max_slowdown)
+    };
     let least: Vec<f64> = slots.iter().zip(&*shares).map(least).collect();
     // Only the rest is moved.
     shares.iter_mut().zip(&least).for_each(|(share, least)| *share -= least);

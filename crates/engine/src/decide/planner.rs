@@ -122,14 +122,16 @@ impl Planner {
     pub fn lost_in(&self, known: &Knowledge, window: &Window) -> Option<f64> {
         let Study { incumbent, pace, .. } = &self.study;
         let is_whole = window.running.iter().all(|id| known.scene.groups.contains_key(id));
-        let is_usual = || incumbent.contains(&window.running) && window.way == known.way(&window.running);
+        let is_usual =
+            || incumbent.contains(&window.running) && window.way == known.way(&window.running);
         let explores = match window.purpose {
             Purpose::Try => !is_whole || !is_usual(),
             purpose => purpose == Purpose::Evaluate,
         };
         explores.then(|| {
             let is_priced = is_whole && !window.running.is_empty() && !is_usual();
-            let estimate = is_priced.then(|| known.estimate_in(&window.running, window.way)).flatten();
+            let estimate =
+                is_priced.then(|| known.estimate_in(&window.running, window.way)).flatten();
             estimate.map_or(0.0, |it| trial::loss(it.terms.useful, Cpus(*pace), 0.0))
         })
     }

@@ -66,7 +66,8 @@ impl Proposer {
     /// A partition to run for what it teaches, where there are too many for hope to guide us.
     pub fn probe(&mut self, known: &Knowledge) -> Option<Partition> {
         let Self { units, search, .. } = self;
-        let can_learn = units.iter().flatten().any(|id| known.sees_caches(id)) && known.forecast.has_more_to_learn();
+        let can_learn = units.iter().flatten().any(|id| known.sees_caches(id))
+            && known.forecast.has_more_to_learn();
         let slots = (can_learn && !search.is_exact()).then(|| search.shuffled())?;
         let slots = tidy(slots.iter().map(|slot| expand(units, slot)).collect());
         slots.iter().any(|slot| known.ledger.windows(slot) == 0).then_some(slots)

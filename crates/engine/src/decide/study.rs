@@ -15,7 +15,9 @@ use crate::estimate::knowledge::Knowledge;
 use crate::estimate::learning::is_measurable;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Objective, SearchMode};
-use crate::input::tuning::{ADVANCE, FEW, GAIN_SHARE, MEMORY, NOISE, PATIENCE, ROUNDS_PER_GROUP, YOUTH};
+use crate::input::tuning::{
+    ADVANCE, FEW, GAIN_SHARE, LEAST_WINDOWS, MEMORY, NOISE, PATIENCE, ROUNDS_PER_GROUP, YOUTH,
+};
 use crate::timetable::table::Way;
 
 /// The most partitions that are kept for `explain`.
@@ -123,7 +125,8 @@ impl Study {
         let horizon = self.horizon(now, known);
         let holds = |basis: Basis| {
             let mut merits = basis.merits.into_iter().zip([best.merit, linux.merit]);
-            merits.all(|(then, now)| (now / then - 1.0).abs() <= NOISE) && horizon < 2.0 * basis.horizon
+            merits.all(|(then, now)| (now / then - 1.0).abs() <= NOISE)
+                && horizon < 2.0 * basis.horizon
         };
         if !self.basis.is_some_and(holds) {
             self.wish = match known.scene.settings.search {
@@ -168,7 +171,8 @@ impl Study {
         linux: &Appraisal,
     ) -> Vec<Appraisal> {
         let judge = |slots: &Partition| Appraisal::of(known, slots, linux);
-        let rivals: Vec<Appraisal> = proposals.iter().chain([&linux.slots]).filter_map(judge).collect();
+        let rivals: Vec<Appraisal> =
+            proposals.iter().chain([&linux.slots]).filter_map(judge).collect();
         let earlier = self.tried.iter().rev().take(PATIENCE as usize).filter_map(judge);
         if let Some(together) = rivals.last().filter(|_| best.flaw.is_some()) {
             best.clone_from(together);
@@ -185,7 +189,12 @@ impl Study {
         rivals
     }
 
-    fn enumerate(&mut self, known: &Knowledge, best: &mut Appraisal, linux: &Appraisal) -> Option<Trial> {
+    fn enumerate(
+        &mut self,
+        known: &Knowledge,
+        best: &mut Appraisal,
+        linux: &Appraisal,
+    ) -> Option<Trial> {
         let next = Exhaustive::first(known, best, linux).or_else(|| {
             self.choose(known, Vec::from_iter(self.exhaustive.ran.clone()), best, linux);
             self.exhaustive.next(known, &self.rota)
@@ -193,18 +202,36 @@ impl Study {
         Some(Trial::new(known, next, f64::INFINITY, best))
     }
 
-    /// The groups that must be evaluated before this can be measured. While a group is young, it is taken
-    /// to be as its program was.
+    /// While a group is young, it is taken to be as its program was.
+    fn is_trusted(now: Duration, known: &Knowledge, id: &GroupId) -> bool {
+        known.scene.groups[id].is_young(now) && known.lesson(id).is_some()
+    }
+
+    /// The groups that must be evaluated before this can be measured.
     fn pending(&self, now: Duration, known: &Knowledge, judged: &Appraisal) -> Vec<GroupId> {
         let is_measurable = is_measurable(known, &self.rota);
         let is_pending = |(id, way): &(&GroupId, Way)| {
-            let is_trusted = known.scene.groups[id].is_young(now) && known.lesson(id).is_some();
-            known.lacks_reference_in(id, *way) && (is_measurable || known.feels_company(id)) && !is_trusted
+            let is_trusted = Self::is_trusted(now, known, id);
+            known.lacks_reference_in(id, *way)
+                && (is_measurable || known.feels_company(id))
+                && !is_trusted
         };
-        let members = judged.slots.iter().zip(&judged.ways).flat_map(|(slot, way)| slot.iter().map(|id| (id, *way)));
+        let members = judged
+            .slots
+            .iter()
+            .zip(&judged.ways)
+            .flat_map(|(slot, way)| slot.iter().map(|id| (id, *way)));
         let mut pending: Vec<GroupId> = members.filter(is_pending).map(|(id, _)| *id).collect();
         pending.sort();
         pending
+    }
+
+    /// Whether windows of this would teach anything, once the `pending` groups have been evaluated.
+    fn can_measure(known: &Knowledge, judged: &Appraisal, pending: &[GroupId]) -> bool {
+        judged.slots.iter().zip(&judged.ways).all(|(slot, way)| {
+            let is_ready = |id| !known.lacks_reference_in(id, *way) || pending.contains(id);
+            is_measurable(known, slot) && slot.iter().all(is_ready)
+        })
     }
 
     /// Makes `best` the partition to enforce, and returns the trial that is worth most, if any is.
@@ -221,36 +248,55 @@ impl Study {
         // What is enforced is measured as its turns come, once its groups can be.
         let pending = self.pending(now, known, best);
         if !pending.is_empty() {
-            return Some(Trial::new(known, Next::Evaluate(pending), best.noise, best));
+            return Some(Trial::new(known, Next::Evaluate(pending), 1.0, best));
+        }
+        // No job is kept waiting for good on a guess.
+        let is_guess = |id: &GroupId| known.is_guess(id) && !Self::is_trusted(now, known, id);
+        if linux.windows == 0
+            && self.rota.iter().any(is_guess)
+            && Self::can_measure(known, linux, &[])
+        {
+            return Some(Trial::new(known, Next::TryLinux, 1.0, best));
+        }
+        let ceiling = known.ceiling(&self.rota);
+        // Slots that fill the machine risk nothing, unless that rests on their members not spinning.
+        let may_spin = |id: &GroupId| known.scene.groups[id].may_spin();
+        let is_risky =
+            |slot: &Vec<GroupId>| known.scene.load(slot) > 1.0 + NOISE && slot.iter().any(may_spin);
+        let is_safe = best.is_full(ceiling) && !best.slots.iter().any(is_risky);
+        if best.windows < LEAST_WINDOWS && !is_safe && Self::can_measure(known, best, &[]) {
+            return Some(Trial::new(known, Next::Try(best.slots.clone()), best.noise, best));
         }
         if self.trials >= ROUNDS_PER_GROUP * self.rota.len().max(2 * FEW) {
             return None;
         }
         rivals.extend((known.way(&self.rota) == Way::Calm).then(|| linux.clone()));
         rivals.retain(|rival| (&rival.slots, &rival.ways) != (&best.slots, &best.ways));
-        let horizon = match known.scene.settings.objective {
-            Objective::Efficiency => f64::from(u32::MAX),
-            _ => self.horizon(now, known),
-        };
+        // A trial that is not yet worth its price is waited for, if it will be within a few reviews.
+        let horizon =
+            self.horizon(now, known).max((known.scene.settings.review * PATIENCE).as_secs_f64());
         let trials = rivals.iter().filter_map(|rival| {
             let pending = self.pending(now, known, rival);
-            let members = rival.slots.iter().zip(&rival.ways);
-            let is_measurable = members.into_iter().all(|(slot, way)| {
-                is_measurable(known, slot)
-                    && slot.iter().all(|id| !known.lacks_reference_in(id, *way) || pending.contains(id))
-            });
+            let is_measurable = Self::can_measure(known, rival, &pending);
             Some((rival, Trial::of_rival(known, rival, best, pending).filter(|_| is_measurable)?))
         });
         let chosen = trials
             .filter(|(_, trial)| trial.worth(horizon) > 0.0)
             .max_by(|a, b| a.1.worth(horizon).total_cmp(&b.1.worth(horizon)));
-        let has_room = known.ceiling(&self.rota).is_none_or(|most| best.bar(best, known.scene.settings.min_gain) < most);
+        let has_room =
+            ceiling.is_none_or(|most| best.merit * (1.0 + known.scene.settings.min_gain) < most);
         let proposer = self.proposer.as_mut()?;
         // With many groups, trying only the best guess would never show most pairs to the model.
-        let is_busy = chosen.as_ref().is_some_and(|(rival, _)| rival.windows > 0 && rival.merit > best.merit);
-        let probe = (has_room && !is_busy && !self.trials.is_multiple_of(FEW)).then(|| proposer.probe(known));
-        let probe = probe.flatten().map(|slots| Trial::new(known, Next::Try(slots), best.noise, best));
-        proposer.retry(chosen.as_ref().filter(|_| probe.is_none()).map(|(rival, _)| rival.slots.clone()));
+        let is_busy =
+            chosen.as_ref().is_some_and(|(rival, _)| rival.windows > 0 && rival.merit > best.merit);
+        let probe = (has_room && !is_busy && !self.trials.is_multiple_of(FEW))
+            .then(|| proposer.probe(known));
+        let probe = probe
+            .flatten()
+            .map(|slots| Trial::new(known, Next::Try(slots), known.forecast.error(), best));
+        proposer.retry(
+            chosen.as_ref().filter(|_| probe.is_none()).map(|(rival, _)| rival.slots.clone()),
+        );
         let trial = probe.or(chosen.map(|(_, trial)| trial));
         self.fruitless = if trial.is_some() { 0 } else { self.fruitless + 1 };
         let is_thinking = has_room && proposer.wants_thought() && self.fruitless < 2 * PATIENCE;
@@ -259,18 +305,28 @@ impl Study {
 
     /// The trial that is wanted, if the purse can pay for it. If none is, and groups take turns, the purse
     /// is spent on windows of plain Linux, against which the gain is reported.
-    fn afford(&mut self, known: &Knowledge, best: &Appraisal, linux: &Appraisal, horizon: f64) -> Option<Trial> {
+    fn afford(
+        &mut self,
+        known: &Knowledge,
+        best: &Appraisal,
+        linux: &Appraisal,
+        horizon: f64,
+    ) -> Option<Trial> {
         let settings = &known.scene.settings;
-        let is_thorough = settings.search == SearchMode::Exhaustive || settings.objective == Objective::Efficiency;
+        let is_thorough = settings.search == SearchMode::Exhaustive
+            || settings.objective == Objective::Efficiency;
         let likely_gain = (1.0 - linux.useful.0 / best.useful.0).max(0.0);
         let is_seen = |id: &GroupId| known.needs_reference(id) && !known.is_blind_to(id);
         let (trial, debt) = match self.wish.clone() {
             // These two were asked for at any cost in time, and half of such a search is worth nothing.
-            Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => (wish, f64::INFINITY),
+            Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => {
+                (wish, f64::INFINITY)
+            }
+            Some(wish) if wish.worth(horizon) < 0.0 && !is_thorough => return None,
             Some(wish) => (wish, ADVANCE + GAIN_SHARE * likely_gain * horizon),
             None if best.takes_turns()
-                && linux.noise > NOISE
-                && linux.windows < PATIENCE * MEMORY
+                && (linux.windows < LEAST_WINDOWS
+                    || linux.noise > NOISE && linux.windows < PATIENCE * MEMORY)
                 && self.rota.iter().any(is_seen)
                 && !self.rota.iter().any(|id| known.lacks_reference(id))
                 && is_measurable(known, &self.rota) =>

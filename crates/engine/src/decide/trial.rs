@@ -21,7 +21,11 @@ pub(crate) struct Trial {
 
 /// How far a figure is expected to be above zero, where being below counts for nothing.
 fn expected_excess(figure: f64, spread: f64) -> f64 {
-    if figure.abs() >= spread { figure.max(0.0) } else { (figure + spread).powi(2) / (4.0 * spread) }
+    if figure.abs() >= spread {
+        figure.max(0.0)
+    } else {
+        (figure + spread).powi(2) / (4.0 * spread)
+    }
 }
 
 /// The part of a window of this slot that is expected to be lost against `pace`, which has this `doubt`.
@@ -33,12 +37,16 @@ pub(crate) fn loss(useful: Cpus, pace: Cpus, doubt: f64) -> f64 {
 impl Trial {
     /// `best` is what would run instead.
     pub fn new(known: &Knowledge, next: Next, gain: f64, best: &Appraisal) -> Self {
-        let price = layout::trial_windows(known, &next, &best.slots.concat(), false).into_iter().map(|window| {
-            let is_free = best.slots.contains(&window.running) && window.way == known.way(&window.running);
-            let estimate = known.estimate_in(&window.running, window.way).filter(|_| !is_free);
-            let loss = estimate.map_or(0.0, |it| loss(it.terms.useful, best.useful, best.doubt));
-            loss * window.length.as_secs_f64()
-        });
+        let price = layout::trial_windows(known, &next, &best.slots.concat(), false)
+            .into_iter()
+            .map(|window| {
+                let is_free = best.slots.contains(&window.running)
+                    && window.way == known.way(&window.running);
+                let estimate = known.estimate_in(&window.running, window.way).filter(|_| !is_free);
+                let loss =
+                    estimate.map_or(0.0, |it| loss(it.terms.useful, best.useful, best.doubt));
+                loss * window.length.as_secs_f64()
+            });
         Self { price: price.sum(), next, gain }
     }
 
@@ -50,7 +58,8 @@ impl Trial {
         best: &Appraisal,
         pending: Vec<GroupId>,
     ) -> Option<Self> {
-        let is_open = (rival.flaw.is_none() || rival.windows == 0) && rival.windows.min(best.windows) < MEMORY;
+        let is_open = (rival.flaw.is_none() || rival.windows == 0)
+            && rival.windows.min(best.windows) < MEMORY;
         let ratio = rival.merit / best.bar(rival, known.scene.settings.min_gain);
         let gain = expected_excess(ratio - 1.0, ratio * rival.hope.max(best.doubt));
         // Whichever side of the comparison is less certain is measured.

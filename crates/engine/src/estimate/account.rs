@@ -293,6 +293,12 @@ impl Account {
         self.lives.get(id)?.phases.iter().rev().find_map(Phase::spin)
     }
 
+    /// Whether its speed in a crowd has been measured since it last changed.
+    pub fn is_measured(&self, id: &GroupId) -> bool {
+        let life = self.lives.get(id).filter(|life| !life.changed);
+        life.and_then(|life| life.phases.last()?.spin()).is_some()
+    }
+
     /// What its longest measured phase, and its time when calmed, say about its program.
     pub fn lesson(&self, id: &GroupId, group: &Group) -> Option<Lesson> {
         let life = self.lives.get(id)?;

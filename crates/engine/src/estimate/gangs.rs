@@ -17,7 +17,7 @@ pub(crate) fn discover(known: &mut Knowledge, now: Duration, id: GroupId, gang: 
     group.held = group.job.is_some_and(|job| known.scene.groups[&job].held);
     (group.arrived, group.demand, group.program) = (Some(now), Some(cpus), program);
     known.account.arrive(now, id, &group);
-    group.has_team = Some(true);
+    group.is_gang = true;
     let job = group.job;
     known.scene.groups.insert(id, group);
     job.into_iter().for_each(|job| follow_split(known, now, job));

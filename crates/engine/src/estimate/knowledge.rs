@@ -57,7 +57,17 @@ impl Knowledge {
     pub fn new(scene: Scene) -> Self {
         let (forecast, (ledger, calmed, outside, account, lessons)) =
             (Forecast::new(&scene.machine), Default::default());
-        Self { scene, ledger, calmed, forecast, outside, account, lessons, changed: false, discarded: 0 }
+        Self {
+            scene,
+            ledger,
+            calmed,
+            forecast,
+            outside,
+            account,
+            lessons,
+            changed: false,
+            discarded: 0,
+        }
     }
 
     pub fn records(&self, way: Way) -> &Ledger {
@@ -168,18 +178,25 @@ impl Knowledge {
     }
 
     /// How badly a group is expected to share CPUs. Where no trial could correct a wrong guess, only
-    /// one that fills its CPUs is taken to spin, since its turns waste nothing. One that has been sampled
-    /// alone is taken to spin only if it was seen to wait.
+    /// one that fills its CPUs is taken to spin, since its turns waste nothing. One that can be sampled
+    /// and keeps changing its code must have been seen to wait.
     pub fn spin(&self, id: &GroupId) -> f64 {
         let group = &self.scene.groups[id];
-        let is_sampled = group.is_evaluated() && group.solo.own_share().is_some() && !group.counts() && !group.is_opaque();
-        let guess = if is_sampled && !group.shows_waiting() { 0.0 } else { PRIOR_SPIN };
         match self.is_blind_to(id) {
             _ if !group.may_spin() || group.solo.steadiness == Steadiness::Tied => 0.0,
-            true if group.fills_its_cpus(&self.scene.machine) => guess,
+            true if group.is_sampled() && !group.shows_waiting() => 0.0,
+            true if group.fills_its_cpus(&self.scene.machine) => PRIOR_SPIN,
             true => 0.0,
-            false => self.account.spin(id).or_else(|| Some(self.lesson(id)?.spin)).unwrap_or(guess),
+            false => {
+                self.account.spin(id).or_else(|| Some(self.lesson(id)?.spin)).unwrap_or(PRIOR_SPIN)
+            }
         }
+    }
+
+    /// Whether it is taken to spin though nothing has shown that, and a window in a crowd could.
+    pub fn is_guess(&self, id: &GroupId) -> bool {
+        let is_shown = self.scene.groups[id].shows_waiting() || self.account.is_measured(id);
+        !is_shown && !self.is_blind_to(id) && self.spin(id) > 0.0
     }
 
     /// Whether some member is taken to spin, for want of a meter.
@@ -207,10 +224,13 @@ impl Knowledge {
 
     pub fn speed(&self, id: &GroupId, output: f64, way: Way) -> Speed {
         let group = &self.scene.groups[id];
-        Speed(output / match self.shows_work(id, way) {
-            true => group.cpus().0 * group.own_share(),
-            false => group.output_alone(&self.scene.settings),
-        })
+        Speed(
+            output
+                / match self.shows_work(id, way) {
+                    true => group.cpus().0 * group.own_share(),
+                    false => group.output_alone(&self.scene.settings),
+                },
+        )
     }
 
     pub fn member(&self, id: &GroupId, speed: Speed) -> Member {
@@ -251,14 +271,18 @@ impl Knowledge {
         let by_time = !self.has_energy() || self.scene.settings.objective == Objective::Throughput;
         (by_time
             && self.scene.settings.meter != Meter::Retiring
-            && !rota.iter().map(|id| &self.scene.groups[id]).any(|it| it.counts() || it.is_calmable()))
+            && !rota
+                .iter()
+                .map(|id| &self.scene.groups[id])
+                .any(|it| it.counts() || it.is_calmable()))
         .then_some(self.scene.machine.capacity.0)
     }
 
     /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing
     /// to gain from company, so that is not tried.
     fn hope(&self, slot: &[GroupId], way: Way, terms: &SlotTerms, hope: f64) -> f64 {
-        let is_bound = way == Way::Plain && slot.iter().any(|id| self.scene.groups[id].is_calmable());
+        let is_bound =
+            way == Way::Plain && slot.iter().any(|id| self.scene.groups[id].is_calmable());
         let most = self.ceiling(slot).or(is_bound.then_some(self.scene.machine.capacity.0));
         let most = most.map_or(f64::INFINITY, |most| most.min(terms.demand.0));
         hope.min(most / terms.useful.0 - 1.0).clamp(0.0, 1.0)
@@ -277,13 +301,16 @@ impl Knowledge {
             self.scene.cpus(slot).0 + outside > machine.capacity.0 + 2.0 * ONSET
                 || !Demand::new(machine, demands).contended(false).is_empty()
         };
-        settings.search == SearchMode::Auto && slot.iter().any(|id| groups[id].is_calmable()) && is_crowded()
+        settings.search == SearchMode::Auto
+            && slot.iter().any(|id| groups[id].is_calmable())
+            && is_crowded()
     }
 
     /// The way in which a slot is to run. A group that runs alone is its own reference, and is not compared.
     pub fn way(&self, slot: &[GroupId]) -> Way {
         let useful = |way| self.estimate_in(slot, way).map_or(0.0, |it| it.terms.useful.0);
-        let is_worse = || useful(Way::Calm) * (1.0 + self.scene.settings.min_gain) < useful(Way::Plain);
+        let is_worse =
+            || useful(Way::Calm) * (1.0 + self.scene.settings.min_gain) < useful(Way::Plain);
         if self.can_calm(slot) && (slot.len() == 1 || !is_worse()) { Way::Calm } else { Way::Plain }
     }
 
@@ -293,12 +320,15 @@ impl Knowledge {
     }
 
     fn predict(&self, slot: &[GroupId], way: Way) -> Option<Vec<Speed>> {
-        let mut speeds = self.forecast.model.predictor(slot)?.speeds(&Vec::from_iter(0..slot.len()));
+        let mut speeds =
+            self.forecast.model.predictor(slot)?.speeds(&Vec::from_iter(0..slot.len()));
         if way == Way::Calm {
             let groups = &self.scene.groups;
             let demands = slot.iter().map(|id| (&groups[id].allowed, groups[id].cpus()));
             let demand = Demand::new(&self.scene.machine, demands);
-            for (id, speed) in slot.iter().zip(&mut speeds).filter(|(id, _)| groups[id].is_calmable()) {
+            for (id, speed) in
+                slot.iter().zip(&mut speeds).filter(|(id, _)| groups[id].is_calmable())
+            {
                 let usual = self.lesson(id).and_then(|lesson| lesson.calm).unwrap_or(CALM_SPEED);
                 *speed = Speed(usual / demand.load(&groups[id].allowed));
             }
@@ -331,7 +361,9 @@ impl Knowledge {
         let least = NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
         let noise = record.useful.error(least) / terms.useful.0.max(1e-3);
         let is_guessed = |id: &&GroupId| {
-            self.shows_work(id, way) && self.scene.machine.profiles && self.scene.groups[id].solo.cpus().is_none()
+            self.shows_work(id, way)
+                && self.scene.machine.profiles
+                && self.scene.groups[id].solo.cpus().is_none()
         };
         let guessed = self.scene.cpus(&Vec::from_iter(slot.iter().filter(is_guessed).copied()));
         Some(Estimate {

@@ -180,7 +180,13 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
 
 /// Outside load depends on who runs, so it is compared with the same slot's earlier windows.
 /// One odd window is discarded. Two in a row mean that the machine has changed.
-fn disturbed(known: &mut Knowledge, slot: &[GroupId], way: Way, outside: f64, seconds: f64) -> bool {
+fn disturbed(
+    known: &mut Knowledge,
+    slot: &[GroupId],
+    way: Way,
+    outside: f64,
+    seconds: f64,
+) -> bool {
     let usual = known.records(way).get(slot).map(|record| record.outside);
     let Some(usual) = usual.filter(|usual| usual.weight > 0.0) else { return false };
     let odd = known.outside.is_odd(&known.scene.machine, outside - usual.mean, seconds);
@@ -286,11 +292,14 @@ fn output(
 fn own_cpus(known: &Knowledge, id: &GroupId, reading: &Reading, seconds: f64) -> f64 {
     let group = &known.scene.groups[id];
     let Some(profile) = reading.profile.as_ref().filter(|profile| profile.samples() > 0.0) else {
-        return reading.cpu.saturating_sub(reading.kernel.unwrap_or_default()).as_secs_f64() / seconds;
+        return reading.cpu.saturating_sub(reading.kernel.unwrap_or_default()).as_secs_f64()
+            / seconds;
     };
     let own = profile.own_share() * reading.cpu.as_secs_f64() / seconds;
-    let has_reference = group.is_evaluated() && group.meter(&known.scene.settings) == Meter::Profile;
-    let compared = group.solo.output_of(Meter::Profile, false, reading, seconds).filter(|_| has_reference);
+    let has_reference =
+        group.is_evaluated() && group.meter(&known.scene.settings) == Meter::Profile;
+    let compared =
+        group.solo.output_of(Meter::Profile, false, reading, seconds).filter(|_| has_reference);
     compared.map_or(own, |cpus| own.min(cpus * group.own_share()))
 }
 

@@ -7,7 +7,10 @@ use types::{CpuSet, Cpus, GroupId, Machine, Move, Reading, Team};
 use super::solo::{Solo, Steadiness};
 use crate::input::settings::{Meter, Settings};
 use crate::input::spec::{Class, GroupSpec};
-use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, LEAST_SAMPLES, MEMORY, NEARLY_ALL, OWN_SHARE, PATIENCE, SHOWN, SMOOTHING, WIDE, YOUTH};
+use crate::input::tuning::{
+    BREATH, CHECK_EVERY, CROWD, LEAST_SAMPLES, MEMORY, NEARLY_ALL, OWN_SHARE, PATIENCE, SHOWN,
+    SMOOTHING, WIDE, YOUTH,
+};
 use crate::input::turn::Turn;
 
 /// A group whose pauses do not hold is left alone for this long.
@@ -43,8 +46,10 @@ pub(crate) struct Group {
     /// Every CPU of its own that it has been leased lately, and when it last had any.
     placed: Option<(CpuSet, Duration)>,
     team: Team,
-    /// Whether it has ever had threads that may wait for each other. `None` until they have been looked at.
-    pub has_team: Option<bool>,
+    /// It was found as a gang.
+    pub is_gang: bool,
+    /// Whether it has threads that may wait for each other. `None` until they have been looked at.
+    has_team: Option<bool>,
     /// Of all its samples: those of code that only waits, and all.
     samples: [f64; 2],
     /// No gate can pause it.
@@ -94,6 +99,7 @@ impl Group {
             moved: None,
             placed: None,
             team: Team::default(),
+            is_gang: false,
             has_team: None,
             samples: [0.0; 2],
             is_ungated: false,
@@ -127,12 +133,15 @@ impl Group {
         self.migrating = reading.migrating;
         self.program = reading.program.or(self.program);
         self.is_ungated = reading.gated == Some(false) || self.is_ungated && reading.team.is_none();
-        let is_ours = |set: &CpuSet| self.placed.as_ref().is_some_and(|(ours, _)| set.is_within(ours));
-        if let Some(allowed) = reading.allowed.as_ref().filter(|set| !set.is_empty() && !is_ours(set)) {
+        let is_ours =
+            |set: &CpuSet| self.placed.as_ref().is_some_and(|(ours, _)| set.is_within(ours));
+        if let Some(allowed) =
+            reading.allowed.as_ref().filter(|set| !set.is_empty() && !is_ours(set))
+        {
             self.allowed.clone_from(allowed);
         }
         if let Some(team) = reading.team {
-            (self.team, self.has_team) = (team, self.has_team.max(Some(team.threads > 1)));
+            (self.team, self.has_team) = (team, Some(team.threads > 1 || self.is_gang));
         }
         if let Some(profile) = &reading.profile {
             let [waiting, all] = self.samples.map(|old| old * (1.0 - 1.0 / f64::from(MEMORY)));
@@ -156,6 +165,11 @@ impl Group {
 
     pub fn team_size(&self) -> f64 {
         self.team.threads.into()
+    }
+
+    /// Whether samples have shown what code it runs.
+    pub fn is_sampled(&self) -> bool {
+        self.samples[1] >= LEAST_SAMPLES && !self.is_opaque()
     }
 
     /// Whether it has been seen in code that only waits.
@@ -209,7 +223,9 @@ impl Group {
         if telling || (more && !apart && crowding <= CROWD) {
             // A calmed team sleeps, and would spin on a CPU for each thread if it had them.
             let team = if self.is_calmable() && !apart { self.team_size() * seconds } else { 0.0 };
-            let timed = || (reading.cpu + reading.wait.unwrap_or_default()).max(Duration::from_secs_f64(team));
+            let timed = || {
+                (reading.cpu + reading.wait.unwrap_or_default()).max(Duration::from_secs_f64(team))
+            };
             let wanted =
                 counted.map_or_else(timed, |threads| Duration::from_secs_f64(seconds) * threads);
             let blended = towards(self.demand.unwrap_or_default(), wanted);

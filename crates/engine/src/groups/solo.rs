@@ -137,7 +137,8 @@ impl Solo {
 
     /// The part of its CPU time that goes on its own code. `None` if too little of that was sampled.
     pub fn own_share(&self) -> Option<f64> {
-        Some(self.profile.own_share()).filter(|share| share * self.profile.samples() >= LEAST_SAMPLES / 2.0)
+        Some(self.profile.own_share())
+            .filter(|share| share * self.profile.samples() >= LEAST_SAMPLES / 2.0)
     }
 
     fn counts(&self) -> bool {

@@ -58,6 +58,8 @@ pub(crate) const CHECK_EVERY: Duration = Duration::from_secs(1);
 pub(crate) const YOUTH: Duration = Duration::from_secs(3);
 /// A turn this short is mostly the switch. A group that gives way runs for this long between two pauses.
 pub(crate) const BREATH: Duration = Duration::from_millis(10);
+/// Threads take this long to follow a change of their lease.
+pub(crate) const SETTLING: Duration = Duration::from_millis(40);
 /// No window is planned shorter than this.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
 /// The most that one user's groups together may lose for another user's sake.

@@ -33,7 +33,12 @@ fn level(capacity: f64, groups: &[(GroupId, &Group)]) -> f64 {
 
 /// Whole CPUs for the calmable ones of a `crowd`, from among those that each has already. A group keeps
 /// the number that it had `before` while that is nearly right, so that noise moves no thread.
-fn place(scene: &Scene, topology: &Topology, crowd: &[(GroupId, &Group)], before: &Places) -> Places {
+fn place(
+    scene: &Scene,
+    topology: &Topology,
+    crowd: &[(GroupId, &Group)],
+    before: &Places,
+) -> Places {
     let all: CpuSet = crowd.iter().flat_map(|(_, group)| group.allowed.iter()).collect();
     // Under a quota there are CPUs enough, and only time is short.
     if scene.machine.capacity.0 < all.and(&scene.machine.cpus).len() as f64 {
@@ -44,8 +49,12 @@ fn place(scene: &Scene, topology: &Topology, crowd: &[(GroupId, &Group)], before
     let mut cores = Vec::from_iter(&topology.cores);
     cores.sort_by_key(|core| (core.node, core.cache));
     let known: CpuSet = cores.iter().flat_map(|core| core.cpus.iter()).collect();
-    let order = cores.iter().flat_map(|core| core.cpus.iter()).chain(all.iter().filter(|cpu| !known.contains(*cpu)));
-    let mut loads: Vec<(u32, f64)> = order.filter(|cpu| all.contains(*cpu)).map(|cpu| (cpu, 0.0)).collect();
+    let order = cores
+        .iter()
+        .flat_map(|core| core.cpus.iter())
+        .chain(all.iter().filter(|cpu| !known.contains(*cpu)));
+    let mut loads: Vec<(u32, f64)> =
+        order.filter(|cpu| all.contains(*cpu)).map(|cpu| (cpu, 0.0)).collect();
     let (mut places, mut owed) = (Places::new(), 0.0);
     let mut calmed = Vec::from_iter(crowd.iter().filter(|(_, group)| group.is_calmable()));
     // Those with the least choice go first.
@@ -56,7 +65,8 @@ fn place(scene: &Scene, topology: &Topology, crowd: &[(GroupId, &Group)], before
         let kept = kept.filter(|count| (count - share - owed).abs() < 1.0 - ALIKE_CPUS);
         let count = kept.unwrap_or((share + owed).round()).max(1.0);
         owed = (owed + share - count).max(-0.5);
-        let mut free = Vec::from_iter(loads.iter_mut().filter(|(cpu, _)| group.allowed.contains(*cpu)));
+        let mut free =
+            Vec::from_iter(loads.iter_mut().filter(|(cpu, _)| group.allowed.contains(*cpu)));
         if count as usize >= free.len() {
             continue;
         }
@@ -87,7 +97,8 @@ fn for_company(
         match way(id) {
             Some(Way::Plain) => Some(Lease { calm: is_too_wide, cpus: None }),
             Some(Way::Calm) => Some(Lease { calm: true, cpus: places.remove(id) }),
-            None => (is_crowded(group) && crowd.len() > 1).then(|| Lease { calm: true, cpus: places.remove(id) }),
+            None => (is_crowded(group) && crowd.len() > 1)
+                .then(|| Lease { calm: true, cpus: places.remove(id) }),
         }
         .map(|lease| (*id, lease))
     };

@@ -82,7 +82,8 @@ impl View<'_> {
         let (known, study) = (&self.engine.known, &self.engine.planner.study);
         let mut trials = Vec::new();
         if let Some((ours, linux)) = study.standing(known) {
-            let others = study.tried.iter().chain([&linux.slots]).filter(|slots| **slots != ours.slots);
+            let others =
+                study.tried.iter().chain([&linux.slots]).filter(|slots| **slots != ours.slots);
             let mut rotas: Vec<Appraisal> =
                 others.filter_map(|slots| Appraisal::of(known, slots, &linux)).collect();
             rotas.push(ours);
@@ -120,7 +121,8 @@ impl View<'_> {
             calm: judged.ways.contains(&Way::Calm),
             shares: judged.shares.clone(),
             chosen: judged.slots == self.engine.planner.study.incumbent
-                && (judged.takes_turns() || judged.ways == [self.engine.known.way(&judged.slots[0])]),
+                && (judged.takes_turns()
+                    || judged.ways == [self.engine.known.way(&judged.slots[0])]),
             score: score(judged.useful, power) / capacity,
             noise: judged.noise,
             cpu_usage: judged.cpus.map(|cpus| cpus.0 / capacity),

@@ -75,9 +75,10 @@ impl View<'_> {
             measured.map_or(history.span, |at| self.engine.now.saturating_sub(at).as_secs_f64());
         let study = &self.engine.planner.study;
         let linux_won = !study.open && study.incumbent.len() == 1;
-        let took_turns =
-            history.chosen().any(|life| life.settled_on_turns || life.was_calmed || life.took_turns && !linux_won)
-                || list.is_none() && study.incumbent.len() > 1;
+        let took_turns = history
+            .chosen()
+            .any(|life| life.settled_on_turns || life.was_calmed || life.took_turns && !linux_won)
+            || list.is_none() && study.incumbent.len() > 1;
         let groups = history.chosen().filter(|life| life.job.is_none()).count();
         // How long a job would take alone is not known once its gangs have taken turns.
         let are_whole = groups == history.chosen().count();

@@ -55,7 +55,9 @@ impl View<'_> {
             Phase::Enforcing if planner.study.rota.is_empty() => {
                 "Some jobs are made to wait for others.".into()
             }
-            _ if self.is_calming() => "All jobs run at once, and give up their CPUs while they wait.".into(),
+            _ if self.is_calming() => {
+                "All jobs run at once, and give up their CPUs while they wait.".into()
+            }
             _ => "All jobs run at once, as under plain Linux.".into(),
         }
     }

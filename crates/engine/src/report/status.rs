@@ -319,15 +319,22 @@ impl View<'_> {
                 "the oldest groups run, as many as fit, and the others wait"
             }
             Phase::Evaluating => "the groups contend, so each is being measured alone",
+            Phase::Trying | Phase::Enforcing if self.is_calming() => CALMING,
             Phase::Trying => "the groups contend, so partitions are being tried",
-            Phase::Enforcing if self.is_calming() => CALMING,
             Phase::Enforcing if self.engine.planner.study.incumbent.len() == 1 => {
                 "plain Linux is kept: no partition beat it by more than the noise and min_gain"
             }
             Phase::Enforcing if self.is_assumed() => {
                 "groups that fill their CPUs take turns, which costs little; the gain is unmeasured"
             }
-            Phase::Enforcing if self.engine.known.records(Way::Calm).windows(&self.engine.planner.study.rota) > 0 => {
+            Phase::Enforcing
+                if self
+                    .engine
+                    .known
+                    .records(Way::Calm)
+                    .windows(&self.engine.planner.study.rota)
+                    > 0 =>
+            {
                 "this partition scored best, and beat calm waits"
             }
             Phase::Enforcing => {
@@ -365,8 +372,12 @@ impl View<'_> {
         let groups = &known.scene.groups;
         let demands = groups.values().map(|it| (&it.allowed, it.demand.unwrap_or_default()));
         let contended = Demand::new(&known.scene.machine, demands).contended(false);
-        let is_stuck = |it: &Group| it.is_ungated && it.may_spin() && !it.is_calmable() && it.allowed.shared(&contended) > 0;
-        if let Some((_, stuck)) = self.groups().find(|(_, it)| is_stuck(it)).filter(|_| groups.len() > 1) {
+        let is_stuck = |it: &Group| {
+            it.is_ungated && it.may_spin() && !it.is_calmable() && it.allowed.shared(&contended) > 0
+        };
+        if let Some((_, stuck)) =
+            self.groups().find(|(_, it)| is_stuck(it)).filter(|_| groups.len() > 1)
+        {
             notes.push(format!(
                 "{} cannot be calmed, and no cgroup can hold it here; if it spins, `--gate signal` would gain by \
                  giving turns, but a stop can cut a system call short",

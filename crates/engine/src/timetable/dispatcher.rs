@@ -9,7 +9,7 @@ use types::{GroupId, Plan};
 use super::arbiter;
 use super::table::{Purpose, Timetable, Window};
 use crate::groups::scene::Scene;
-use crate::input::tuning::{BREATH, SHORTEST};
+use crate::input::tuning::{BREATH, SETTLING, SHORTEST};
 
 /// How much of a window is measured in full.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,7 +72,11 @@ impl Dispatcher {
         if !self.window.amend(scene, rota) {
             (self.spoiled, self.plan.until, self.ends) = (true, now, now);
         } else if self.window.purpose == Purpose::Observe && self.plan.paused.is_empty() {
-            self.plan.until = self.plan.until.min(now + scene.glance());
+            // The next look would otherwise come just before the groups may be paused.
+            let until = self.plan.until.min(now + scene.glance());
+            let graces = scene.groups.values().map(|group| group.grace_until);
+            let soon = graces.filter(|end| *end <= self.began + scene.glance() + SETTLING);
+            self.plan.until = soon.fold(until, Duration::max);
         } else if !self.window.purpose.explores() {
             // It may have been cut for a group that has left again.
             self.plan.until = self.ends;
@@ -136,6 +140,15 @@ impl Dispatcher {
         self.plan.measure = measure != Measure::Nothing;
         self.plan.until = now + self.window.length - overrun.min(self.window.length / 2);
         (self.began, self.ends) = (now, self.plan.until);
+    }
+
+    /// Call as a measured window begins, if its groups' leases have just changed. It begins again once they
+    /// have settled.
+    pub fn settle_first(&mut self, now: Duration) {
+        self.ahead.push_front(self.window.clone());
+        (self.window.length, self.plan.measure) = (SETTLING, false);
+        self.plan.until = self.plan.until.min(now + SETTLING);
+        self.ends = self.plan.until;
     }
 
     /// Has the timetable wait until then, while other groups have their turn on the wall clock.

@@ -99,7 +99,9 @@ pub(crate) fn fit(now: Duration, scene: &Scene, mut cycle: Timetable) -> Timetab
         excess += window.length - scaled;
     }
     // What the short windows have gained would lengthen every pause.
-    if let Some(longest) = cycle.iter_mut().max_by_key(|window| window.length).filter(|_| scale < 1.0) {
+    if let Some(longest) =
+        cycle.iter_mut().max_by_key(|window| window.length).filter(|_| scale < 1.0)
+    {
         longest.length = longest.length.saturating_sub(excess).max(SHORTEST);
     }
     cycle

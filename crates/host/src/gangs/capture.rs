@@ -61,13 +61,16 @@ impl Capture {
     /// It changes nothing but the undo log. One that is `never_paused` needs no cgroup.
     pub(crate) fn begin(roster: &mut Roster, seen: &Sighting, never_paused: bool) -> Self {
         let (job, members) = (seen.job, seen.members.clone());
-        let mut capture = Self { job, gate: seen.gate, members, freezers: Vec::new(), outcome: Ok(()) };
+        let mut capture =
+            Self { job, gate: seen.gate, members, freezers: Vec::new(), outcome: Ok(()) };
         capture.outcome = match (&seen.route, roster.holder(&seen.pids, job)) {
             (Err(objection), _) => Err(io::Error::other(objection.clone())),
             (_, Some((_, group))) => {
                 Err(io::Error::other(format!("it is in group {}", group.name)))
             }
-            (Ok(Route::Freezer | Route::Scope), None) if !never_paused && seen.gate.stops() => capture.plan(roster),
+            (Ok(Route::Freezer | Route::Scope), None) if !never_paused && seen.gate.stops() => {
+                capture.plan(roster)
+            }
             _ => Ok(()),
         };
         capture

@@ -74,7 +74,11 @@ pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin], gate
         // The priority gate holds only busy threads, so whatever answers a heartbeat goes on doing so.
         _ if sockets.are_asked && gate.stops() => SERVING,
         // Ranks listen for each other.
-        _ if vm || sockets.are_asked || sockets.have_clients || sockets.listen && ranks.is_none() => {
+        _ if vm
+            || sockets.are_asked
+            || sockets.have_clients
+            || sockets.listen && ranks.is_none() =>
+        {
             return Verdict::Briefly;
         }
         _ => return Verdict::Free,

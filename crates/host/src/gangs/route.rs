@@ -61,7 +61,11 @@ pub(crate) fn choose(
     if !gate.stops() {
         // Inside a job it can still be given CPUs of its own.
         return match stats.iter().find_map(|stat| priority::home_of(procs, stat.pid).err()) {
-            Some(_) if !in_job && stats.iter().all(|it| scope::can_leave_session(procs, it.pid)) => Ok(Route::Scope),
+            Some(_)
+                if !in_job && stats.iter().all(|it| scope::can_leave_session(procs, it.pid)) =>
+            {
+                Ok(Route::Scope)
+            }
             Some(error) if !in_job => Err(priority::lacking(&error)),
             _ => Ok(Route::Processes),
         };

@@ -69,7 +69,13 @@ struct Dossier {
 }
 
 impl Dossier {
-    fn judge(&mut self, procs: &Procs, network: &mut Network, members: &[&Kin], gate: Gate) -> Verdict {
+    fn judge(
+        &mut self,
+        procs: &Procs,
+        network: &mut Network,
+        members: &[&Kin],
+        gate: Gate,
+    ) -> Verdict {
         let now = Instant::now();
         self.served.take_if(|(_, last)| now - *last > SERVER_MEMORY);
         self.verdict = Kept::renew(self.verdict.take(), || {
@@ -278,7 +284,8 @@ impl Scout {
             .filter(|at| job.is_none() && brief.remits[*at].covers(members))
             .collect();
         let asked = remits.iter().find_map(|at| brief.remits[*at].gate);
-        let gate = job.and_then(|job| brief.gates.get(&job).copied()).or(asked).unwrap_or(brief.gate);
+        let gate =
+            job.and_then(|job| brief.gates.get(&job).copied()).or(asked).unwrap_or(brief.gate);
         let dossier = self.dossiers.get_mut(&key)?;
         dossier.route = Kept::renew(dossier.route.take(), || {
             let us = std::process::id() as i32;

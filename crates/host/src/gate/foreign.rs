@@ -150,7 +150,6 @@ impl Pause for Foreign {
             false => Some(cgroups::is(&self.dir, "frozen")),
         }
     }
-
 }
 
 impl Drop for Foreign {

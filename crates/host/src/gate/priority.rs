@@ -135,7 +135,9 @@ impl Priority {
             homes.entry(procs.file(tid, "cgroup").unwrap_or_default()).or_default().push(tid);
         }
         for together in homes.into_values() {
-            let Some(home) = together.iter().find_map(|tid| procs.cpu_cgroup(*tid)) else { continue };
+            let Some(home) = together.iter().find_map(|tid| procs.cpu_cgroup(*tid)) else {
+                continue;
+            };
             let enclosure = self.enclosure_in(procs, log, controllers, &home)?;
             for tid in together {
                 enclosure.threads += u32::from(enclosure.throttle.admit(tid)?);
@@ -161,7 +163,13 @@ impl Priority {
         let dir = home.join(format!("{GATE}{us}-{start}-{}", MADE.fetch_add(1, Relaxed)));
         log.record(&[Change::Gate(dir.clone())])?;
         let made = throttle::create(&dir)
-            .and_then(|()| if cgroups::is_v2(home) { controllers.enable(procs, log, &dir, "cpu") } else { Ok(()) })
+            .and_then(|()| {
+                if cgroups::is_v2(home) {
+                    controllers.enable(procs, log, &dir, "cpu")
+                } else {
+                    Ok(())
+                }
+            })
             .and_then(|()| Throttle::open(&dir));
         let throttle = made.inspect_err(|_| {
             let _ = throttle::dissolve(&dir).map(|_| log.settle(&[Change::Gate(dir.clone())]));

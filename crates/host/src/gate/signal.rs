@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::shim::Seat;
 use super::notices::Notices;
 use super::pause::{Context, Pause};
+use super::shim::Seat;
 use crate::members::family::{Family, Member};
 use crate::read::process::{Identity, Process, cpu_time};
 use crate::read::procs::{Procs, Status};
@@ -142,7 +142,6 @@ impl Stops {
             }
         }
     }
-
 }
 
 impl Pause for Stops {
@@ -275,7 +274,11 @@ impl Pause for Stops {
 
     /// Whether everything that we stopped has stayed so. A process needs a CPU to stop on, so in a
     /// crowd one may still be runnable; it has escaped only if it has gone on working.
-    fn confirm(&mut self, Context { procs, family, .. }: &mut Context, _: Duration) -> Option<bool> {
+    fn confirm(
+        &mut self,
+        Context { procs, family, .. }: &mut Context,
+        _: Duration,
+    ) -> Option<bool> {
         let escaped = |member: &Member| {
             procs.status(member.identity.pid).is_some_and(|status| match status.state {
                 'S' => !status.is_pending(Signal::STOP),
@@ -293,5 +296,4 @@ impl Pause for Stops {
         self.stop_supervisors |= !held;
         Some(held)
     }
-
 }

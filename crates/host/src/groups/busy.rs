@@ -102,7 +102,8 @@ impl Busy {
                     tid,
                     pid,
                 };
-                let wanted = (done.ran + done.waited) * if then.is_busy { STILL_BUSY } else { BUSY };
+                let wanted =
+                    (done.ran + done.waited) * if then.is_busy { STILL_BUSY } else { BUSY };
                 let is_busy = match then.looks {
                     _ if span >= SHORTEST && wanted >= span => true,
                     1.. if span < SHORTEST => then.is_busy,
@@ -134,14 +135,17 @@ impl Busy {
     /// For a group that is paused: takes in the threads that have begun to want a CPU since the last look.
     pub fn catch_up(&mut self, procs: &Procs, pids: &[i32]) {
         let span = self.looked_at.elapsed();
-        for (pid, tid) in pids.iter().flat_map(|&pid| procs.threads(pid).into_iter().map(move |tid| (pid, tid))) {
+        for (pid, tid) in
+            pids.iter().flat_map(|&pid| procs.threads(pid).into_iter().map(move |tid| (pid, tid)))
+        {
             let is_new = !self.threads.contains_key(&tid);
             let thread = self.threads.entry(tid).or_insert(Thread { pid, ..Thread::default() });
             let has_wanted = || {
                 let (ran, waited) = procs.run_and_wait(pid, tid).unwrap_or_default();
                 (ran + waited).saturating_sub(thread.ran + thread.waited) * BUSY >= span
             };
-            thread.is_busy = thread.is_busy || (is_new || has_wanted()) && procs.is_runnable(pid, tid);
+            thread.is_busy =
+                thread.is_busy || (is_new || has_wanted()) && procs.is_runnable(pid, tid);
         }
     }
 
@@ -153,7 +157,8 @@ impl Busy {
         // The search that finds ranks takes a while, and those that can be calmed show at once.
         let is_rank = |pid| are_ranks || self.calmable.len() > 1 && self.calmable.contains(&pid);
         counts.retain(|pid, count| *count > 1 || is_rank(*pid));
-        let is_calmable = !counts.is_empty() && counts.keys().all(|pid| self.calmable.contains(pid));
+        let is_calmable =
+            !counts.is_empty() && counts.keys().all(|pid| self.calmable.contains(pid));
         Team { threads: counts.values().sum(), is_calmable }
     }
 }

@@ -173,9 +173,12 @@ impl Enrolment {
         group.choose_gate(&roster.procs, self.gate, pid);
         // A job that we launch is calmed instead, and its launcher says what more could be gained.
         let is_launched = self.entrants.iter().any(|entrant| entrant.root.keeper);
-        let obstacles = group.priority.iter().flat_map(|gate| &gate.obstacle).filter(|_| !is_launched);
-        let ungated = obstacles.map(|cause| format!("{} takes no turns, as {}", self.name, lacking(cause)));
-        let warnings = self.entrants.into_iter().filter_map(|entrant| entrant.risk).chain(ungated).collect();
+        let obstacles =
+            group.priority.iter().flat_map(|gate| &gate.obstacle).filter(|_| !is_launched);
+        let ungated =
+            obstacles.map(|cause| format!("{} takes no turns, as {}", self.name, lacking(cause)));
+        let warnings =
+            self.entrants.into_iter().filter_map(|entrant| entrant.risk).chain(ungated).collect();
         Ok((group, warnings))
     }
 
@@ -236,7 +239,8 @@ impl Enrolment {
             if gate != group.chosen && group.paused_at.is_none() {
                 group.priority.iter_mut().for_each(|gate| gate.open(&mut roster.leftovers));
                 // What the freezer holds already is not followed process by process.
-                let can_change = gate.stops() || group.freezers.is_empty() && !group.foreigns.iter().any(Foreign::freezes);
+                let can_change = gate.stops()
+                    || group.freezers.is_empty() && !group.foreigns.iter().any(Foreign::freezes);
                 if can_change {
                     (group.chosen, group.priority) = (gate, new.priority.take());
                 }
@@ -246,7 +250,8 @@ impl Enrolment {
             group.foreigns.append(&mut new.foreigns);
             let pids = group.pids();
             group.gauge.scan(&roster.scanner, pids);
-            let outcome = resumed.or_else(|| stays_paused.then(|| group.freeze(&roster.procs, &mut roster.log)));
+            let outcome = resumed
+                .or_else(|| stays_paused.then(|| group.freeze(&roster.procs, &mut roster.log)));
             roster
                 .faults
                 .extend(outcome.and_then(Result::err).map(|error| (id, error.to_string())));

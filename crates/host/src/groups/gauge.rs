@@ -138,7 +138,8 @@ impl Gauge {
     fn look_at_threads(&mut self, procs: &Procs, pids: &[i32]) -> (Duration, CpuSet, Option<u32>) {
         let (span, done) = (self.busy.unseen(), self.busy.look(procs, pids));
         let mut waited: Duration = done.iter().map(|done| done.waited).sum();
-        let mut ran = Vec::from_iter(done.into_iter().map(|Done { ran, tid, pid, .. }| (ran, tid, pid)));
+        let mut ran =
+            Vec::from_iter(done.into_iter().map(|Done { ran, tid, pid, .. }| (ran, tid, pid)));
         ran.sort_by(|a, b| b.cmp(a));
         self.threads = ran.iter().map(|(_, tid, _)| *tid).collect();
         self.busiest = ran.first().map(|(.., pid)| *pid);

@@ -135,7 +135,12 @@ impl Group {
     }
 
     /// Pauses it by the priority gate, or takes in the threads that have become busy since that began.
-    pub fn hold(&mut self, procs: &Procs, log: &mut UndoLog, controllers: &mut Knobs) -> io::Result<()> {
+    pub fn hold(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        controllers: &mut Knobs,
+    ) -> io::Result<()> {
         self.gather(procs)?;
         let (pids, busy) = (self.pids(), &self.gauge.busy);
         let is_known = busy.knows(&pids) && busy.to_hold().next().is_some();
@@ -150,9 +155,12 @@ impl Group {
         let (Some(gate), busy) = (&mut self.priority, &self.gauge.busy) else { return Ok(()) };
         let is_theirs = |pid: i32| {
             let uids = self.family.user.and_then(|uid| Some((uid, procs.status(pid)?.real_uid)));
-            uids.is_none_or(|(theirs, real)| theirs == real || procs.is_in_namespace_of(pid, theirs))
+            uids.is_none_or(|(theirs, real)| {
+                theirs == real || procs.is_in_namespace_of(pid, theirs)
+            })
         };
-        let tids: BTreeSet<i32> = busy.to_hold().filter(|(_, pid)| is_theirs(*pid)).map(|(tid, _)| tid).collect();
+        let tids: BTreeSet<i32> =
+            busy.to_hold().filter(|(_, pid)| is_theirs(*pid)).map(|(tid, _)| tid).collect();
         // A thread may have been moved out again by whoever owns it.
         if gate.obstacle.is_none() && (!gate.has(&tids) || busy.unseen() < SETTLED) {
             gate.enclose(procs, log, controllers, tids, !busy.is_churning())?;
@@ -184,7 +192,8 @@ impl Group {
     fn gates(&mut self) -> (Vec<&mut dyn Pause>, &mut Stops, &Family) {
         let ours = self.freezers.iter_mut().chain(&mut self.cages).map(|it| it as &mut dyn Pause);
         let theirs = self.foreigns.iter_mut().map(|it| it as &mut dyn Pause);
-        let held = self.priority.iter_mut().filter(|it| it.is_held()).map(|it| it as &mut dyn Pause);
+        let held =
+            self.priority.iter_mut().filter(|it| it.is_held()).map(|it| it as &mut dyn Pause);
         (ours.chain(theirs).chain(held).collect(), &mut self.stops, &self.family)
     }
 
@@ -211,14 +220,20 @@ impl Group {
         resumed.and(freed.into_iter().collect())
     }
 
-    pub fn confirm(&mut self, procs: &Procs, log: &mut UndoLog, controllers: &mut Knobs) -> Option<bool> {
+    pub fn confirm(
+        &mut self,
+        procs: &Procs,
+        log: &mut UndoLog,
+        controllers: &mut Knobs,
+    ) -> Option<bool> {
         let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
         if self.is_held() && self.hold(procs, log, controllers).is_err() {
             return Some(false);
         }
         let (gates, stops, family) = self.gates();
         let mut context = Context { procs, log, family };
-        let held: Option<Vec<bool>> = gates.into_iter().map(|gate| gate.confirm(&mut context, age)).collect();
+        let held: Option<Vec<bool>> =
+            gates.into_iter().map(|gate| gate.confirm(&mut context, age)).collect();
         Some(!held?.contains(&false) && stops.confirm(&mut context, age)?)
     }
 
@@ -282,8 +297,13 @@ impl Group {
         let (cpu, kernel) = self.take_cpu(procs);
         let pids = (closely || self.gauge.wants_look()).then(|| self.pids());
         let mut reading = self.gauge.read(procs, cpu, plain, pids.as_deref());
-        reading.kernel = self.freezers.is_empty().then_some(kernel.min(cpu)).filter(|_| !self.gauge.busy.calmable.is_empty());
-        reading.gated = self.priority.as_ref().and_then(|gate| gate.obstacle.as_ref().map(|_| false));
+        reading.kernel = self
+            .freezers
+            .is_empty()
+            .then_some(kernel.min(cpu))
+            .filter(|_| !self.gauge.busy.calmable.is_empty());
+        reading.gated =
+            self.priority.as_ref().and_then(|gate| gate.obstacle.as_ref().map(|_| false));
         if self.gauge.wants_scan() {
             let pids = pids.unwrap_or_else(|| self.pids());
             self.gauge.scan(scanner, pids);

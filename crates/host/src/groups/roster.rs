@@ -87,7 +87,8 @@ impl Roster {
     /// Strikes leftovers from the log, and switches off the controllers that only they needed.
     pub fn settle(&mut self, leftovers: Leftovers) {
         leftovers.settle(&mut self.log);
-        let gates = || self.groups.values().flat_map(|group| &group.priority).flat_map(|it| it.dirs());
+        let gates =
+            || self.groups.values().flat_map(|group| &group.priority).flat_map(|it| it.dirs());
         self.controllers.undo(&self.procs, &mut self.log, |change| {
             let Change::Controller(dir, _) = change else { return true };
             !gates().chain(self.leftovers.dirs()).any(|gate| gate.starts_with(dir))

@@ -10,8 +10,8 @@ use super::handover::Isolation;
 use super::roster::Roster;
 use super::shares::Shares;
 use super::weighing;
-use crate::gate::shim::Seat;
 use crate::gate::gates::Gates;
+use crate::gate::shim::Seat;
 
 /// Returns the groups that cannot be paused, and why; those are left running.
 pub(crate) fn apply(
@@ -65,7 +65,8 @@ fn pause(roster: &mut Roster, plan: &Plan, must_stop: bool) {
     let (procs, log) = (&roster.procs, &mut roster.log);
     for (id, group) in roster.groups.iter_mut().filter(|(id, _)| plan.paused.contains(id)) {
         let strict = plan.isolated.contains(id);
-        let is_lenient = group.is_held() || !group.stops.stops_all() && !group.family.members.is_empty();
+        let is_lenient =
+            group.is_held() || !group.stops.stops_all() && !group.family.members.is_empty();
         let again = strict && is_lenient;
         let resumed = (again && group.paused_at.is_some()).then(|| group.resume(procs, log));
         group.stops.strict |= strict;

@@ -113,7 +113,9 @@ pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
     let Some(parent) = dir.parent().filter(|_| is_ours(dir) && dir.exists()) else {
         return Ok(false);
     };
-    cgroups::walk(dir, |_| false)[1..].iter().try_for_each(|gate| throttle::dissolve(gate).map(drop))?;
+    cgroups::walk(dir, |_| false)[1..]
+        .iter()
+        .try_for_each(|gate| throttle::dissolve(gate).map(drop))?;
     let began = Instant::now();
     loop {
         for pid in cgroups::listed(dir) {

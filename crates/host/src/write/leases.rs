@@ -64,7 +64,8 @@ impl Leases {
         let wanted: Vec<_> = leases.map(|(pid, lease)| (pid, lease.clone())).collect();
         let mut words = if is_same { vec![0] } else { words(&wanted) };
         words[0] = (now + TERM).as_micros() as u64;
-        let open = || File::options().write(true).create(true).truncate(true).mode(0o644).open(&self.path);
+        let open =
+            || File::options().write(true).create(true).truncate(true).mode(0o644).open(&self.path);
         let file = self.file.take().map_or_else(open, Ok)?;
         let bytes: Vec<u8> = words.into_iter().flat_map(u64::to_ne_bytes).collect();
         self.file.insert(file).write_all_at(&bytes, 0)?;

@@ -79,7 +79,8 @@ impl std::fmt::Debug for Throttle {
 impl Throttle {
     /// Call once the CPU controller reaches it.
     pub fn open(dir: &Path) -> io::Result<Self> {
-        let (version, open) = (version(dir), |name| File::options().write(true).open(dir.join(name)));
+        let (version, open) =
+            (version(dir), |name| File::options().write(true).open(dir.join(name)));
         // A kernel may be built without quotas. That is reported if one is needed.
         let _ = match cgroups::is_v2(dir) {
             true => write(&dir.join(V2.quota), &format!("max {PERIOD}")),
@@ -177,7 +178,8 @@ pub(crate) fn free(dir: &Path) -> bool {
     let is_there = is_gate(dir) && dir.exists();
     let Version { quota, no_quota, weight, weights, .. } = version(dir);
     // A file that is missing holds nothing back.
-    for (file, value) in [(*quota, *no_quota), ("cpu.idle", "0"), (weight, &weights[0].to_string())] {
+    for (file, value) in [(*quota, *no_quota), ("cpu.idle", "0"), (weight, &weights[0].to_string())]
+    {
         let _ = is_there.then(|| write(&dir.join(file), value));
     }
     is_there

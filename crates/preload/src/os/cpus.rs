@@ -22,7 +22,9 @@ impl Cpus {
     /// Lets a thread run on just these.
     pub fn give_to(&self, tid: u32) {
         // SAFETY: the set is as long as the kernel is told.
-        unsafe { sys::call(sys::SCHED_SETAFFINITY, [tid as usize, size_of::<Self>(), sys::from(self)]) };
+        unsafe {
+            sys::call(sys::SCHED_SETAFFINITY, [tid as usize, size_of::<Self>(), sys::from(self)])
+        };
     }
 
     pub fn and(mut self, other: &Self) -> Self {

@@ -104,7 +104,8 @@ pub fn width(limits: &Limits) -> Width {
         return widest;
     }
     let (ledger, before) = (Ledger::open(&environment::path(settings::LEDGER)), limits.times());
-    let with_outside = before.as_ref().is_some_and(|times| times.machine_cpus == limits.cpus.count());
+    let with_outside =
+        before.as_ref().is_some_and(|times| times.machine_cpus == limits.cpus.count());
     let mut start = Start { limits, ledger, with_outside: false };
     let among_peers = start.look();
     let trusted = |ledger: &Ledger| ledger.has_lasting_crowd(limits.place(), sys::now());

@@ -110,7 +110,9 @@ pub fn set_spins(gomp: &Loaded, words: [&AtomicU64; 2], waits: Waits) {
         Waits::Usual if is_past_its_width(gomp) => [USUAL_SPINS; 2],
         Waits::Usual => [USUAL_SPINS, FEW_SPINS],
     };
-    for (word, count) in words.iter().zip(counts).filter(|(word, count)| word.load(Relaxed) != *count) {
+    for (word, count) in
+        words.iter().zip(counts).filter(|(word, count)| word.load(Relaxed) != *count)
+    {
         word.store(count, Relaxed);
     }
 }

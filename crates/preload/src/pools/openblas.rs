@@ -102,7 +102,8 @@ fn width_of_faulty_release(object: &Object) -> Option<usize> {
 
 /// The addresses that this code may refer to. On aarch64 they are those of pages.
 fn references(code: &[u8]) -> impl Iterator<Item = core::ops::Range<usize>> {
-    let words = code.array_windows::<4>().map(|word| (word.as_ptr() as usize, i32::from_le_bytes(*word)));
+    let words =
+        code.array_windows::<4>().map(|word| (word.as_ptr() as usize, i32::from_le_bytes(*word)));
     words.filter_map(|(at, word)| {
         if cfg!(target_arch = "x86_64") {
             let address = (at + 4).wrapping_add_signed(word as isize);

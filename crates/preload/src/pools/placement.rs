@@ -68,7 +68,8 @@ impl Placement {
 
     fn apply(&mut self, leased: &Cpus) -> Option<()> {
         (self.pid, self.leased) = (sys::pid(), *leased);
-        let tids = [self.pid].into_iter().chain(workers::tids().filter(|tid| sys::has_thread(*tid)));
+        let tids =
+            [self.pid].into_iter().chain(workers::tids().filter(|tid| sys::has_thread(*tid)));
         let mut count = 0;
         for tid in tids {
             *self.threads.get_mut(count)? = Thread { tid, own: Cpus::of(tid) };

@@ -42,8 +42,8 @@ impl Room {
             let outside = gauge.used().saturating_sub(peers.used).max(peers.used_lightly);
             all.saturating_sub(share::cpus_for(outside))
         };
-        let budget =
-            left(limits.cpus.count(), &self.outside.on_cpus).min(left(widest.threads, &self.outside.of_quota));
+        let budget = left(limits.cpus.count(), &self.outside.on_cpus)
+            .min(left(widest.threads, &self.outside.of_quota));
         let ours = Wish { pid: sys::pid(), cpus: widest.threads };
         match share::share(budget, ours, peers.wishes()).max(free) {
             threads if threads == widest.threads => widest,

@@ -43,7 +43,10 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     }
     let mut client = Client::shared()?;
     let signals = Signals::catch(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP])?;
-    client.ask::<Vec<String>>(Request::Auto { below: args.below, gate: args.gate })?.into_iter().for_each(warn);
+    client
+        .ask::<Vec<String>>(Request::Auto { below: args.below, gate: args.gate })?
+        .into_iter()
+        .for_each(warn);
     let whose =
         args.below.map_or("among your processes".into(), |pid| format!("below process {pid}"));
     print(format!("looking for gangs {whose}; Ctrl-C lets them all go"))?;

@@ -127,7 +127,8 @@ fn watch(
                 .profile
                 .places()
                 .for_each(|(place, samples)| gang.profile.add(place, samples as u32));
-            gang.spin = (gang.profile.samples() >= LEAST_SAMPLES).then(|| gang.profile.waiting() / gang.profile.samples());
+            gang.spin = (gang.profile.samples() >= LEAST_SAMPLES)
+                .then(|| gang.profile.waiting() / gang.profile.samples());
         }
     }
     all.into_values().collect()

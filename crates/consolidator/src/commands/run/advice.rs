@@ -20,15 +20,20 @@ fn has_unfitted_pool(pid: i32) -> Option<bool> {
         .ok()
         .filter(|process| process.stat().is_ok_and(|stat| stat.num_threads > 1))?;
     let environment = process.environ().ok()?;
-    let is_fitted = environment.get(std::ffi::OsStr::new(fit::settings::MODE)).is_some_and(|mode| mode != "calm");
-    let chosen =
-        ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
+    let is_fitted = environment
+        .get(std::ffi::OsStr::new(fit::settings::MODE))
+        .is_some_and(|mode| mode != "calm");
+    let chosen = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
     let is_runtime = |path: &MMapPath| match path {
         MMapPath::Path(path) => Runtime::suggested_by(path.as_os_str().as_bytes()).is_some(),
         _ => false,
     };
     let is_chosen = chosen.iter().any(|name| environment.contains_key(std::ffi::OsStr::new(name)));
-    Some(!is_fitted && !is_chosen && process.maps().ok()?.iter().any(|map| is_runtime(&map.pathname)))
+    Some(
+        !is_fitted
+            && !is_chosen
+            && process.maps().ok()?.iter().any(|map| is_runtime(&map.pathname)),
+    )
 }
 
 pub fn fitting_would_help(report: &Report, is_ours: impl Fn(&str) -> bool) -> bool {

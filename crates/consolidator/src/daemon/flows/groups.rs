@@ -88,12 +88,15 @@ pub async fn enrol(shared: &Shared, entry: Entry) -> anyhow::Result<(GroupId, Ve
     checks::admit(shared, id, &spec).await?;
     let chosen = gate.unwrap_or(shared.read().host.chosen_gate(id));
     // An ordinary user may make no cgroup in a login session's, but can have a scope of their own.
-    for target in targets.iter().filter(|_| !chosen.stops() && !rustix::process::geteuid().is_root()) {
+    for target in
+        targets.iter().filter(|_| !chosen.stops() && !rustix::process::geteuid().is_root())
+    {
         if let Target::Process(Root { pid, keeper: false, in_place: false, .. }) = *target {
             aside::run(move || host::leave_session(proc_root(), pid)).await;
         }
     }
-    let begin = || shared.edit(|daemon| daemon.host.begin_register(id, &spec.name, &targets, by, gate));
+    let begin =
+        || shared.edit(|daemon| daemon.host.begin_register(id, &spec.name, &targets, by, gate));
     let mut begun = begin();
     if let Err(Refusal::Foreground(pid, _)) = begun
         && matches!(chosen, Gate::Auto | Gate::Freezer)
@@ -196,8 +199,9 @@ pub async fn register(
     let is_new = before.is_none();
     let mut spec = registration.onto(before.clone().unwrap_or_default())?;
     spec.listing = spec.listing.or(listing);
-    let Registration { mut pids, keepers, in_place, progress_file, qmp, command, gangs, gate, .. } =
-        registration;
+    let Registration {
+        mut pids, keepers, in_place, progress_file, qmp, command, gangs, gate, ..
+    } = registration;
     // Neither gate would pause such a process, even for a secure group.
     if keepers && in_place {
         return Err(bad("keepers and in_place do not go together"));
@@ -217,7 +221,8 @@ pub async fn register(
     let mut roots: Vec<Root> = pids.iter().copied().map(Root::new).collect();
     roots.iter_mut().for_each(|root| (root.keeper, root.in_place) = (keepers, in_place));
     let qmp = qmp.map(|socket| Qmp { socket, pid: pids[0] });
-    let (id, mut warnings) = enrol_by_pid(shared, spec, &roots, by, gate, progress_file, qmp).await?;
+    let (id, mut warnings) =
+        enrol_by_pid(shared, spec, &roots, by, gate, progress_file, qmp).await?;
     shared.edit(|daemon| {
         confirm_share(daemon, id, before)?;
         if let Some(group) = daemon.registry.groups.get_mut(&id) {

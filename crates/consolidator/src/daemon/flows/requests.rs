@@ -106,7 +106,13 @@ fn handle(
             daemon.set_watch(Some(connection), Some(remit));
             let ungated = checks::ungated(gate.unwrap_or(daemon.setup.config.gate));
             let obstacle = gang_report::warning(daemon, user);
-            Done(obstacle.into_iter().chain(ungated).chain(daemon.readers.instruments.blind()).collect())
+            Done(
+                obstacle
+                    .into_iter()
+                    .chain(ungated)
+                    .chain(daemon.readers.instruments.blind())
+                    .collect(),
+            )
         }
         Request::News => Done(daemon.lookout.take_news(connection).into()),
         Request::Queue(queue) => {

@@ -33,7 +33,11 @@ pub fn switch(daemon: &mut Daemon) {
     let sampled: Vec<GroupId> = running.copied().collect();
     // What held groups get of idle CPUs could not be told from outside load.
     let is_still = || !paused.iter().any(|id| daemon.host.is_held(*id));
-    daemon.readers.instruments.begin(&daemon.host, &sampled, paused.is_empty() || measure && is_still());
+    daemon.readers.instruments.begin(
+        &daemon.host,
+        &sampled,
+        paused.is_empty() || measure && is_still(),
+    );
 }
 
 /// Call when a watched process has ended.
