@@ -18,7 +18,10 @@ fn service(settings: &str) -> Option<Sandbox> {
     }
     let mut sandbox = Sandbox::public();
     let admins = nix::unistd::Group::from_gid(NOBODY.into()).unwrap().unwrap().name;
-    sandbox.write("config.toml", format!("admin_group = '{admins}'\n[scheduler]\n{settings}"));
+    sandbox.write(
+        "config.toml",
+        format!("gate = 'auto'\nadmin_group = '{admins}'\n[scheduler]\n{settings}"),
+    );
     sandbox.daemon_again();
     Some(sandbox)
 }

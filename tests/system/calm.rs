@@ -12,10 +12,12 @@ const OPEN_MPI: &str =
 /// Time slices alone make a few hundred switches in a second of CPU time.
 const OFTEN: f64 = 1000.0;
 
-/// Its threads, but for ours.
+/// Its threads that compute. Ours, and an MPI's helpers, only wake now and then.
 fn team(pid: u32) -> Vec<u32> {
-    let name = |tid: &u32| std::fs::read_to_string(format!("/proc/{tid}/comm")).unwrap_or_default();
-    threads(pid).into_iter().filter(|tid| name(tid) != "cons-fit\n").collect()
+    let used = |tid: &u32| procfs::process::Process::new(*tid as i32)?.schedstat();
+    let most = threads(pid).iter().flat_map(used).map(|it| it.sum_exec_runtime).max();
+    let computes = |tid: &u32| used(tid).is_ok_and(|it| Some(10 * it.sum_exec_runtime) > most);
+    threads(pid).into_iter().filter(computes).collect()
 }
 
 /// Whether its threads give up their CPUs often, in their next tenth of a second.
@@ -65,7 +67,7 @@ fn see_it_calmed(mut sandbox: Sandbox, command: &str, is_placed: bool) {
     let jobs = [first.clone(), second];
     until(&format!("calm waits in {command}"), || jobs.iter().all(|job| is_calm(job[0])));
     sandbox.status_when("the report", |status| group(status, "a")["calm"] == true);
-    until("CPUs of their own", || are_apart(&jobs) == is_placed);
+    until(&format!("CPUs of their own in {command}"), || are_apart(&jobs) == is_placed);
     kill(crowd, Signal::SIGTERM);
     until("its own CPUs again", || pins() == before);
     until("it to spin again", || !is_calm(first[0]));

@@ -213,7 +213,8 @@ fn the_daemon_samples_counters_by_cgroup_and_by_thread_for_both_meters() {
                 && status["sampling"]["samples"].as_u64() > Some(100),
             "{status}"
         );
-        let useful = sandbox.json("explain")["trials"][0]["useful_work"].as_f64().unwrap();
+        let useful =
+            find("a measurement", || sandbox.json("explain")["trials"][0]["useful_work"].as_f64());
         assert!(meter == "auto" || (useful - 0.25).abs() < 0.03, "{useful}");
     }
 }

@@ -11,7 +11,7 @@ use crate::scheduling::{barrier, can_run};
 const MEMORY: &str = ".cache/consolidator/programs.json";
 
 /// As `status_when`, for a private daemon too.
-fn status_when(sandbox: &Sandbox, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+pub fn status_when(sandbox: &Sandbox, what: &str, test: impl Fn(&Value) -> bool) -> Value {
     find(what, || serde_json::from_slice(&sandbox.cli("status --json").stdout).ok().filter(&test))
 }
 
@@ -42,16 +42,14 @@ fn the_first_listed_job_gets_the_time_unless_the_order_is_fair() {
         let mut sandbox = Sandbox::new();
         sandbox.write("fair.toml", "[scheduler]\norder = 'fair'\n");
         sandbox.start(&format!("exec $C run {flags} '{0}' '{0}'", barrier()));
-        let turns =
-            |s: &Value| s["phase"] == "enforcing" && s["schedule"] == json!([["job1"], ["job2"]]);
-        let shares = status_when(&sandbox, "turns", turns)["shares"].take();
-        assert_eq!(shares == json!([1.0, 0.0]), is_queue, "{flags}: {shares}");
-        if flags.is_empty() {
-            let status = sandbox.status_when("a long pause", |status| {
-                group(status, "job2")["longest_pause_s"].as_f64() > Some(1.0)
-            });
-            assert!(group(&status, "job1")["longest_pause_s"].as_f64() < Some(1.0), "{status:#}");
-        }
+        // In a queue, the last job has at least a third of the half that plain Linux would give it.
+        let expected = if is_queue { 0.166..0.3 } else { 0.45..0.55 };
+        status_when(&sandbox, &format!("turns with a share of {expected:?}"), |status| {
+            let share = status["shares"][1].as_f64().unwrap_or_default();
+            status["phase"] == "enforcing"
+                && status["schedule"] == json!([["job1"], ["job2"]])
+                && expected.contains(&share)
+        });
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::fit::support::{PROGRAMS, builds};
-use crate::gangs::support::{auto, barrier, family, found, on_two};
+use crate::gains::status_when;
+use crate::gangs::support::{auto, auto_with, barrier, family, found, on_two};
 use crate::sandbox::*;
 use crate::scheduling::can_run;
 
@@ -21,7 +22,7 @@ fn builds_strict(sandbox: &Sandbox) -> bool {
 /// Starts a batch of strict programs that take quick turns, once the file `go` exists.
 fn quick_turns(sandbox: &mut Sandbox, flags: &str) -> u32 {
     let slots = Vec::from_iter((1..=SLOTS).map(|job| [format!("job{job}")]));
-    let config = format!("[scheduler]\nschedule = {slots:?}\nmax_pause = '50ms'\nmin_cpus = 0.0");
+    let config = format!("[scheduler]\nschedule = {slots:?}\nmax_pause = '50ms'");
     sandbox.write("config.toml", config);
     let jobs = " ./strict".repeat(SLOTS);
     sandbox.start(&format!(
@@ -55,11 +56,11 @@ fn strict_programs_survive_10000_switches_as_root_and_as_an_ordinary_user() {
     delegated.iter().for_each(|cgroup| cgroup.admit(runs[1]));
     sandboxes.iter().for_each(|sandbox| sandbox.write("go", ""));
     for sandbox in &sandboxes {
-        let status = sandbox.status_when("the jobs", |status| !pids(status, "job8").is_empty());
+        let status = status_when(sandbox, "the jobs", |status| group(status, "job8")["process"] == "strict");
         assert_eq!(group(&status, "job8")["gate"], "priority");
         for _ in 0..3 {
-            until("a pause", || pids(&sandbox.status(), "job8").into_iter().any(is_held));
-            until("a turn", || !pids(&sandbox.status(), "job8").into_iter().any(is_held));
+            until("a pause", || pids(&status, "job8").into_iter().any(is_held));
+            until("a turn", || !pids(&status, "job8").into_iter().any(is_held));
         }
     }
     for (sandbox, run) in sandboxes.iter_mut().zip(runs) {
@@ -218,7 +219,7 @@ fn without_the_gate_nothing_is_stopped_and_each_command_names_the_way_to_ask() {
     until("its advice", || sandbox.read("err").contains("`--gate signal`"));
     kill(watching, Signal::SIGINT);
     sandbox.wait(watching);
-    sandbox.start(&format!("exec $C auto --gate signal --below {parent}"));
+    auto_with(&mut sandbox, parent, "--gate signal");
     let gang = sandbox.pid_in("c");
     until("a stop", || state(gang) == Some('T'));
 }

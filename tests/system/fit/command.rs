@@ -94,9 +94,9 @@ fn a_shell_takes_the_settings_any_number_of_times_and_keeps_the_users_own() {
 fn run_and_exec_fit_by_flag_or_by_the_users_config() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
     let fits = |flags: &str| {
-        let job = "grep -c consolidator-fit /proc/self/maps";
+        let job = "printenv CONSOLIDATOR_FIT";
         let seen = [format!("run {flags} '{job}'"), format!("exec job {flags} -- {job}")];
-        seen.map(|arguments| stdout(&sandbox.cli(&arguments)).trim().parse::<u32>().unwrap() > 0)
+        seen.map(|arguments| stdout(&sandbox.ok(&arguments)) == "follow\n")
     };
     assert_eq!([fits(""), fits("--fit")], [[false; 2], [true; 2]]);
     std::fs::create_dir_all(sandbox.path(".config/consolidator")).unwrap();

@@ -51,15 +51,17 @@ pub fn python(environment: &str) -> Option<String> {
     python.exists().then(|| python.display().to_string())
 }
 
-/// `FIT` in the script stands for nothing, for `fit`, and for `exec`, which calms.
+/// `FIT` in the script stands for the prefix, or for nothing. The whole script is also run as a job of
+/// `exec`, which calms it.
 #[track_caller]
 pub fn assert_unchanged(sandbox: &Sandbox, script: &str) {
     let run = |prefix| sandbox.shell(&script.replace("FIT", prefix)).output().unwrap();
-    let plain = run("");
+    let (plain, fitted) = (run(""), run("timeout 50 $C fit"));
     assert!(plain.status.success(), "{script}: {plain:?}");
-    for prefix in ["timeout 50 $C fit", "timeout 50 $C exec calmed --"] {
-        assert_eq!(plain, run(prefix), "{prefix} in {script}");
-    }
+    assert_eq!(plain, fitted, "{script}");
+    let mut job = sandbox.shell("timeout 50 $C exec calmed -- /bin/sh -c \"$JOB\"");
+    let calmed = job.env("JOB", script.replace("FIT", "")).output().unwrap();
+    assert_eq!(plain, calmed, "calmed: {script}");
 }
 
 /// Starts a busy loop for each CPU, none of them fitted.

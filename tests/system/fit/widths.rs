@@ -222,22 +222,20 @@ fn a_team_that_asks_for_more_than_its_default_spins_again_once_it_has_room() {
 }
 
 #[test]
-fn wide_teams_of_different_jobs_take_turns_and_those_of_one_job_sleep() {
+fn wide_teams_sleep_whether_they_are_of_one_job_or_of_two() {
     let _machine = own_machine();
     let Some((mut sandbox, cpus)) = with(GOMP) else { return };
     let team = format!("OMP_NUM_THREADS={cpus} ./team {cpus}");
     let sleeping = |sandbox: &Sandbox| {
         fitted(sandbox).iter().filter(|story| latest(story)["passive_waits"] == true).count()
     };
-    let run = sandbox.start(&format!("exec $C run --fit '{team}' '{team}'"));
-    sandbox.status_when("turns", |status| {
-        status["phase"] == "enforcing" && status["schedule"][1].is_array()
-    });
-    assert_eq!((fitted(&sandbox).len(), sleeping(&sandbox)), (2, 0));
-    kill(run, Signal::SIGTERM);
-    sandbox.wait(run);
-    sandbox.start(&format!("exec $C run --fit '{team} & {team}'"));
-    until("both teams to sleep", || sleeping(&sandbox) == 2);
+    for jobs in [format!("'{team}' '{team}'"), format!("'{team} & {team}'")] {
+        let run = sandbox.start(&format!("exec $C run --fit {jobs}"));
+        until("both teams to sleep", || sleeping(&sandbox) == 2);
+        kill(run, Signal::SIGTERM);
+        sandbox.wait(run);
+        until("them to be gone", || fitted(&sandbox).is_empty());
+    }
 }
 
 #[test]

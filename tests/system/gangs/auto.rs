@@ -12,7 +12,9 @@ fn gangs_below_a_process_take_turns_until_it_is_interrupted_and_no_other_is_touc
     if !can_run(false) {
         return;
     }
-    for mut sandbox in [Sandbox::new(), Sandbox::ordinary()] {
+    let default = has_priority_gate().then(|| (Sandbox::new(), ""));
+    let stopping = [Sandbox::new(), Sandbox::ordinary()].map(|sandbox| (sandbox, "--gate auto"));
+    for (mut sandbox, flags) in default.into_iter().chain(stopping) {
         let parent = family(
             &mut sandbox,
             &[barrier("a"), barrier("b"), format!("sh -c 'echo $$ >narrow; {BUSY}'")],
@@ -20,7 +22,7 @@ fn gangs_below_a_process_take_turns_until_it_is_interrupted_and_no_other_is_touc
         family(&mut sandbox, &[barrier("stranger")]);
         let [a, b, narrow, stranger] =
             ["a", "b", "narrow", "stranger"].map(|name| sandbox.pid_in(name));
-        let (home, auto) = (cgroup(a), auto(&mut sandbox, parent));
+        let (home, auto) = (cgroup(a), auto_with(&mut sandbox, parent, flags));
         [a, b].into_iter().for_each(|gang| see_turns(gang, 1));
         let status = found(&sandbox, &[a, b]);
         assert_eq!((status["gangs"].as_array().unwrap().len(), &status["groups"]), (2, &json!([])));

@@ -13,7 +13,7 @@ fn each_kind_that_a_pause_could_harm_is_left_alone_with_its_reason() {
         return;
     }
     let mut sandbox = Sandbox::new();
-    sandbox.write("config.toml", "[auto_exclude]\nprograms = ['excluded']");
+    sandbox.write("config.toml", "gate = 'auto'\n[auto_exclude]\nprograms = ['excluded']");
     sandbox.copy(BINARY, "excluded");
     let mut kinds = vec![
         ("audio", "audio"),
@@ -52,7 +52,7 @@ fn each_kind_that_a_pause_could_harm_is_left_alone_with_its_reason() {
 }
 
 #[test]
-fn beside_gangs_a_server_is_never_paused_and_a_listener_only_briefly() {
+fn beside_gangs_a_server_is_never_stopped_and_a_listener_only_briefly() {
     let _machine = own_machine();
     if !can_run(false) {
         return;
@@ -62,7 +62,7 @@ fn beside_gangs_a_server_is_never_paused_and_a_listener_only_briefly() {
         [barrier("a"), barrier("b"), wide(&sandbox, "serves"), wide(&sandbox, "listens")];
     let parent = family(&mut sandbox, &commands);
     let [a, b, serves, listens] = ["a", "b", "serves", "listens"].map(|name| sandbox.pid_in(name));
-    auto(&mut sandbox, parent);
+    auto_with(&mut sandbox, parent, "--gate auto");
     let status = found(&sandbox, &[a, b, listens]);
     assert_eq!(
         [a, listens].map(|pid| holding(&status["gangs"], pid)["max_pause_s"].as_f64()),

@@ -28,7 +28,11 @@ pub fn family(sandbox: &mut Sandbox, commands: &[String]) -> u32 {
 
 /// Starts `auto` for a process's descendants. Its lines go to the file `lines`.
 pub fn auto(sandbox: &mut Sandbox, below: u32) -> u32 {
-    sandbox.start(&format!("exec $C auto --below {below} >lines"))
+    auto_with(sandbox, below, "")
+}
+
+pub fn auto_with(sandbox: &mut Sandbox, below: u32, flags: &str) -> u32 {
+    sandbox.start(&format!("exec $C auto --below {below} {flags} >lines"))
 }
 
 /// The entry of a list of gangs that has this process.

@@ -56,20 +56,29 @@ fn place(
     let mut loads: Vec<(u32, f64)> =
         order.filter(|cpu| all.contains(*cpu)).map(|cpu| (cpu, 0.0)).collect();
     let (mut places, mut owed) = (Places::new(), 0.0);
-    let mut calmed = Vec::from_iter(crowd.iter().filter(|(_, group)| group.is_calmable()));
+    let share_of = |group: &Group| wants(group).min(level * group.stake);
+    // A group that is not moved is somewhere on the CPUs that it has.
+    let stay = |loads: &mut [(u32, f64)], group: &Group| {
+        let theirs = loads.iter_mut().filter(|(cpu, _)| group.allowed.contains(*cpu));
+        theirs.for_each(|(_, load)| *load += share_of(group) / group.allowed.len() as f64);
+    };
+    let (mut calmed, others): (Vec<_>, Vec<_>) =
+        crowd.iter().partition(|(_, group)| group.is_calmable());
+    others.into_iter().for_each(|(_, group): &(GroupId, &Group)| stay(&mut loads, group));
     // Those with the least choice go first.
     calmed.sort_by_key(|(_, group)| group.allowed.len());
     for (id, group) in calmed {
-        let share = wants(group).min(level * group.stake);
+        let share = share_of(group);
         let kept = before.get(id).map(|cpus| cpus.len() as f64);
         let kept = kept.filter(|count| (count - share - owed).abs() < 1.0 - ALIKE_CPUS);
         let count = kept.unwrap_or((share + owed).round()).max(1.0);
         owed = (owed + share - count).max(-0.5);
-        let mut free =
-            Vec::from_iter(loads.iter_mut().filter(|(cpu, _)| group.allowed.contains(*cpu)));
-        if count as usize >= free.len() {
+        if count as usize >= group.allowed.len() {
+            stay(&mut loads, group);
             continue;
         }
+        let mut free =
+            Vec::from_iter(loads.iter_mut().filter(|(cpu, _)| group.allowed.contains(*cpu)));
         free.sort_by(|a, b| a.1.total_cmp(&b.1));
         free.truncate(count as usize);
         free.iter_mut().for_each(|(_, load)| *load += 1.0);

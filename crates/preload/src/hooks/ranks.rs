@@ -1,4 +1,5 @@
-//! An MPI asks for the machine's name or its size as a rank starts, which is how we meet it.
+//! As a rank starts, its MPI asks for the machine's name or its size, itself or through hwloc. That is how
+//! we meet it.
 
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
@@ -28,12 +29,13 @@ fn is_mpi(object: &Object) -> bool {
 pub fn meet(caller: usize) -> Option<()> {
     static IS_MET: AtomicBool = AtomicBool::new(false);
     let asker = libc::object_at(caller).filter(|_| !IS_MET.load(Relaxed))?;
-    (is_mpi(asker) || asker.file().starts_with(b"libopen-pal")).then_some(())?;
+    let is_a_part = |name: &str| asker.file().starts_with(name.as_bytes());
+    (is_mpi(asker) || is_a_part("libopen-pal") || is_a_part("libhwloc")).then_some(())?;
     let mut found = None;
     libc::with_objects_locked(&mut |_| {
         let define = |name| elf::objects().find_map(|object| Some((object, object.defines(name)?)));
         let open_mpi = define(mpi::SETTER).map(|found| (Runtime::OpenMpi, found));
-        let mpich = define(mpi::MPICH).map(|(object, _)| (Runtime::Mpich, (object, caller)));
+        let mpich = define(mpi::MPICH).map(|found| (Runtime::Mpich, found));
         // `mpirun` has Open MPI's lower layers too, and is no rank.
         found = open_mpi.or(mpich).filter(|_| elf::objects().any(is_mpi));
     });

@@ -67,12 +67,12 @@ extern "C" fn poll_ucx(worker: usize) -> u32 {
 pub fn of_mpich(mpich: &Object) -> Option<Lever> {
     (variable(MPICH_THROTTLE) == Some(fit::settings::OUR_YES.as_bytes())).then_some(())?;
     let memory = Memory::open()?;
-    memory.rebind_import(mpich, b"sched_yield", yield_if_calm as *const () as usize)?;
+    let yields = memory.rebind_import(mpich, b"sched_yield", yield_if_calm as *const () as usize);
     let mut real = None;
     libc::with_objects_locked(&mut |_| real = elf::objects().find_map(|it| it.defines(UCX_POLL)));
-    if let Some(real) = real {
+    let polls = real.and_then(|real| {
         REAL_POLL.store(real, Relaxed);
-        memory.rebind_import(mpich, UCX_POLL, poll_ucx as *const () as usize);
-    }
-    Some(Lever::Mpich)
+        memory.rebind_import(mpich, UCX_POLL, poll_ucx as *const () as usize)
+    });
+    yields.or(polls).map(|_| Lever::Mpich)
 }
