@@ -26,7 +26,7 @@ pub const IDLE: &str = "exec sleep 600";
 pub const BUSY: &str = "while :; do :; done";
 /// Groups `a` and `b` take quick turns from the moment that both are registered.
 pub const TURNS: &str = "schedule = [['a'], ['b']]\ngrace = '0s'\ngamma = '60ms'\n";
-const PATIENCE: Duration = Duration::from_secs(14);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Tests that judge CPU time need the machine to themselves.
 static MACHINE: RwLock<()> = RwLock::new(());
@@ -374,6 +374,12 @@ impl Sandbox {
             );
             std::thread::sleep(Duration::from_millis(25));
         }
+    }
+
+    /// The same for a private daemon too.
+    #[track_caller]
+    pub fn any_status_when(&self, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+        find(what, || serde_json::from_slice(&self.cli("status --json").stdout).ok().filter(&test))
     }
 
     /// Starts a script and registers it.

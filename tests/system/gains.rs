@@ -10,16 +10,12 @@ use crate::scheduling::{barrier, can_run};
 
 const MEMORY: &str = ".cache/consolidator/programs.json";
 
-/// As `status_when`, for a private daemon too.
-pub fn status_when(sandbox: &Sandbox, what: &str, test: impl Fn(&Value) -> bool) -> Value {
-    find(what, || serde_json::from_slice(&sandbox.cli("status --json").stdout).ok().filter(&test))
-}
-
 /// Runs two barrier jobs until `enough` holds of the status, ends them, and returns the summary.
 fn batch(sandbox: &mut Sandbox, flags: &str, enough: impl Fn(&Value) -> bool) -> Value {
     let run = sandbox
         .start(&format!("exec $C run {flags} --summary summary.json '{0}' '{0}' 2>err", barrier()));
-    let daemon = status_when(sandbox, "the batch", enough)["daemon_pid"].as_u64().unwrap() as u32;
+    let daemon =
+        sandbox.any_status_when("the batch", enough)["daemon_pid"].as_u64().unwrap() as u32;
     kill(run, Signal::SIGTERM);
     sandbox.wait(run);
     until("the daemon to end", || !is_alive(daemon));
@@ -44,7 +40,7 @@ fn the_first_listed_job_gets_the_time_unless_the_order_is_fair() {
         sandbox.start(&format!("exec $C run {flags} '{0}' '{0}'", barrier()));
         // In a queue, the last job has at least a third of the half that plain Linux would give it.
         let expected = if is_queue { 0.166..0.3 } else { 0.45..0.55 };
-        status_when(&sandbox, &format!("turns with a share of {expected:?}"), |status| {
+        sandbox.any_status_when(&format!("turns with a share of {expected:?}"), |status| {
             let share = status["shares"][1].as_f64().unwrap_or_default();
             status["phase"] == "enforcing"
                 && status["schedule"] == json!([["job1"], ["job2"]])

@@ -11,7 +11,7 @@ const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 pub fn exporter(sandbox: &mut Sandbox, settings: &str) -> String {
     sandbox.write(
         "config.toml",
-        format!("[metrics]\nenabled = true\nlisten = '127.0.0.1:0'\n[scheduler]\n{settings}"),
+        format!("gate = 'auto'\n[metrics]\nenabled = true\nlisten = '127.0.0.1:0'\n[scheduler]\n{settings}"),
     );
     sandbox.daemon_again();
     sandbox.read("err").split("http://").nth(1).unwrap().split('/').next().unwrap().into()

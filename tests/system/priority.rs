@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::fit::support::{PROGRAMS, builds};
-use crate::gains::status_when;
 use crate::gangs::support::{auto, auto_with, barrier, family, found, on_two};
 use crate::sandbox::*;
 use crate::scheduling::can_run;
@@ -56,7 +55,9 @@ fn strict_programs_survive_10000_switches_as_root_and_as_an_ordinary_user() {
     delegated.iter().for_each(|cgroup| cgroup.admit(runs[1]));
     sandboxes.iter().for_each(|sandbox| sandbox.write("go", ""));
     for sandbox in &sandboxes {
-        let status = status_when(sandbox, "the jobs", |status| group(status, "job8")["process"] == "strict");
+        let status = sandbox.any_status_when("the jobs", |status| {
+            pids(status, "job8").into_iter().any(|pid| threads(pid).len() == 4)
+        });
         assert_eq!(group(&status, "job8")["gate"], "priority");
         for _ in 0..3 {
             until("a pause", || pids(&status, "job8").into_iter().any(is_held));

@@ -63,11 +63,11 @@ fn a_reload_changes_settings_and_rules_and_a_bad_one_changes_nothing() {
     let _machine = share_machine();
     let mut sandbox = Sandbox::new();
     let solver = sandbox.copy("/bin/sleep", "solver");
-    sandbox.write("config.toml", "record = 'trace'");
+    sandbox.write("config.toml", "gate = 'auto'\nrecord = 'trace'");
     let daemon = sandbox.daemon_again();
     let (a, b) = (sandbox.job("a", IDLE), sandbox.start("exec ./solver 600"));
     let reload = |config: &str| {
-        sandbox.write("config.toml", format!("record = 'trace'\n{config}"));
+        sandbox.write("config.toml", format!("gate = 'auto'\nrecord = 'trace'\n{config}"));
         kill(daemon, Signal::SIGHUP);
     };
     let rule = format!("[[rule]]\nname = 'b'\nexe = {solver:?}\n");
@@ -78,7 +78,7 @@ fn a_reload_changes_settings_and_rules_and_a_bad_one_changes_nothing() {
 
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     for (config, cause) in [
-        ("[scheduler]\nmax_puase = '1s'".into(), "line 3"),
+        ("[scheduler]\nmax_puase = '1s'".into(), "line 4"),
         (
             format!("[metrics]\nenabled = true\nlisten = '{}'", taken.local_addr().unwrap()),
             "cannot serve metrics",

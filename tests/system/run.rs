@@ -178,7 +178,7 @@ fn off_reaches_every_daemon() {
     let _machine = share_machine();
     let mut sandbox = Sandbox::new();
     sandbox.job("a", IDLE);
-    sandbox.start(&format!("exec $C run --schedule job1/job2 {TWO_JOBS}"));
+    sandbox.start(&format!("exec $C run --gate auto --schedule job1/job2 {TWO_JOBS}"));
     let jobs = [sandbox.pid_in("one"), sandbox.pid_in("two")];
     until("a pause", || is_paused(jobs[0]));
     sandbox.ok("off");

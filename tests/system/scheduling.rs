@@ -64,7 +64,8 @@ fn barrier_jobs_take_turns_with_either_search_and_with_or_without_root() {
         assert!(group(&status, "a")["solo_cpus"].is_f64(), "{status:#}");
         if status["meter"] == "profile" {
             // Turns were chosen, so the gain that is reported cannot be a loss.
-            assert!(status["gain"]["ratio"].as_f64().unwrap() > 1.0, "{status:#}");
+            let gain = find("the gain", || sandbox.status()["gain"]["ratio"].as_f64());
+            assert!(gain > 1.0, "{gain}");
         }
         let trials = sandbox.json("explain")["trials"].take();
         assert_eq!(
@@ -156,10 +157,12 @@ fn with_perf_denied_full_width_jobs_take_turns_and_the_gain_is_unmeasured() {
         return;
     }
     let mut sandbox = Sandbox::ordinary();
-    let mut run = sandbox.shell(&format!("exec $C run '{0}' '{0}' 2>err", barrier()));
+    let mut run = sandbox.shell(&format!("exec $C run --gate signal '{0}' '{0}' 2>err", barrier()));
     // SAFETY: `deny_perf` makes two system calls and allocates nothing.
     sandbox.adopt(unsafe { run.pre_exec(deny_perf) });
-    let status = enforced(&sandbox, json!([["job1"], ["job2"]]));
+    let status = sandbox.any_status_when("turns", |status| {
+        status["phase"] == "enforcing" && status["schedule"] == json!([["job1"], ["job2"]])
+    });
     assert_eq!((&status["meter"], &status["gain"]["ratio"]), (&json!("proc"), &Value::Null));
     assert!(status["reason"].to_string().contains("unmeasured"));
     assert!(sandbox.read("err").contains("kernel.perf_event_paranoid=2"));
@@ -286,7 +289,7 @@ fn a_replay_makes_the_recorded_decisions_and_notices_an_edit() {
     assert_eq!(sandbox.json("replay saved"), replay);
     sandbox.write("edited", trace.replace("\"150ms\"", "\"100ms\""));
     assert!(stderr(&sandbox.cli("replay edited")).contains("first differs at line"));
-    sandbox.write("later", trace.replace("\"trace_version\":5", "\"trace_version\":99"));
+    sandbox.write("later", trace.replace("\"trace_version\":6", "\"trace_version\":99"));
     sandbox.refuses("replay later", "version 99");
     sandbox.write("other", "{}\n");
     sandbox.refuses("replay other", "no trace header");

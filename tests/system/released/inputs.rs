@@ -11,7 +11,10 @@ fn a_config_has_the_same_meaning() {
         let sandbox = Sandbox::new();
         release.copy("config.toml", &sandbox);
         let config = sandbox.json("check-config config.toml");
-        assert_values_kept(&release.json("config.json"), &config, release.0);
+        // The files leave this out, and the changelog gives its new default.
+        let mut then = release.json("config.json");
+        then["scheduler"]["grace"] = "100ms".into();
+        assert_values_kept(&then, &config, release.0);
     }
 }
 

@@ -58,7 +58,8 @@ impl Trial {
         best: &Appraisal,
         pending: Vec<GroupId>,
     ) -> Option<Self> {
-        let is_open = (rival.flaw.is_none() || rival.windows == 0)
+        // A flaw may be the accident of a few windows.
+        let is_open = (rival.flaw.is_none() || rival.windows < PATIENCE)
             && rival.windows.min(best.windows) < MEMORY;
         let ratio = rival.merit / best.bar(rival, known.scene.settings.min_gain);
         let gain = expected_excess(ratio - 1.0, ratio * rival.hope.max(best.doubt));

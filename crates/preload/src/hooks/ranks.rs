@@ -43,8 +43,8 @@ pub fn meet(caller: usize) -> Option<()> {
     (!IS_MET.swap(true, Relaxed)).then_some(())?;
     discover::add(object, code, runtime, |place, _, _| {
         let lever = match runtime {
-            Runtime::OpenMpi => mpi::of_open_mpi(code),
-            _ => mpi::of_mpich(object),
+            Runtime::OpenMpi => mpi::open_mpi_setter(code).map(|set| Lever::OpenMpi(set, false)),
+            _ => mpi::hook_mpich(object).map(|()| Lever::Mpich),
         };
         CONTROLS.with(|controls| controls.levers[place % MOST] = lever.unwrap_or(Lever::NotFound));
     })?;

@@ -4,10 +4,11 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fit::story::{Runtime, Width};
 
+use super::loaded::Waits;
 use super::loaded::{self, Loaded, MOST};
 use super::mkl::Mkl;
 use super::openblas::OpenBlas;
-use super::waits::{Lever, Waits};
+use super::waits::Lever;
 use super::{placement, unseen};
 use crate::os::lock::Lock;
 

@@ -7,8 +7,8 @@ use fit::settings::Mode;
 use fit::story::{Reason, Runtime, Width};
 
 use super::counting::{self, Moment};
+use super::loaded::Waits;
 use super::loaded::{self, Loaded};
-use super::waits::Waits;
 use crate::peers::limits::Limits;
 use crate::peers::start;
 

@@ -171,3 +171,14 @@ pub fn width_if_bound(limits: &Limits) -> Option<Width> {
         || says("GOMP_CPU_AFFINITY", &[]);
     binds.then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound })
 }
+
+/// How a runtime's threads are to wait.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Waits {
+    /// As the runtime likes.
+    Usual,
+    /// Waiting threads soon give up their CPU.
+    Calm,
+    /// They do so at once, since the thread that they wait for may need that very CPU.
+    Squeezed,
+}

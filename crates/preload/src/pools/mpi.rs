@@ -5,7 +5,6 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use fit::settings::{MPICH_POLLS, MPICH_THROTTLE};
 
-use super::waits::Lever;
 use crate::os::elf::{self, Object};
 use crate::os::environment::variable;
 use crate::os::redirect::Memory;
@@ -33,11 +32,11 @@ pub fn set_yielding(wanted: bool) {
     IS_YIELDING.store(wanted, Relaxed);
 }
 
-/// The lever of Open MPI, given the address of its [`SETTER`].
-pub fn of_open_mpi(setter: usize) -> Option<Lever> {
+/// Open MPI's [`SETTER`], given its address, unless the user has chosen how ranks wait.
+pub fn open_mpi_setter(setter: usize) -> Option<Setter> {
     variable("OMPI_MCA_mpi_yield_when_idle").is_none().then_some(())?;
     // SAFETY: this is the function's published signature. It only swaps a flag.
-    Some(Lever::OpenMpi(unsafe { core::mem::transmute::<usize, Setter>(setter) }, false))
+    Some(unsafe { core::mem::transmute::<usize, Setter>(setter) })
 }
 
 /// MPICH reads its settings only as it starts. So the environment has it yield always, and this drops
@@ -63,8 +62,8 @@ extern "C" fn poll_ucx(worker: usize) -> u32 {
     events
 }
 
-/// The lever of this MPICH. If the user has asked for a throttle of their own, it has none.
-pub fn of_mpich(mpich: &Object) -> Option<Lever> {
+/// Has this MPICH obey [`set_yielding`], unless the user has asked for a throttle of their own.
+pub fn hook_mpich(mpich: &Object) -> Option<()> {
     (variable(MPICH_THROTTLE) == Some(fit::settings::OUR_YES.as_bytes())).then_some(())?;
     let memory = Memory::open()?;
     let yields = memory.rebind_import(mpich, b"sched_yield", yield_if_calm as *const () as usize);
@@ -74,5 +73,5 @@ pub fn of_mpich(mpich: &Object) -> Option<Lever> {
         REAL_POLL.store(real, Relaxed);
         memory.rebind_import(mpich, UCX_POLL, poll_ucx as *const () as usize)
     });
-    yields.or(polls).map(|_| Lever::Mpich)
+    yields.or(polls).map(drop)
 }

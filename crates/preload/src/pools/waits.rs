@@ -6,18 +6,8 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use fit::story::Runtime;
 
-use super::loaded::Loaded;
+use super::loaded::{Loaded, Waits};
 use super::{gomp, mpi, openblas};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Waits {
-    /// As the runtime likes.
-    Usual,
-    /// Waiting threads soon give up their CPU.
-    Calm,
-    /// They do so at once, since the thread that they wait for may need that very CPU.
-    Squeezed,
-}
 
 /// Where one runtime keeps its way of waiting.
 #[derive(Clone, Copy)]

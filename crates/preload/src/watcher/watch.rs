@@ -13,8 +13,8 @@ use crate::os::sys;
 use crate::peers::lease;
 use crate::peers::ledger::{Ledger, Peers};
 use crate::peers::limits::Limits;
+use crate::pools::loaded::Waits;
 use crate::pools::teller::{self, Settings};
-use crate::pools::waits::Waits;
 use crate::pools::{controls, placement, workers};
 
 /// A process that ends sooner than this pays for no look, and leaves no seat behind.
