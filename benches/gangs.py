@@ -42,8 +42,7 @@ def with_auto(batch: Batch) -> None:
 
 
 def by_hand(batch: Batch) -> None:
-    """The shells run under `script`, and so only the freezer can pause them."""
-    batch.start([str(BINARY), "daemon", "--gate", "freezer"])
+    batch.start([str(BINARY), "daemon"])
     while not (batch.scratch / "runtime/socket").exists():
         time.sleep(0.005)
     shells = from_shells(batch)

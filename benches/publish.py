@@ -15,18 +15,19 @@ from pathlib import Path
 from batch import CPUS, PROGRAMS, ROOT, install
 
 PAGE = ROOT / "docs/benchmarks.md"
-BATCHES = "2-lammps 2-gromacs 2-numpy 4-barrier barrier-narrow-bursty 2-sysbench stressors"
+SPINNING = "2-lammps 2-gromacs-literal 2-numpy 2-stencils llvm-mkl 2-mpich"
 CASES = "pool pytest make quota-numpy tail late-arrivals alternate"
 BENCH = "benches/bench.py --seconds 4 --limit 3.5 --parts"
 # By the name that marks its place in the page: the command that prints a block of tables.
 HEADLINE = {
+    "score": "benches/score.py --rivals serial no-spin linux",
+    "score-fit": "benches/score.py --ours run-fit",
     "fit": f"{BENCH} fit --cases {CASES}",
-    "batches": f"benches/bench.py --seconds 3 --limit 3.5 --parts finish --mixes {BATCHES} "
-    "--strategies linux serial one-thread taskset no-spin consolidator run-fit",
-    "sweep": f"{BENCH} sweep",
-    "users": f"{BENCH} users",
 }
 REST = {
+    "score-user": f"benches/score.py --ours no-perf --rivals no-spin --minutes 4 --cases {SPINNING}",
+    "sweep": f"{BENCH} sweep",
+    "users": f"{BENCH} users",
     "nodes": "benches/nodes.py --seconds 9 --limit 2.5",
     "stressors": "benches/papers.py thesis-stressors",
     "vms": "benches/papers.py thesis-vms",
@@ -91,7 +92,7 @@ def main() -> None:
             replace(name, f"    {command}\n\n{stamp}\n\n{ran.stdout.strip()}")
     if failed:
         sys.exit(f"these failed, and keep their old tables: {' '.join(failed)}")
-    if {"fit", "batches"} & set(names):
+    if {"fit", "score"} & set(names):
         plot = [ROOT / "benches/plot.py", PAGE, ROOT / "docs/plots/headline.svg"]
         subprocess.run([PROGRAMS / "venv/bin/python", *plot], check=True)
 

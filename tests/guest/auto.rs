@@ -20,10 +20,9 @@ fn lists(list: &Value, pid: u32) -> bool {
 fn foreground_jobs_take_turns_unnoticed_under_the_service_and_without_it() {
     let scheduler = format!("[scheduler]\ngamma = '1s'\n{UNHURRIED}");
     let (_machine, _logout) = (Machine::with(&format!("auto = true\n{scheduler}")), Logout);
-    let (jobs, system) = (
-        ["a", "b"].map(|name| type_in(USERS[0], name, BARRIER)),
-        service("system", &format!("exec {BARRIER}")),
-    );
+    sh(&format!("systemd-run --quiet --collect --unit job-system -p Delegate=yes {BARRIER}"));
+    let (jobs, system) =
+        (["a", "b"].map(|name| type_in(USERS[0], name, BARRIER)), main_pid("job-system"));
     jobs.into_iter().for_each(|job| see_turns(job, 1));
     until("the service to be left alone", || lists(&status()["left_alone"], system));
     let session = gate_cgroups(jobs[0]).pop_first().unwrap().parent().unwrap().to_owned();

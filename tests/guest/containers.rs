@@ -28,6 +28,13 @@ fn containers_take_turns(runtime: &str) {
 
     sh("consolidator unregister one");
     assert!(!is_paused(one));
+
+    // The priority gate's cgroups do not keep the runtime from starting a command.
+    sh(&format!("{runtime} exec --detach first /busybox sh -c '{BUSY}'"));
+    sh("consolidator register one --container first --gate priority");
+    until("a pause", || pids(&status(), "one").into_iter().any(is_held));
+    assert_eq!(sh(&format!("{runtime} exec first /busybox echo ran")), "ran");
+    sh("consolidator unregister one");
     sh(&format!(
         "consolidator register again --container $({runtime} ps --quiet --filter name=first)"
     ));

@@ -52,7 +52,7 @@ fn a_full_or_read_only_runtime_directory_leaves_every_job_running() {
 
 #[test]
 fn a_cpu_going_offline_leaves_every_job_running() {
-    let _machine = Machine::with(&format!("[scheduler]\n{UNHURRIED}"));
+    let _machine = Machine::with(&format!("gate = 'auto'\n[scheduler]\n{UNHURRIED}"));
     let jobs = ["a", "b", "c"].map(|name| service(name, BUSY));
     sh(
         "consolidator register a --unit job-a --weight 3; consolidator register rest --unit 'job-[bc]' --each",

@@ -66,6 +66,28 @@ fn two_users_jobs_take_turns_in_their_sessions_and_are_as_before_however_the_ser
 }
 
 #[test]
+fn systemd_can_still_stop_a_job_gently_and_reload_a_service() {
+    let _machine = Machine::with(&format!("{SCHEDULE}{UNHURRIED}"));
+    std::fs::write("/tmp/saves", format!("trap 'sleep 2; >/tmp/saved; exit' TERM; {BUSY}"))
+        .unwrap();
+    service("run", "exec systemd-run --quiet --scope --unit job-saves sh /tmp/saves");
+    until("its scope", || {
+        try_sh("consolidator register job1 --unit job-saves.scope").status.success()
+    });
+    for (name, flags) in [("job2", "-p Delegate=yes"), ("plain", "")] {
+        sh(&format!(
+            "systemd-run --quiet --collect --unit job-{name} {flags} -p ExecReload=/bin/true sh -c '{BUSY}'
+             consolidator register {name} --unit job-{name}"
+        ));
+    }
+    assert_eq!(group(&status(), "plain")["gate"], "none");
+    see_them_take_turns([pid_of("job1"), pid_of("job2")]);
+    sh("systemctl reload job-job2 job-plain");
+    until("a pause", || is_held(pid_of("job1")));
+    sh("systemctl stop job-saves.scope; rm /tmp/saved");
+}
+
+#[test]
 fn an_ordinary_users_jobs_take_turns_with_no_service() {
     let (_machine, _logout) = (Machine::with(""), Logout);
     sh("systemctl stop consolidator");

@@ -11,7 +11,7 @@ fn cgroup_file(path: &str) -> String {
 
 #[test]
 fn groups_that_wait_only_for_their_own_quotas_are_not_paused() {
-    let _machine = Machine::with(&format!("[scheduler]\n{UNHURRIED}"));
+    let _machine = Machine::with(&format!("gate = 'auto'\n[scheduler]\n{UNHURRIED}"));
     for name in ["a", "b"] {
         sh(&format!(
             "systemd-run --quiet --collect --unit job-{name} -p CPUQuota=25% consolidator workload 2 1000000000

@@ -80,14 +80,14 @@ fn jobs_and_settings_are_as_before_after_stop_restart_sigkill_and_purge() {
 
 #[test]
 fn the_hardened_unit_has_an_exposure_below_4_and_still_measures() {
-    let _machine = Machine::with("");
+    let _machine = Machine::with("gate = 'auto'");
     let verdict = sh(
         "systemd-analyze security --threshold 39 consolidator | tail -1; systemd-analyze security --threshold 39 consolidator >/dev/null",
     );
     note(&verdict);
     assert_eq!(sh("systemd-analyze verify --man=no consolidator.service 2>&1"), "");
     for name in ["a", "b"] {
-        service(name, &format!("({BUSY}) & {BUSY}"));
+        service(name, "exec consolidator workload 2 1000000000");
     }
     sh("consolidator register busy --unit 'job-*' --each");
     let measured = |name| group(&status(), name)["meter"] == "profile";

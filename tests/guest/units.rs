@@ -35,7 +35,7 @@ fn a_unit_is_followed_through_restarts_and_can_be_stopped_in_a_pause() {
 
 #[test]
 fn a_launched_job_has_a_delegated_scope_unless_its_unit_has_limits() {
-    let _machine = Machine::with("");
+    let _machine = Machine::with("gate = 'auto'");
     let controllers = || sh("cat /sys/fs/cgroup/system.slice/cgroup.subtree_control");
     let before = controllers();
     service("run", &format!("exec consolidator exec free -- sh -c \"{TICKING}\""));

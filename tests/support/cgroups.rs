@@ -34,7 +34,10 @@ pub fn threads(pid: u32) -> Vec<u32> {
 
 /// The priority gate's cgroups that have a thread of this process.
 pub fn gate_cgroups(pid: u32) -> BTreeSet<PathBuf> {
-    let is_ours = |dir: &PathBuf| dir.to_string_lossy().contains("/consolidator-gate-");
+    let is_ours = |dir: &PathBuf| {
+        dir.to_string_lossy().contains("/consolidator-gate-")
+            && !dir.ends_with("consolidator-gate-rest")
+    };
     threads(pid).into_iter().filter_map(cpu_cgroup).filter(is_ours).collect()
 }
 

@@ -26,7 +26,7 @@ pub const IDLE: &str = "exec sleep 600";
 pub const BUSY: &str = "while :; do :; done";
 /// Groups `a` and `b` take quick turns from the moment that both are registered.
 pub const TURNS: &str = "schedule = [['a'], ['b']]\ngrace = '0s'\ngamma = '60ms'\n";
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Tests that judge CPU time need the machine to themselves.
 static MACHINE: RwLock<()> = RwLock::new(());

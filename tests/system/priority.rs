@@ -151,6 +151,29 @@ fn a_kernel_that_gets_heartbeats_takes_turns_under_auto_and_answers_in_its_pause
 }
 
 #[test]
+fn a_server_and_its_load_test_in_one_batch_do_not_take_turns() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    if !can_run(false) || !builds(&sandbox, crate::fit::support::BLAS) {
+        return;
+    }
+    sandbox.write(
+        "load.py",
+        "import socket, time
+client = socket.create_connection(('127.0.0.1', int(open('server').read().split()[1])))
+end = time.time() + 5
+while time.time() < end: client.send(b'?'), sum(range(20000)), client.recv(1)",
+    );
+    let python = format!("{} /usr/bin/python3", on_two());
+    let load = format!("until [ -s server ]; do sleep 0.01; done; {python} load.py");
+    sandbox.ok(&format!(
+        "run --summary summary '{python} {PROGRAMS}/kernel.py server serves' '{load}'"
+    ));
+    let summary: Value = serde_json::from_str(&sandbox.read("summary")).unwrap();
+    assert_eq!(summary["schedule"], json!([["job1", "job2"]]), "{summary:#}");
+    assert!(group(&summary, "job1")["paused_s"].as_f64() < Some(1.0), "{summary:#}");
+}
+
+#[test]
 fn only_a_jobs_busy_threads_are_held_and_all_go_home_when_it_is_released() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
     if !can_run(false) || !has_priority_gate() {

@@ -93,8 +93,9 @@ impl Appraisal {
             }
             judged = Self::with_lengths(known, slots, &estimates, &lengths);
         }
-        // Weights are the user's wish, and may cost what a small gain would.
-        let allowance = known.scene.settings.min_gain;
+        // Weights are the user's wish, and may cost what another user's gain may.
+        let is_even = slots.iter().flatten().all(|id| known.scene.groups[id].is_unweighted);
+        let allowance = if is_even { known.scene.settings.min_gain } else { USER_LOSS };
         if known.scene.settings.objective != Objective::Efficiency
             && judged.useful.0 < linux.useful.0 * (1.0 - allowance)
         {

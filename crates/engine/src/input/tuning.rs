@@ -62,7 +62,7 @@ pub(crate) const BREATH: Duration = Duration::from_millis(10);
 pub(crate) const SETTLING: Duration = Duration::from_millis(40);
 /// No window is planned shorter than this.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(5);
-/// The most that one user's groups together may lose for another user's sake.
+/// The most that one user's groups together may lose for another user's sake, or for that of weights.
 pub(crate) const USER_LOSS: f64 = 0.1;
 
 /// Whether two amounts of CPU time a second are alike.

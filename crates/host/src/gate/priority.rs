@@ -1,8 +1,8 @@
 //! The priority gate, which withholds CPU time and does nothing else. No thread is woken out of a system
 //! call, as it is by a stop or a freeze.
 //!
-//! A group's busy threads are moved into a cgroup of ours, inside the one that they are in. Its other
-//! threads stay where they are, and so still answer. In a pause that cgroup gets only CPU time that nothing
+//! A group's busy threads, or their processes, are moved into a cgroup of ours, inside the one that they are
+//! in. The rest of it still answers. In a pause that cgroup gets only CPU time that nothing
 //! else wants. That counts only among siblings, so where groups have different homes it gets a quota too.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -70,10 +70,20 @@ pub(crate) fn check_home(home: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// systemd starts a service's commands for reloading and stopping in its cgroup, which would refuse them while
+/// it has a gate. A service that delegates has them in a cgroup of their own.
+fn check_unit(home: &Path) -> io::Result<()> {
+    let is_service = cgroups::is_v2(home) && cgroups::name(home).ends_with(".service");
+    match is_service && !cgroups::is_delegated(home) {
+        true => Err(io::Error::other(format!("{} lacks Delegate=yes", cgroups::name(home)))),
+        false => Ok(()),
+    }
+}
+
 /// The cgroup of this thread's that has the CPU controller, if we may make one of ours in it.
 pub(crate) fn home_of(procs: &Procs, tid: i32) -> io::Result<PathBuf> {
     let home = procs.cpu_cgroup(tid).ok_or_else(|| io::Error::other("no cgroups are mounted"))?;
-    check_home(&home).map(|()| home)
+    check_home(&home).and_then(|()| check_unit(&home)).map(|()| home)
 }
 
 /// Says what is missing, and what could be used instead.
@@ -81,6 +91,21 @@ pub fn lacking(cause: &dyn std::fmt::Display) -> String {
     format!(
         "the priority gate cannot be used ({cause}); `--gate signal` gives turns by SIGSTOP, which can cut a system call short"
     )
+}
+
+/// Makes a cgroup of ours if need be, and has the CPU controller reach it.
+fn open(
+    procs: &Procs,
+    log: &mut UndoLog,
+    controllers: &mut Knobs,
+    dir: &Path,
+) -> io::Result<Throttle> {
+    let home = dir.parent().ok_or(io::ErrorKind::NotFound)?;
+    throttle::create(home, dir)?;
+    if cgroups::is_v2(home) {
+        controllers.enable(procs, log, dir, "cpu")?;
+    }
+    Throttle::open(dir)
 }
 
 impl Priority {
@@ -124,10 +149,17 @@ impl Priority {
         log.settle(&Vec::from_iter(gone.map(|it| Change::Gate(it.throttle.dir))));
         let mut outside = tids.clone();
         for Enclosure { throttle, threads, .. } in &mut self.enclosures {
-            let (kept, others): (Vec<i32>, Vec<i32>) =
-                throttle.threads().into_iter().partition(|tid| outside.remove(tid));
-            others.into_iter().filter(|_| only).for_each(|tid| throttle.evict(tid));
-            *threads = kept.len() as u32;
+            if throttle.is_stale() {
+                *throttle = open(procs, log, controllers, &throttle.dir)?;
+            }
+            *threads = 0;
+            for (member, theirs) in throttle.members(procs) {
+                let kept = theirs.iter().filter(|tid| outside.remove(tid)).count() as u32;
+                *threads += kept;
+                if kept == 0 && only {
+                    throttle.evict(member);
+                }
+            }
         }
         self.wanted.clear();
         let mut homes: BTreeMap<String, Vec<i32>> = BTreeMap::new();
@@ -158,20 +190,12 @@ impl Priority {
         if let Some(at) = self.enclosures.iter().position(|it| it.home == name_of(home)) {
             return Ok(&mut self.enclosures[at]);
         }
+        check_unit(home)?;
         let us = std::process::id() as i32;
         let start = procs.stat(us).map_or(0, |stat| stat.starttime);
         let dir = home.join(format!("{GATE}{us}-{start}-{}", MADE.fetch_add(1, Relaxed)));
         log.record(&[Change::Gate(dir.clone())])?;
-        let made = throttle::create(&dir)
-            .and_then(|()| {
-                if cgroups::is_v2(home) {
-                    controllers.enable(procs, log, &dir, "cpu")
-                } else {
-                    Ok(())
-                }
-            })
-            .and_then(|()| Throttle::open(&dir));
-        let throttle = made.inspect_err(|_| {
+        let throttle = open(procs, log, controllers, &dir).inspect_err(|_| {
             let _ = throttle::dissolve(&dir).map(|_| log.settle(&[Change::Gate(dir.clone())]));
         })?;
         Ok(self.enclosures.push_mut(Enclosure { throttle, home: name_of(home), threads: 0 }))
@@ -191,12 +215,12 @@ impl Priority {
         })
     }
 
-    /// That a cgroup has gone is no error: a manager removes ours with its own.
+    /// That a cgroup is stale is no error: a manager removes ours with its own. It holds nothing back then.
     fn each(&mut self, mut act: impl FnMut(&mut Enclosure) -> io::Result<()>) -> io::Result<()> {
         let mut outcome = Ok(());
         for enclosure in &mut self.enclosures {
             match act(enclosure) {
-                Err(_) if !enclosure.throttle.dir.exists() => self.wanted.clear(),
+                Err(_) if enclosure.throttle.is_stale() => self.wanted.clear(),
                 done => outcome = outcome.and(done),
             }
         }

@@ -53,7 +53,9 @@ pub fn priority_gate(proc_root: &Path) -> io::Result<()> {
     let (procs, uid) = (Procs::new(proc_root), rustix::process::geteuid().as_raw());
     let manager = procs.cgroup_dir("", &format!("/user.slice/user-{uid}.slice/user@{uid}.service"));
     let in_a_scope = manager.is_some_and(|manager| priority::check_home(&manager).is_ok());
-    if in_a_scope { Ok(()) } else { priority::home_of(&procs, std::process::id() as i32).map(drop) }
+    let own = procs.cpu_cgroup(std::process::id() as i32);
+    let own = own.ok_or_else(|| io::Error::other("no cgroups are mounted"));
+    if in_a_scope { Ok(()) } else { priority::check_home(&own?) }
 }
 
 /// Moves a process of this user's into a new scope of this user's service manager, in the slice

@@ -189,6 +189,7 @@ impl Limits {
         // Nothing more could be started in a unit or a container that passed a controller on.
         let is_ours = |dir: &Path| cgroups::name(dir).starts_with(cgroups::PREFIX);
         if is_ours(dir)
+            && cgroups::unit_of(dir) != Some(dir)
             && dir.parent().is_some_and(|up| !is_ours(up) && up.join("cgroup.type").exists())
         {
             return Err(io::Error::other("its parent is another manager's"));

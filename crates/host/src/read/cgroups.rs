@@ -75,6 +75,12 @@ pub(crate) fn take_cpu(dir: &Path, counted: &mut Duration) -> Duration {
     now.saturating_sub(std::mem::replace(counted, now))
 }
 
+/// Whether it has a quota or a weight of its own, under v2.
+pub(crate) fn uses_cpu(dir: &Path) -> bool {
+    let is_set = |(file, default)| text(dir.join(file)).is_some_and(|it| !it.starts_with(default));
+    [("cpu.max", "max "), ("cpu.weight", "100\n")].into_iter().any(is_set)
+}
+
 pub(crate) fn systemd_runs() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }

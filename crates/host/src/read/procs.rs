@@ -286,8 +286,9 @@ impl Procs {
         let dir = self.own_cgroup(pid, controller)?;
         // That is its main thread's. libvirt has QEMU's in `emulator`, beside the cgroups of its other threads.
         let holds_threads = |dir: &&Path| match controller {
+            _ if is_gate(dir) => true,
             "" => text(dir.join("cgroup.type")).is_some_and(|kind| kind == "threaded\n"),
-            _ => dir.ends_with("emulator") || is_gate(dir),
+            _ => dir.ends_with("emulator"),
         };
         dir.ancestors().find(|dir| !holds_threads(dir)).map(PathBuf::from)
     }

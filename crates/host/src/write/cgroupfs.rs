@@ -120,7 +120,7 @@ pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
     loop {
         for pid in cgroups::listed(dir) {
             // A process that has just exited cannot be moved, and need not be.
-            let _ = write(parent, "cgroup.procs", pid);
+            let _ = throttle::join(parent, pid);
         }
         let Err(error) = fs::remove_dir(dir) else { return Ok(true) };
         // systemd removes a scope, and all in it, as soon as that is empty.

@@ -44,9 +44,7 @@ pub(crate) fn disable(procs: &Procs, dir: &Path, controller: &str) -> bool {
             both.is_some_and(|(own, all)| !all.is_within(&own))
                 || cpus(child.join("cpuset.mems")).is_some()
         }
-        _ => [("cpu.max", "max "), ("cpu.weight", "100\n")].iter().any(|(file, default)| {
-            text(child.join(file)).is_some_and(|value| !value.starts_with(default))
-        }),
+        _ => cgroups::uses_cpu(child),
     };
     // The kernel itself refuses if a child has passed it on.
     !cgroups::walk(dir, |_| false)[1..].iter().any(is_used)

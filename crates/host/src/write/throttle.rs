@@ -1,13 +1,18 @@
-//! A cgroup of the priority gate's: it holds single threads, under cgroup v1 or v2.
+//! A cgroup of the priority gate's. Under cgroup v1 it holds single threads, and under v2 whole processes.
+//!
+//! v2 has cgroups of threads too, but their `cgroup.procs` cannot be read. systemd then takes its SIGTERM to
+//! have failed, and sends SIGKILL at once. So one is made only where a manager has made such cgroups already.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use fit::settings::GATE;
+
 use crate::read::cgroups;
-use crate::read::procs::{is_gate, numbers, text};
+use crate::read::procs::{Procs, is_gate, numbers, text};
 
 /// The kernel's least quota in its longest period, in microseconds.
 const QUOTA: &str = "1000";
@@ -15,9 +20,12 @@ const PERIOD: &str = "1000000";
 /// A cgroup stays busy for a moment after its last thread has exited.
 const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
-/// What differs between the two versions.
+const PROCS: &str = "cgroup.procs";
+
+/// What differs between the versions.
 struct Version {
-    threads: &'static str,
+    /// Lists its members, and takes a new one.
+    members: &'static str,
     quota: &'static str,
     no_quota: &'static str,
     weight: &'static str,
@@ -26,22 +34,32 @@ struct Version {
 }
 
 const V1: Version = Version {
-    threads: "tasks",
+    members: "tasks",
     quota: "cpu.cfs_quota_us",
     no_quota: "-1",
     weight: "cpu.shares",
     weights: [1024, 2, 262_144],
 };
 const V2: Version = Version {
-    threads: "cgroup.threads",
+    members: PROCS,
     quota: "cpu.max",
     no_quota: "max",
     weight: "cpu.weight",
     weights: [100, 1, 10_000],
 };
 
+const THREADED: Version = Version { members: "cgroup.threads", ..V2 };
+
+fn is_threaded(dir: &Path) -> bool {
+    text(dir.join("cgroup.type")).is_some_and(|kind| kind.ends_with("threaded\n"))
+}
+
 fn version(dir: &Path) -> &'static Version {
-    if cgroups::is_v2(dir) { &V2 } else { &V1 }
+    match cgroups::is_v2(dir) {
+        true if is_threaded(dir) => &THREADED,
+        true => &V2,
+        false => &V1,
+    }
 }
 
 fn named(path: &Path, error: &io::Error) -> io::Error {
@@ -53,10 +71,33 @@ fn write(path: &Path, value: &str) -> io::Result<()> {
     file.and_then(|file| file.write_all_at(value.as_bytes(), 0)).map_err(|e| named(path, &e))
 }
 
-/// On v2, a cgroup that has processes can pass the CPU controller on only to cgroups of threads.
-pub(crate) fn create(dir: &Path) -> io::Result<()> {
-    fs::create_dir(dir).map_err(|error| named(dir, &error))?;
-    if cgroups::is_v2(dir) { write(&dir.join("cgroup.type"), "threaded") } else { Ok(()) }
+/// On v2, only a cgroup with no process of its own can pass a controller on. So while there is a gate in a
+/// `home`, that one's other processes are in this cgroup.
+fn rest_of(home: &Path) -> PathBuf {
+    home.join(format!("{GATE}rest"))
+}
+
+fn make(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir).map_err(|error| named(dir, &error))
+}
+
+/// Makes `dir` in its `home`, unless it is there, and readies that to pass the CPU controller on.
+pub(crate) fn create(home: &Path, dir: &Path) -> io::Result<()> {
+    home.try_exists()?.then_some(()).ok_or(io::ErrorKind::NotFound)?;
+    make(dir)?;
+    if is_threaded(home) {
+        return write(&dir.join("cgroup.type"), "threaded");
+    }
+    // The root of all cgroups has no type, and is exempt.
+    let (must_vacate, began) = (home.join("cgroup.type").exists(), Instant::now());
+    // A process may fork before its turn to be moved.
+    while must_vacate && !members(home).is_empty() && began.elapsed() < REMOVAL_PATIENCE {
+        make(&rest_of(home))?;
+        members(home)
+            .iter()
+            .for_each(|pid| _ = write(&rest_of(home).join(PROCS), &pid.to_string()));
+    }
+    Ok(())
 }
 
 pub(crate) struct Throttle {
@@ -97,20 +138,28 @@ impl Throttle {
         })
     }
 
-    pub fn threads(&self) -> Vec<i32> {
-        threads(&self.dir)
+    /// Whether the cgroup or its controller has gone. systemd switches that off whenever it reloads.
+    pub fn is_stale(&self) -> bool {
+        let now = fs::metadata(self.dir.join(self.version.weight)).map(|file| file.ino());
+        now.ok() != self.weight_file.metadata().map(|file| file.ino()).ok()
+    }
+
+    /// Each member, with its threads.
+    pub fn members(&self, procs: &Procs) -> Vec<(i32, Vec<i32>)> {
+        let threads = |id| if self.version.members == PROCS { procs.threads(id) } else { vec![id] };
+        members(&self.dir).into_iter().map(|id| (id, threads(id))).collect()
     }
 
     /// Returns whether the thread was still there.
     pub fn admit(&self, tid: i32) -> io::Result<bool> {
-        match write(&self.dir.join(self.version.threads), &tid.to_string()) {
+        match write(&self.dir.join(self.version.members), &tid.to_string()) {
             Err(_) if !Path::new(&format!("/proc/{tid}")).exists() => Ok(false),
             moved => moved.map(|()| true),
         }
     }
 
-    pub fn evict(&self, tid: i32) {
-        evict(&self.dir, tid);
+    pub fn evict(&self, member: i32) {
+        evict(&self.dir, member);
     }
 
     fn set_weight(&mut self, weight: u32) -> io::Result<()> {
@@ -163,14 +212,24 @@ impl Throttle {
     }
 }
 
-fn threads(dir: &Path) -> Vec<i32> {
-    let listed = text(dir.join(version(dir).threads)).unwrap_or_default();
-    numbers(&listed).filter(|tid| *tid > 0).collect()
+fn members(dir: &Path) -> Vec<i32> {
+    let listed = text(dir.join(version(dir).members)).unwrap_or_default();
+    numbers(&listed).filter(|id| *id > 0).collect()
+}
+
+/// Moves a process into a cgroup, or into the rest of that if it has a gate.
+pub(super) fn join(home: &Path, pid: i32) -> io::Result<()> {
+    let join = |dir: &Path| write(&dir.join(PROCS), &pid.to_string());
+    join(&rest_of(home)).or_else(|_| join(home))
 }
 
 /// One that has just exited cannot be moved, and need not be.
-fn evict(dir: &Path, tid: i32) {
-    let _ = dir.parent().map(|home| write(&home.join(version(home).threads), &tid.to_string()));
+fn evict(dir: &Path, member: i32) {
+    let (Some(home), members) = (dir.parent(), version(dir).members) else { return };
+    let _ = match members == PROCS && dir != rest_of(home) {
+        true => join(home, member),
+        false => write(&home.join(members), &member.to_string()),
+    };
 }
 
 /// Lets the threads of such a cgroup run, whatever was set. Returns whether it is one.
@@ -185,18 +244,32 @@ pub(crate) fn free(dir: &Path) -> bool {
     is_there
 }
 
-/// Frees its threads, moves them back, and removes it. Returns whether there was anything to do.
-pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
+fn remove(dir: &Path) -> io::Result<()> {
     let began = Instant::now();
-    if !free(dir) {
-        return Ok(false);
-    }
     loop {
-        threads(dir).into_iter().for_each(|tid| evict(dir, tid));
+        members(dir).into_iter().for_each(|member| evict(dir, member));
         match fs::remove_dir(dir) {
             Err(error) if dir.exists() && began.elapsed() > REMOVAL_PATIENCE => return Err(error),
             Err(_) if dir.exists() => std::thread::sleep(Duration::from_micros(500)),
-            _ => return Ok(true),
+            _ => return Ok(()),
         }
     }
+}
+
+/// Frees its threads, moves them back, and removes it. With the last gate in a home, the rest go back too.
+/// Returns whether there was anything to do.
+pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
+    let Some(home) = dir.parent().filter(|_| is_gate(dir)) else { return Ok(false) };
+    let rest = rest_of(home);
+    let was_there = dir != rest && free(dir);
+    if was_there {
+        remove(dir)?;
+    }
+    let needs_controller =
+        |child: &PathBuf| *child != rest && (is_gate(child) || cgroups::uses_cpu(child));
+    if rest.exists() && !cgroups::walk(home, |_| false)[1..].iter().any(needs_controller) {
+        write(&home.join("cgroup.subtree_control"), "-cpu")?;
+        remove(&rest)?;
+    }
+    Ok(was_there)
 }
