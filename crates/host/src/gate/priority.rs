@@ -29,7 +29,25 @@ struct Enclosure {
     throttle: Throttle,
     /// Names the cgroup that it is in.
     home: u64,
-    threads: u32,
+    /// Outside it, its threads would share their session's weight.
+    is_autogrouped: bool,
+    /// The weight that its threads would have outside it, in ordinary threads.
+    weight: f64,
+}
+
+/// What an enclosure counts for in its home.
+pub(crate) struct Claim {
+    pub home: u64,
+    pub is_autogrouped: bool,
+    pub weight: f64,
+    pub is_held: bool,
+}
+
+/// The kernel's weights fall by a fifth for each step of `nice`.
+fn weight_of(procs: &Procs, tid: i32) -> f64 {
+    let Some(stat) = procs.stat(tid) else { return 1.0 };
+    let is_idle = stat.policy == Some(libc::SCHED_IDLE as u32);
+    if is_idle { throttle::IDLE_WEIGHT } else { 0.8_f64.powi(stat.nice as i32) }
 }
 
 #[derive(Debug, Default)]
@@ -80,10 +98,21 @@ fn check_unit(home: &Path) -> io::Result<()> {
     }
 }
 
+/// Some runtimes look for their limits only in the very cgroup that they are in, and would miss these.
+fn check_limits(home: &Path) -> io::Result<()> {
+    let is_set = |file: &&str| text(home.join(file)).is_some_and(|it| !it.starts_with("max"));
+    match ["memory.max", "cpu.max"].into_iter().find(is_set) {
+        Some(file) => {
+            Err(io::Error::other(format!("it would hide the {file} of {}", home.display())))
+        }
+        None => Ok(()),
+    }
+}
+
 /// The cgroup of this thread's that has the CPU controller, if we may make one of ours in it.
 pub(crate) fn home_of(procs: &Procs, tid: i32) -> io::Result<PathBuf> {
     let home = procs.cpu_cgroup(tid).ok_or_else(|| io::Error::other("no cgroups are mounted"))?;
-    check_home(&home).and_then(|()| check_unit(&home)).map(|()| home)
+    check_home(&home).and(check_unit(&home)).and(check_limits(&home)).map(|()| home)
 }
 
 /// Says what is missing, and what could be used instead.
@@ -135,31 +164,35 @@ impl Priority {
         self.wanted == *tids
     }
 
-    /// Moves these threads into cgroups of ours, and with `only`, all others out. The kernel waits for
-    /// every CPU before the first of a series of moves, which takes some milliseconds.
+    /// Moves these threads into cgroups of ours, and all others out unless they `may_stay`. The kernel waits
+    /// for every CPU before the first of a series of moves, which takes some milliseconds.
     pub fn enclose(
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
         controllers: &mut Knobs,
         tids: BTreeSet<i32>,
-        only: bool,
+        may_stay: impl Fn(i32) -> bool,
     ) -> io::Result<()> {
         let gone = self.enclosures.extract_if(.., |it| !it.throttle.dir.exists());
         log.settle(&Vec::from_iter(gone.map(|it| Change::Gate(it.throttle.dir))));
         let mut outside = tids.clone();
-        for Enclosure { throttle, threads, .. } in &mut self.enclosures {
+        for Enclosure { throttle, weight, .. } in &mut self.enclosures {
             if throttle.is_stale() {
                 *throttle = open(procs, log, controllers, &throttle.dir)?;
             }
-            *threads = 0;
+            // A team's threads are alike, so one stands for all.
+            let (mut count, mut each) = (0, None);
             for (member, theirs) in throttle.members(procs) {
-                let kept = theirs.iter().filter(|tid| outside.remove(tid)).count() as u32;
-                *threads += kept;
-                if kept == 0 && only {
+                let kept = theirs.iter().filter(|tid| outside.remove(tid)).count();
+                count += kept;
+                if kept > 0 {
+                    each.get_or_insert_with(|| weight_of(procs, member));
+                } else if !may_stay(member) {
                     throttle.evict(member);
                 }
             }
+            *weight = count as f64 * each.unwrap_or(1.0);
         }
         self.wanted.clear();
         let mut homes: BTreeMap<String, Vec<i32>> = BTreeMap::new();
@@ -171,8 +204,9 @@ impl Priority {
                 continue;
             };
             let enclosure = self.enclosure_in(procs, log, controllers, &home)?;
+            let each = weight_of(procs, together[0]);
             for tid in together {
-                enclosure.threads += u32::from(enclosure.throttle.admit(tid)?);
+                enclosure.weight += if enclosure.throttle.admit(tid)? { each } else { 0.0 };
             }
         }
         self.wanted = tids;
@@ -198,20 +232,27 @@ impl Priority {
         let throttle = open(procs, log, controllers, &dir).inspect_err(|_| {
             let _ = throttle::dissolve(&dir).map(|_| log.settle(&[Change::Gate(dir.clone())]));
         })?;
-        Ok(self.enclosures.push_mut(Enclosure { throttle, home: name_of(home), threads: 0 }))
+        let (is_autogrouped, home) =
+            (cgroups::is_root(home) && procs.has_autogroups(), name_of(home));
+        Ok(self.enclosures.push_mut(Enclosure { throttle, home, is_autogrouped, weight: 0.0 }))
     }
 
-    /// For each home: its threads, and whether they are running.
-    pub fn counts(&self) -> impl Iterator<Item = (u64, u32, bool)> {
-        self.enclosures.iter().map(|it| (it.home, it.threads, !self.is_held))
+    pub fn claims(&self) -> impl Iterator<Item = Claim> {
+        self.enclosures.iter().map(|&Enclosure { home, is_autogrouped, weight, .. }| Claim {
+            home,
+            is_autogrouped,
+            weight,
+            is_held: self.is_held,
+        })
     }
 
-    /// Unless it is paused, gives each of its threads the weight of so many ordinary ones in that home.
+    /// Unless it is paused, multiplies its threads' own weight by the factor for their home.
     pub fn weigh(&mut self, factor: impl Fn(u64) -> f64) -> io::Result<()> {
         let (is_held, needs_quota) = (self.is_held, self.needs_quota);
-        self.each(|Enclosure { throttle, home, threads }| match is_held {
+        self.each(|Enclosure { throttle, home, weight, .. }| match is_held {
             true => throttle.hold(needs_quota),
-            false => throttle.weigh(f64::from((*threads).max(1)) * factor(*home)),
+            // Threads may yet be born in one that is empty.
+            false => throttle.weigh(if *weight > 0.0 { *weight * factor(*home) } else { 1.0 }),
         })
     }
 

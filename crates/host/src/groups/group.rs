@@ -163,7 +163,7 @@ impl Group {
             busy.to_hold().filter(|(_, pid)| is_theirs(*pid)).map(|(tid, _)| tid).collect();
         // A thread may have been moved out again by whoever owns it.
         if gate.obstacle.is_none() && (!gate.has(&tids) || busy.unseen() < SETTLED) {
-            gate.enclose(procs, log, controllers, tids, !busy.is_churning())?;
+            gate.enclose(procs, log, controllers, tids, |id| busy.is_churning() && is_theirs(id))?;
         }
         self.paused_at.get_or_insert_with(Instant::now);
         gate.pause(&mut Context { procs, log, family: &self.family })

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::roster::Roster;
+use crate::write::throttle::IDLE_WEIGHT;
 
 /// Call before a group is paused. A low weight holds a group back only for its siblings' sake.
 pub(crate) fn choose_quotas(roster: &mut Roster) {
@@ -19,17 +20,42 @@ pub(crate) fn choose_quotas(roster: &mut Roster) {
     gates.for_each(|gate| gate.needs_quota = are_scattered);
 }
 
+/// The most that held groups get of the time of those that run.
+const LEAK: f64 = 0.02;
+
+/// The weights of our groups in one cgroup, in ordinary threads.
+#[derive(Default)]
+struct Home {
+    /// What they would have under plain Linux, and of that, what those that run would.
+    all: f64,
+    running: f64,
+    held: f64,
+    is_autogrouped: bool,
+}
+
+impl Home {
+    fn factor(&self) -> f64 {
+        // All the threads of a session have one weight between them.
+        let due = if self.is_autogrouped { self.all.min(1.0) } else { self.all };
+        due.max(self.held / LEAK) / self.running
+    }
+}
+
 /// Call after a switch. The threads that run get the weight of those that are held in the same cgroup
 /// too. So against other work our groups together keep the share that plain Linux would give them, and
 /// the held ones get next to nothing however many they are.
 pub(crate) fn weigh(roster: &mut Roster) {
-    let mut homes: BTreeMap<u64, (u32, u32)> = BTreeMap::new();
+    let mut homes: BTreeMap<u64, Home> = BTreeMap::new();
     let gates = roster.groups.values().filter_map(|group| group.priority.as_ref());
-    for (home, threads, is_running) in gates.flat_map(|gate| gate.counts()) {
-        let (all, running) = homes.entry(home).or_default();
-        (*all, *running) = (*all + threads, *running + if is_running { threads } else { 0 });
+    for claim in gates.flat_map(|gate| gate.claims()) {
+        let home = homes.entry(claim.home).or_default();
+        (home.all, home.is_autogrouped) = (home.all + claim.weight, claim.is_autogrouped);
+        match claim.is_held {
+            true => home.held += IDLE_WEIGHT,
+            false => home.running += claim.weight,
+        }
     }
-    let factor = |home| f64::from(homes[&home].0.max(1)) / f64::from(homes[&home].1.max(1));
+    let factor = |home| homes[&home].factor();
     for (id, group) in &mut roster.groups {
         if let Some(Err(error)) = group.priority.as_mut().map(|gate| gate.weigh(factor)) {
             roster.faults.push((*id, error.to_string()));

@@ -75,6 +75,11 @@ pub(crate) fn take_cpu(dir: &Path, counted: &mut Duration) -> Duration {
     now.saturating_sub(std::mem::replace(counted, now))
 }
 
+/// Whether it is the top of its hierarchy, and not only of a namespace.
+pub(crate) fn is_root(dir: &Path) -> bool {
+    if is_v2(dir) { !dir.join("cgroup.type").exists() } else { dir.join("release_agent").exists() }
+}
+
 /// Whether it has a quota or a weight of its own, under v2.
 pub(crate) fn uses_cpu(dir: &Path) -> bool {
     let is_set = |(file, default)| text(dir.join(file)).is_some_and(|it| !it.starts_with(default));

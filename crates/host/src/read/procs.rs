@@ -293,6 +293,11 @@ impl Procs {
         dir.ancestors().find(|dir| !holds_threads(dir)).map(PathBuf::from)
     }
 
+    /// Whether Linux shares the root cgroup's time among sessions first.
+    pub fn has_autogroups(&self) -> bool {
+        text(self.root().join("sys/kernel/sched_autogroup_enabled")).is_some_and(|it| it == "1\n")
+    }
+
     /// KVM keeps one in its virtual machine's cgroups. No signal stops it, and it never freezes.
     pub fn is_kernel_thread(&self, pid: i32) -> bool {
         self.stat(pid).is_some_and(|stat| stat.flags & libc::PF_KTHREAD as u32 != 0)

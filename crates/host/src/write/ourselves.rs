@@ -53,6 +53,10 @@ pub fn prepare_daemon() {
     let most = getrlimit(Resource::Memlock).maximum;
     let _ = setrlimit(Resource::Memlock, Rlimit { current: most, maximum: most });
     let _ = rustix::process::setpriority_process(None, -15);
+    // Where Linux shares time among sessions first, that counts only within ours.
+    if rustix::process::getsid(None).is_ok_and(|leader| leader == rustix::process::getpid()) {
+        let _ = std::fs::write("/proc/self/autogroup", "-15");
+    }
     // From Linux 6.12, any task that asks for a short slice may preempt others when it wakes.
     let attributes = libc::sched_attr {
         size: size_of::<libc::sched_attr>() as u32,

@@ -20,6 +20,8 @@ const PERIOD: &str = "1000000";
 /// A cgroup stays busy for a moment after its last thread has exited.
 const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
+/// The weight of what is idle, in ordinary threads.
+pub(crate) const IDLE_WEIGHT: f64 = 3.0 / 1024.0;
 const PROCS: &str = "cgroup.procs";
 
 /// What differs between the versions.
@@ -88,8 +90,8 @@ pub(crate) fn create(home: &Path, dir: &Path) -> io::Result<()> {
     if is_threaded(home) {
         return write(&dir.join("cgroup.type"), "threaded");
     }
-    // The root of all cgroups has no type, and is exempt.
-    let (must_vacate, began) = (home.join("cgroup.type").exists(), Instant::now());
+    // The root of all cgroups is exempt.
+    let (must_vacate, began) = (cgroups::is_v2(home) && !cgroups::is_root(home), Instant::now());
     // A process may fork before its turn to be moved.
     while must_vacate && !members(home).is_empty() && began.elapsed() < REMOVAL_PATIENCE {
         make(&rest_of(home))?;
@@ -171,10 +173,17 @@ impl Throttle {
         Ok(())
     }
 
-    /// Gives it the weight of this many ordinary threads, or as near as the kernel allows.
+    /// Gives it the weight of this many ordinary threads, or as near as the kernel allows. The rest of its
+    /// home gets as much, since any number of threads may be busy there.
     pub fn weigh(&mut self, threads: f64) -> io::Result<()> {
         let [ordinary, least, most] = self.version.weights;
-        self.set_weight(((threads * f64::from(ordinary)) as u32).clamp(least, most))
+        let weight = ((threads * f64::from(ordinary)) as u32).clamp(least, most);
+        if let Some(home) =
+            self.dir.parent().filter(|_| weight != self.weight && self.version.members == PROCS)
+        {
+            let _ = write(&rest_of(home).join(V2.weight), &weight.max(ordinary).to_string());
+        }
+        self.set_weight(weight)
     }
 
     fn set_quota(&mut self, wanted: bool) -> io::Result<()> {
@@ -265,9 +274,11 @@ pub(crate) fn dissolve(dir: &Path) -> io::Result<bool> {
     if was_there {
         remove(dir)?;
     }
-    let needs_controller =
-        |child: &PathBuf| *child != rest && (is_gate(child) || cgroups::uses_cpu(child));
-    if rest.exists() && !cgroups::walk(home, |_| false)[1..].iter().any(needs_controller) {
+    let others = || cgroups::walk(home, |_| false).into_iter().skip(1).filter(|it| *it != rest);
+    if rest.exists() && !others().any(|child| is_gate(&child)) {
+        if let Some(user) = others().find(|child| cgroups::uses_cpu(child)) {
+            return Err(io::Error::other(format!("{} uses the CPU controller", user.display())));
+        }
         write(&home.join("cgroup.subtree_control"), "-cpu")?;
         remove(&rest)?;
     }

@@ -40,6 +40,8 @@ static PLACEMENT: Lock<Placement> = Lock::new(Placement {
     threads: [Thread { tid: 0, own: Cpus::NONE }; MOST],
 });
 static IS_PLACED: AtomicBool = AtomicBool::new(false);
+/// The process that is placed. A child of `vfork` shares this memory, and must leave it alone.
+static PLACED_PID: AtomicU32 = AtomicU32::new(0);
 /// The looks since the program last used its CPUs.
 static QUIET: AtomicU32 = AtomicU32::new(0);
 
@@ -88,10 +90,11 @@ impl Placement {
     }
 }
 
-/// Call at each look, with the CPUs that are leased. Returns whether the process is on them.
-pub fn follow(leased: Option<&Cpus>) -> bool {
+/// Call at each look, with the CPUs that are leased. Returns whether the process is on them. Unless it
+/// `has_run` since the last look, a call of its own may still be under way.
+pub fn follow(leased: Option<&Cpus>, has_run: bool) -> bool {
     let is_quiet = || QUIET.load(SeqCst) > QUIET_LOOKS;
-    let _ = QUIET.fetch_update(SeqCst, Relaxed, |looks| looks.checked_add(1));
+    let _ = QUIET.fetch_update(SeqCst, Relaxed, |looks| looks.checked_add(has_run.into()));
     let Some(leased) = leased.filter(|_| is_quiet()) else {
         release();
         return false;
@@ -100,6 +103,7 @@ pub fn follow(leased: Option<&Cpus>) -> bool {
         if placement.leased != *leased {
             placement.undo();
             // A hook writes one of these two and then reads the other, so one of us sees the other.
+            PLACED_PID.store(sys::pid(), SeqCst);
             IS_PLACED.store(true, SeqCst);
             is_quiet().then(|| placement.apply(leased));
         }
@@ -117,5 +121,7 @@ pub fn release() {
 /// system call.
 pub fn hide() {
     QUIET.store(0, SeqCst);
-    release();
+    if IS_PLACED.load(SeqCst) && PLACED_PID.load(SeqCst) == sys::pid() {
+        release();
+    }
 }

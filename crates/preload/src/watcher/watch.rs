@@ -17,6 +17,9 @@ use crate::pools::loaded::Waits;
 use crate::pools::teller::{self, Settings};
 use crate::pools::{controls, placement, workers};
 
+/// With this many thousandths of a CPU, more than the watcher has run.
+const RUNNING: u32 = 20;
+
 /// A process that ends sooner than this pays for no look, and leaves no seat behind.
 const FIRST_LOOK_MICROS: u64 = 2000;
 /// The limits are read again after this many looks. If the process was idle throughout, the watcher rests.
@@ -78,7 +81,8 @@ impl Watch {
             true => Waits::Calm,
             false => Waits::Usual,
         });
-        self.is_placed = placement::follow(cpus.flatten().as_ref().filter(|_| can_share));
+        let cpus = cpus.flatten().filter(|_| can_share);
+        self.is_placed = placement::follow(cpus.as_ref(), look.used >= RUNNING);
         if settings.fits {
             teller::tell();
         }
