@@ -15,17 +15,18 @@ from pathlib import Path
 from batch import CPUS, PROGRAMS, ROOT, install
 
 PAGE = ROOT / "docs/benchmarks.md"
-SPINNING = "2-lammps 2-gromacs-literal 2-numpy 2-stencils llvm-mkl 2-mpich"
+SPINNING = "2-lammps-literal 2-gromacs 2-numpy llvm-mkl 2-mpich"
+PAIRS = "2-lammps 2-gromacs 2-numpy"
 CASES = "pool pytest make quota-numpy tail late-arrivals alternate"
 BENCH = "benches/bench.py --seconds 4 --limit 3.5 --parts"
 # By the name that marks its place in the page: the command that prints a block of tables.
 HEADLINE = {
-    "score": "benches/score.py --rivals serial no-spin linux",
-    "score-fit": "benches/score.py --ours run-fit",
+    "score": "benches/score.py --rivals serial no-spin linux --minutes 14",
+    "score-fit": f"benches/score.py --ours run-fit --minutes 3 --cases {PAIRS}",
     "fit": f"{BENCH} fit --cases {CASES}",
 }
 REST = {
-    "score-user": f"benches/score.py --ours no-perf --rivals no-spin --minutes 4 --cases {SPINNING}",
+    "score-user": f"benches/score.py --ours no-perf --rivals no-spin --minutes 3 --cases {SPINNING}",
     "sweep": f"{BENCH} sweep",
     "users": f"{BENCH} users",
     "nodes": "benches/nodes.py --seconds 9 --limit 2.5",

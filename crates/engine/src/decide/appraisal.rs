@@ -179,6 +179,11 @@ impl Appraisal {
         ceiling.is_some_and(|most| self.merit >= NEARLY_ALL * most)
     }
 
+    /// Whether it keeps to the groups' weights. Call it only where energy does not count.
+    pub fn is_even(&self) -> bool {
+        self.merit >= NEARLY_ALL * self.useful.0
+    }
+
     pub fn takes_turns(&self) -> bool {
         self.slots.len() > 1
     }

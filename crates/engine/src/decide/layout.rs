@@ -38,7 +38,7 @@ pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: 
     }
 }
 
-/// A new slot that groups share is measured without a break. After that, each slot seldom is: a sample
+/// A new slot whose groups may harm each other is measured without a break. After that, each slot seldom is: a sample
 /// interrupts a thread, and with it all that wait for that thread.
 fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], way: Way, slots: usize) -> bool {
     let is_doubted = |id: &GroupId| {
@@ -49,7 +49,7 @@ fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], way: Way, slots: u
                 && group.solo.is_recovering()
     };
     known.records(way.in_company(slot)).get(slot).is_none_or(|record| {
-        (slot.len() > 1 && record.windows < MEMORY / 2)
+        (slot.len() > 1 && record.windows < MEMORY / 2 && !known.shares_freely(slot))
             || record.disturbed
             || now >= record.measured_at + CHECK_EVERY * slots as u32
             || slot.iter().any(is_doubted)

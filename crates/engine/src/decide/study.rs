@@ -245,6 +245,9 @@ impl Study {
         let proposer = self.proposer.get_or_insert_with(|| Proposer::new(known, &self.rota));
         let proposals = proposer.propose(known);
         let mut rivals = self.choose(known, proposals, best, linux);
+        if known.shares_freely(&self.rota) && best.is_linux() && linux.is_even() {
+            return None;
+        }
         // What is enforced is measured as its turns come, once its groups can be.
         let pending = self.pending(now, known, best);
         if !pending.is_empty() {

@@ -148,6 +148,11 @@ impl Knowledge {
         group.may_spin() || group.solo.cpus().is_some() || self.feels_company(id)
     }
 
+    /// Whether the score of these groups is only their CPU time, which plain Linux wastes none of.
+    pub fn shares_freely(&self, groups: &[GroupId]) -> bool {
+        !self.has_energy() && !groups.iter().any(|id| self.needs_reference(id))
+    }
+
     pub fn lacks_reference(&self, id: &GroupId) -> bool {
         self.needs_reference(id) && !self.scene.groups[id].is_evaluated()
     }

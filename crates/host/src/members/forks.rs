@@ -84,7 +84,7 @@ impl Forks {
     /// Reads the waiting events, then stops following old processes that fail `is_member`.
     pub fn drain(&mut self, is_member: impl Fn(i32, GroupId) -> bool) -> Births {
         let mut births = Births::default();
-        for _ in 0..MOST_EVENTS {
+        for events in 0..MOST_EVENTS {
             let words = match self.receive() {
                 Ok(words) if words[WHAT] == FORK && words[CHILD_PID] == words[CHILD_TGID] => words,
                 Ok(words) if words[WHAT] == EXEC => {
@@ -99,6 +99,7 @@ impl Forks {
                     births = Births { children: HashMap::new(), lost: true };
                     continue;
                 }
+                Err(_) if events == 0 => break,
                 Err(_) => {
                     self.owners.retain(|pid, id| {
                         births.children.contains_key(pid) || is_member(*pid, *id)
