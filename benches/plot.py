@@ -39,7 +39,9 @@ def draw_fit(panel: Axes, table: dict[str, dict[str, str]]) -> None:
             if cell:
                 y, spread = at + (place - 1.5) * 0.21, float(cell.partition(" ±")[2] or 0)
                 style = {"color": COLOURS[name], "error_kw": {"linewidth": 0.7}}
-                bar = panel.barh(y, mean(cell), 0.2, xerr=spread, label=None if at else name, **style)
+                bar = panel.barh(
+                    y, mean(cell), 0.2, xerr=spread, label=None if at else name, **style
+                )
                 panel.bar_label(bar, [cell.partition(" ±")[0]], padding=2, fontsize=7)
     panel.set(title="One command, under fit", xlabel="Seconds to finish (> was stopped)")
     panel.legend(loc="lower center", bbox_to_anchor=(0.5, 1.06), ncols=2, frameon=False)
@@ -53,7 +55,8 @@ def draw_score(panel: Axes, table: dict[str, dict[str, str]]) -> None:
     panel.axvline(1, color=COLOURS["Plain Linux"], linewidth=0.7)
     panel.set(
         title="A batch, under plain run",
-        xlabel="The best of Linux, a loop and calm waits by hand:\nits time over ours, with 95% intervals",
+        xlabel="The best of Linux, a loop and calm waits by hand:\n"
+        "its time over ours, with 95% intervals",
     )
 
 
@@ -61,7 +64,9 @@ def main() -> None:
     page = Path(sys.argv[1]).read_text()
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "consolidator", "font.size": 9}
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 4.8), layout="constrained")
-    for panel, (block, draw) in zip(panels, [("fit", draw_fit), ("score", draw_score)], strict=True):
+    for panel, (block, draw) in zip(
+        panels, [("fit", draw_fit), ("score", draw_score)], strict=True
+    ):
         table = first_table(page, block)
         draw(panel, table)
         panel.set_yticks(range(len(table)), list(table))

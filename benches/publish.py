@@ -26,7 +26,8 @@ HEADLINE = {
     "fit": f"{BENCH} fit --cases {CASES}",
 }
 REST = {
-    "score-user": f"benches/score.py --ours no-perf --rivals no-spin --minutes 3 --cases {SPINNING}",
+    "score-user": "benches/score.py --ours no-perf --rivals no-spin --minutes 3 "
+    f"--cases {SPINNING}",
     "sweep": f"{BENCH} sweep",
     "users": f"{BENCH} users",
     "nodes": "benches/nodes.py --seconds 9 --limit 2.5",

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""The scoreboard: consolidator against the best other way to run each batch. Run it on an idle machine.
+"""The scoreboard: consolidator against the best other way to run each batch, on an idle machine.
 
-Each case's rival is picked in rounds of its own, so that a lucky run cannot both choose and judge it.
+Each case's rival is picked in rounds of its own, so no lucky run both chooses and judges it.
 The rest of the time goes on pairs of runs, in shuffled order, for whichever case is least certain.
 """
 
