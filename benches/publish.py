@@ -29,7 +29,7 @@ REST = {
     "score-user": "benches/score.py --ours no-perf --rivals no-spin --minutes 3 "
     f"--cases {SPINNING}",
     "sweep": f"{BENCH} sweep",
-    "users": f"{BENCH} users",
+    "users": "benches/bench.py --seconds 3 --limit 3.5 --parts users --once linux one-thread",
     "nodes": "benches/nodes.py --seconds 9 --limit 2.5",
     "stressors": "benches/papers.py thesis-stressors",
     "vms": "benches/papers.py thesis-vms",

@@ -121,31 +121,27 @@ fn a_job_that_is_listed_last_keeps_its_part_of_the_cpus() {
 }
 
 #[test]
-fn a_kernel_that_gets_heartbeats_takes_turns_under_auto_and_answers_in_its_pauses() {
+fn a_kernel_that_gets_heartbeats_takes_turns_under_auto_and_answers() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
     if !can_run(true) || !has_priority_gate() || !builds(&sandbox, crate::fit::support::BLAS) {
         return;
     }
-    let kernel = |name| format!("{} /usr/bin/python3 {PROGRAMS}/kernel.py {name}", on_two());
-    let parent = family(&mut sandbox, &[kernel("a"), kernel("b")]);
-    let [(pid, mut client), (other, mut its_client)] = ["a", "b"].map(|name| {
-        let (pid, port): (u32, u16) = find(name, || {
-            let text = sandbox.read(name);
-            text.split_once(' ').and_then(|(pid, port)| pid.parse().ok().zip(port.parse().ok()))
-        });
-        (pid, TcpStream::connect(("127.0.0.1", port)).unwrap())
+    let kernel = format!("{} /usr/bin/python3 {PROGRAMS}/kernel.py kernel", on_two());
+    let parent = family(&mut sandbox, &[kernel, barrier("other")]);
+    let (pid, port): (u32, u16) = find("the kernel", || {
+        let text = sandbox.read("kernel");
+        text.split_once(' ').and_then(|(pid, port)| pid.parse().ok().zip(port.parse().ok()))
     });
-    let beat = |client: &mut TcpStream| {
+    let (mut client, other) =
+        (TcpStream::connect(("127.0.0.1", port)).unwrap(), sandbox.pid_in("other"));
+    auto(&mut sandbox, parent);
+    // Under cgroup v2 the whole process is held, and may answer only in its turn.
+    let mut beats_in_pauses = 0;
+    until("heartbeats in pauses", || {
+        beats_in_pauses += u32::from(is_held(pid));
         client.write_all(b"?").unwrap();
         client.read_exact(&mut [0]).unwrap();
-    };
-    auto(&mut sandbox, parent);
-    let mut answers_in_pauses = 0;
-    until("answers in pauses", || {
-        let was_held = is_held(pid);
-        [&mut client, &mut its_client].into_iter().for_each(beat);
-        answers_in_pauses += u32::from(was_held && is_held(pid));
-        answers_in_pauses > 20
+        beats_in_pauses > 20
     });
     found(&sandbox, &[pid, other]);
 }
