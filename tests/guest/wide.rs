@@ -105,7 +105,7 @@ fn nine_pinned_groups_on_four_cpus_are_shuffled_to_within_ten_points_of_the_boun
     sandbox.binary = INSTALLED.into();
     let config = |mode| {
         format!(
-            "[scheduler]\ngamma = '60ms'\nmeter = 'cpu'\nschedule = [['none']]\n{UNHURRIED}[protect]\nshuffle = '{mode}'\n"
+            "gate = 'auto'\n[scheduler]\ngamma = '60ms'\nmeter = 'cpu'\nschedule = [['none']]\n{UNHURRIED}[protect]\nshuffle = '{mode}'\n"
         )
     };
     // The test and its commands keep off the CPUs that are measured.

@@ -237,7 +237,7 @@ fn the_pods_of_a_job_that_spans_nodes_get_its_turn_while_the_cluster_is_known() 
     let _machine = share_machine();
     let Some(mut node) = Node::start() else { return };
     let api_server = node.start_api_server();
-    node.sandbox.write("config.toml", "trust_clock = true\n");
+    node.sandbox.write("config.toml", "gate = 'auto'\ntrust_clock = true\n");
     node.sandbox.daemon_again();
     node.spawn(&AGENT.replace("=agent", "=admin"));
     let indexed =

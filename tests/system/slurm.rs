@@ -149,7 +149,7 @@ fn two_nodes_derive_the_same_turns_and_drop_them_when_the_controller_or_the_agen
         ["1.n1", "1.n2", "2.n1", "2.n2"].map(|name| cluster.0.pid_in(&format!("work/{name}")));
 
     // The jobs began while the daemons were down.
-    cluster.0.write("config.toml", "trust_clock = true\n");
+    cluster.0.write("config.toml", "gate = 'auto'\ntrust_clock = true\n");
     let agents = ["n1", "n2"].map(|node| {
         cluster.0.start(&format!("exec slurm/on-{node} $C daemon --config config.toml"));
         cluster.0.start(&format!("exec slurm/on-{node} $C slurm-agent"))

@@ -113,7 +113,7 @@ fn what_is_no_qemu_is_refused_and_a_hidden_migration_is_warned_of() {
 fn follows_libvirt(mut sandbox: Sandbox, enter: &str) {
     let rule = "[[rule]]\nname = 'vm'\nlibvirt = '*'\neach = true\n";
     let turns = "schedule = [['vm@one'], ['vm@two']]\ngrace = '0s'\n";
-    sandbox.write("config.toml", format!("[scheduler]\n{turns}{rule}"));
+    sandbox.write("config.toml", format!("gate = 'auto'\n[scheduler]\n{turns}{rule}"));
     for name in ["one", "two"] {
         // libvirt empties QEMU's environment, by which the sandbox knows its own.
         let domain = format!(
