@@ -8,7 +8,7 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 /// Notes its name, its argument, and whether it is fitted.
 const PROGRAM: &str = "import os, sys
 with open('ran', 'a') as ran:
-    print(*sys.argv, 'fitted' if 'CONSOLIDATOR_FIT' in os.environ else 'plain', file=ran)";
+    print(*sys.argv, 'fitted' if os.environ.get('CONSOLIDATOR_FIT') == 'follow' else 'plain', file=ran)";
 
 /// Types a script, and returns what it printed and the programs that ran.
 #[track_caller]
