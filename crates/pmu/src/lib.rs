@@ -2,6 +2,7 @@
 //! analysis of the counts, and RAPL energy. It changes nothing.
 #![deny(unsafe_code)]
 
+mod background;
 mod caches;
 mod counters;
 mod description;

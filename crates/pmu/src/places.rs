@@ -1,19 +1,22 @@
 //! Turns a window's samples into profiles: follows forks and mappings, so that each sample finds
 //! its group and its place.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use perf_event_open::sample::record::Record;
 use types::{GroupId, Place, Profile};
 
+use crate::background::Background;
 use crate::maps::Maps;
 use crate::stream::Mode;
 use crate::waiting::Waiting;
 
 /// How often the mappings of ended processes are dropped.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// How long mappings are waited for.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 /// What one group did in a window.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +39,7 @@ pub(crate) struct Places {
     proc_root: PathBuf,
     pub owners: HashMap<u32, GroupId>,
     maps: HashMap<u32, Maps>,
+    reading: Background<(u32, Maps)>,
     swept: Instant,
     waiting: Waiting,
     /// With its time, and the group that its stream is for, if it is for one.
@@ -46,7 +50,8 @@ impl Places {
     pub fn new(proc_root: &Path) -> Self {
         let (owners, maps, entries) = Default::default();
         let waiting = Waiting::new(proc_root);
-        Self { proc_root: proc_root.into(), owners, maps, swept: Instant::now(), waiting, entries }
+        let (reading, swept) = (Background::NEW, Instant::now());
+        Self { proc_root: proc_root.into(), owners, maps, reading, swept, waiting, entries }
     }
 
     pub fn note(&mut self, time: u64, group: Option<GroupId>, entry: Entry) {
@@ -67,6 +72,16 @@ impl Places {
         let mut entries = std::mem::take(&mut self.entries);
         // A fork or a mapping may be on another CPU's ring than the samples that follow it.
         entries.sort_by_key(|(time, ..)| *time);
+        self.maps.extend(self.reading.late());
+        let mut count = |id, place, retired: Option<f64>| {
+            let taken: &mut Taken = taken.entry(id).or_default();
+            taken.profile.add(place, 1);
+            if let Some(slots) = retired {
+                taken.retired.get_or_insert_default().add(place, slots as u32);
+            }
+        };
+        // These were mapped between windows.
+        let mut unplaced = Vec::new();
         for (_, group, entry) in entries {
             let Entry::Sample { pid, address, mode, retired } = entry else {
                 self.follow(group, entry);
@@ -74,19 +89,21 @@ impl Places {
             };
             let Some(id) = group.or_else(|| self.owners.get(&pid).copied()) else { continue };
             let place = match mode {
-                Mode::User => {
-                    let place = self.place(pid, address);
-                    self.waiting.note(place, pid, || self.maps.get(&pid)?.name(address));
-                    place
-                }
-                Mode::Guest => Place::new(b"[guest]", address),
-                Mode::Kernel => Place::KERNEL,
+                Mode::User => self.place(pid, address),
+                Mode::Guest => Some(Place::new(b"[guest]", address)),
+                Mode::Kernel => Some(Place::KERNEL),
             };
-            let taken = taken.entry(id).or_default();
-            taken.profile.add(place, 1);
-            if let Some(slots) = retired {
-                taken.retired.get_or_insert_default().add(place, slots as u32);
+            match place {
+                Some(place) => count(id, place, retired),
+                None => unplaced.push((id, pid, address, retired)),
             }
+        }
+        let fresh = self.read_maps(unplaced.iter().map(|(_, pid, ..)| *pid).collect());
+        for (id, pid, address, retired) in unplaced {
+            // The samples of a process whose mappings have not come yet are dropped.
+            fresh
+                .get(&pid)
+                .inspect(|fresh| count(id, self.place_anew(pid, address, fresh), retired));
         }
         self.waiting.look();
         for taken in taken.values_mut() {
@@ -121,18 +138,30 @@ impl Places {
         }
     }
 
-    fn place(&mut self, pid: u32, address: u64) -> Place {
+    fn read_maps(&mut self, pids: BTreeSet<u32>) -> HashMap<u32, Maps> {
+        if pids.is_empty() {
+            return HashMap::new();
+        }
+        let root = self.proc_root.clone();
+        let read = pids.into_iter().map(move |pid| (pid, Maps::read(&root, pid)));
+        self.reading.ask(PATIENCE, read).into_iter().collect()
+    }
+
+    fn place(&mut self, pid: u32, address: u64) -> Option<Place> {
+        let maps = self.maps.get(&pid)?;
+        maps.place(address).inspect(|place| self.waiting.note(*place, pid, || maps.name(address)))
+    }
+
+    /// If the process has gone, the page is noted as unknown, so that /proc is not asked about it again.
+    fn place_anew(&mut self, pid: u32, address: u64, fresh: &Maps) -> Place {
         let maps = self.maps.entry(pid).or_default();
-        maps.place(address).unwrap_or_else(|| {
-            // It was mapped between windows. If the process has gone, note the page as unknown,
-            // so that /proc is not asked again for every sample.
-            let fresh = Maps::read(&self.proc_root, pid);
-            if fresh.place(address).is_some() {
-                *maps = fresh;
-            } else {
-                maps.insert(address & !0xfff, (address | 0xfff).saturating_add(1), 0, b"[unknown]");
+        match (maps.place(address), fresh.place(address)) {
+            (Some(_), _) => {}
+            (None, Some(_)) => maps.clone_from(fresh),
+            (None, None) => {
+                maps.insert(address & !0xfff, (address | 0xfff).saturating_add(1), 0, b"[unknown]")
             }
-            maps.place(address).unwrap_or(Place::KERNEL)
-        })
+        }
+        self.place(pid, address).unwrap_or(Place::KERNEL)
     }
 }

@@ -11,10 +11,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::Duration;
 
 use types::Place;
+
+use crate::background::Background;
 
 /// How the names of OpenMP's and MPI's libraries begin.
 const RUNTIMES: [&str; 13] = [
@@ -49,7 +50,7 @@ const NOP: &[u8] = if cfg!(target_arch = "aarch64") { &[0x1f, 0x20, 0x03, 0xd5] 
 const MARGIN: usize = 48;
 /// A place's code is read once it has had this many samples in a window.
 const HOT: u32 = 2;
-/// The files may be on a slow disk, so they are read on another thread, and waited for this long.
+/// How long the files are waited for.
 const PATIENCE: Duration = Duration::from_millis(10);
 const MOST_KNOWN: usize = 1 << 16;
 
@@ -64,7 +65,7 @@ pub(crate) struct Waiting {
     proc_root: PathBuf,
     known: HashMap<Place, bool>,
     unknown: HashMap<Place, Unknown>,
-    reading: Option<Receiver<(Place, bool)>>,
+    reading: Background<(Place, bool)>,
 }
 
 fn name(file: &[u8]) -> &[u8] {
@@ -91,7 +92,7 @@ fn has_hint(proc_root: &Path, place: Place, Unknown { pid, file, .. }: &Unknown)
 impl Waiting {
     pub fn new(proc_root: &Path) -> Self {
         let (known, unknown) = Default::default();
-        Self { proc_root: proc_root.into(), known, unknown, reading: None }
+        Self { proc_root: proc_root.into(), known, unknown, reading: Background::NEW }
     }
 
     /// Takes in a sample. `file` gives the path of its mapping.
@@ -112,13 +113,7 @@ impl Waiting {
     /// Judges the places that were hot in this window.
     pub fn look(&mut self) {
         let mut hot = std::mem::take(&mut self.unknown);
-        while let Some(answer) = self.reading.as_ref().map(Receiver::try_recv) {
-            match answer {
-                Ok((place, waits)) => _ = self.known.insert(place, waits),
-                Err(TryRecvError::Empty) => return,
-                Err(TryRecvError::Disconnected) => self.reading = None,
-            }
-        }
+        self.known.extend(self.reading.late());
         hot.retain(|place, unknown| unknown.samples >= HOT && !self.known.contains_key(place));
         if hot.is_empty() {
             return;
@@ -126,16 +121,11 @@ impl Waiting {
         if self.known.len() > MOST_KNOWN {
             self.known.retain(|_, waits| *waits);
         }
-        let ((sender, answers), proc_root) = (channel(), self.proc_root.clone());
-        let judge = move || {
-            let each =
-                hot.iter().map(|(at, it)| (*at, has_hint(&proc_root, *at, it) == Some(true)));
-            each.collect::<Vec<_>>().into_iter().try_for_each(|answer| sender.send(answer))
-        };
-        // Without a thread there are no answers, and these places are asked about again.
-        let _ = std::thread::Builder::new().name("cons-code".into()).spawn(judge);
-        self.known.extend(std::iter::from_fn(|| answers.recv_timeout(PATIENCE).ok()));
-        self.reading = Some(answers);
+        let proc_root = self.proc_root.clone();
+        let judge =
+            move |(at, it): (Place, Unknown)| (at, has_hint(&proc_root, at, &it) == Some(true));
+        // A place that gets no answer is asked about again.
+        self.known.extend(self.reading.ask(PATIENCE, hot.into_iter().map(judge)));
     }
 
     pub fn has(&self, place: Place) -> bool {
