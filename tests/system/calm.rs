@@ -95,6 +95,48 @@ fn openmp_and_openblas_are_calm_only_in_a_crowd_with_or_without_root() {
 }
 
 #[test]
+fn a_blas_that_is_loaded_and_not_in_use_keeps_no_team_from_cpus_of_its_own() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    let build = format!("{GOMP} -Wl,--no-as-needed -l:libopenblas.so.0");
+    if several_cpus().is_some() && builds(&sandbox, &build) {
+        see_it_calmed(sandbox, "./team 2", true);
+    }
+}
+
+#[test]
+fn threads_that_work_alone_leave_the_cpu_that_both_have_pinned_until_their_teams_begin() {
+    let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
+    if several_cpus().is_none() || !builds(&sandbox, GOMP) {
+        return;
+    }
+    sandbox.daemon("priority", "schedule = [['a', 'b']]");
+    let command = "env OMP_PROC_BIND=true ./team 2 begin";
+    let first = launch(&mut sandbox, "a", "", command).1[0];
+    until("it to work", || cpu_seconds(first) > 0.3);
+    let pin = allowed(first);
+    assert_eq!(pin.len(), 1);
+    let (crowd, second) = launch(&mut sandbox, "b", "", command);
+    until("one to be let go", || [first, second[0]].iter().any(|pid| allowed(*pid).len() == 2));
+    kill(crowd, Signal::SIGTERM);
+    sandbox.write("begin", "");
+    until("its team, as it was pinned", || team(first).len() == 2 && allowed(first) == pin);
+}
+
+#[test]
+fn a_team_that_takes_turns_has_a_thread_on_each_cpu_until_it_is_alone() {
+    let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
+    if several_cpus().is_none() || !has_priority_gate() || !builds(&sandbox, GOMP) {
+        return;
+    }
+    sandbox.daemon("priority", "schedule = [['a'], ['b']]");
+    let [(_, job), (rival, _)] = ["a", "b"].map(|name| launch(&mut sandbox, name, "", "./team 2"));
+    let counts = || Vec::from_iter(team(job[0]).into_iter().map(|tid| allowed(tid).len()));
+    until("a CPU each", || counts() == [1, 1] && cpus_of(&job).len() == 2);
+    kill(rival, Signal::SIGTERM);
+    until("both CPUs again", || counts() == [2, 2]);
+}
+
+#[test]
 fn mkl_is_calm_only_in_a_crowd() {
     let (_machine, sandbox) = (own_machine(), Sandbox::new());
     if let Some(python) = python("mkl").filter(|_| several_cpus().is_some()) {
@@ -145,22 +187,32 @@ fn results_are_the_same_to_the_bit() {
     }
 }
 
-#[test]
-fn a_program_that_is_placed_and_whatever_it_starts_count_every_cpu() {
+fn see_it_count_every_cpu(build: &str) {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
-    if several_cpus().is_none() || !builds(&sandbox, &format!("{COUNTS} && {GOMP}")) {
+    if several_cpus().is_none() || !builds(&sandbox, &format!("{build} && {GOMP}")) {
         return;
     }
     sandbox.daemon("priority", "schedule = [['a', 'b']]");
     let jobs = [("a", "./counts >counted"), ("b", "./team 2")]
         .map(|(name, command)| launch(&mut sandbox, name, "", command).1);
-    let ways = ["affinity", "syscall", "openmp", "thread", "system", "popen", "fork", "vfork"];
-    for (done, way) in ways.into_iter().enumerate() {
+    let ways = "affinity other syscall openmp thread system popen fork vfork";
+    for (done, way) in ways.split(' ').enumerate() {
         until("CPUs of their own", || are_apart(&jobs));
         sandbox.write("count", way);
         let counted = find(way, || sandbox.read("counted").lines().nth(done).map(String::from));
         assert_eq!(counted, "2", "{way}");
     }
+}
+
+#[test]
+fn a_program_that_is_placed_and_whatever_it_starts_count_every_cpu() {
+    see_it_count_every_cpu(COUNTS);
+}
+
+#[test]
+fn so_does_a_thread_that_is_held_up_in_its_call_while_the_others_run() {
+    let library = "gcc -shared -fPIC $P/stall.c -o libstall.so";
+    see_it_count_every_cpu(&format!("{library} && {COUNTS} $PWD/libstall.so"));
 }
 
 #[test]

@@ -83,6 +83,18 @@ fn the_loader_lists_the_same_libraries() {
 }
 
 #[test]
+fn an_mpi_launcher_that_is_given_hosts_sends_them_the_silent_form() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
+    sandbox.copy("/bin/sh", "mpiexec");
+    let is_silent = |command: &str, flags: &str| {
+        let look = format!("$C fit {command} -c 'echo $LD_PRELOAD' x {flags}");
+        said(&sandbox, &look) == ::fit::settings::ALIAS
+    };
+    assert!(is_silent("./mpiexec", "-hosts a,b") && is_silent("env PBS_NODEFILE=f ./mpiexec", ""));
+    assert!(!is_silent("./mpiexec", "-n 2") && !is_silent("sh", "-hosts a,b"));
+}
+
+#[test]
 fn a_saved_environment_is_silent_where_the_library_is_not() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
     sandbox.copy("/usr/bin/env", "sbatch");

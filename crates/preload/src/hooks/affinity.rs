@@ -5,7 +5,7 @@ use fit::settings::{Mode, OPENBLAS_TIMEOUT};
 use fit::story::Runtime;
 
 use super::trampoline::{Call, trampoline};
-use super::{discover, first_use};
+use super::{discover, first_use, inherit};
 use crate::os::cpus::Cpus;
 use crate::os::elf::Object;
 use crate::os::environment::variable;
@@ -47,19 +47,14 @@ fn first_answer(object: &Object, code: usize, runtime: Runtime) -> Option<u32> {
 
 /// Both functions take a thread, a size and a mask, and return zero if all is well.
 fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usize> {
-    placement::hide();
     let is_runtime = |object: &&Object| Runtime::suggested_by(object.path()) == Some(runtime);
     let Some(object) = libc::object_at(call.caller).filter(is_runtime) else {
         counting::note(call.caller);
-        return next;
+        return inherit::make_hidden(call, next);
     };
-    let [thread, size, mask] = call.first();
-    // SAFETY: this is the call that the runtime made.
-    let status = unsafe {
-        core::mem::transmute::<usize, unsafe extern "C" fn(usize, usize, usize) -> i32>(next?)(
-            thread, size, mask,
-        )
-    };
+    let ([_, size, mask], next) = (call.first(), next?);
+    // SAFETY: the function has those three arguments.
+    let status = placement::hidden(|| unsafe { call.make(next) }) as i32;
     // A mask can be too small for the kernel. libgomp then asks again, and OpenBLAS does not.
     let is_last = status == 0 || runtime == Runtime::OpenBlas;
     let count = is_last.then(|| first_answer(object, call.caller, runtime)).flatten();

@@ -83,15 +83,14 @@ pub fn openmp_starts(openmp: &Loaded) {
     if !environment::sizes_pools() {
         return;
     }
-    let (mut found, mut mkl_has_threads) = ([None; 2], false);
+    let mut found = [None; 2];
     libc::with_objects_locked(&mut |_| {
         found = [Runtime::Mkl, Runtime::Blis].map(|runtime| {
             elf::objects().find(|object| Runtime::suggested_by(object.path()) == Some(runtime))
         });
-        // Until it has loaded this layer, a call of ours would choose its layers for the program.
-        mkl_has_threads = elf::objects()
-            .any(|object| unseen::is_part_of_mkl(object) && unseen::has(object.file(), "_thread"));
     });
+    // Until then, a call of ours would choose its layers for the program.
+    let mkl_has_threads = unseen::mkl_has_threads();
     found.into_iter().flatten().for_each(|object| _ = add_quiet_blas(object));
     let mkl = loaded::all().find(|(_, loaded)| loaded.is(Runtime::Mkl) && mkl_has_threads);
     let is_narrow = |(_, loaded): (_, &Loaded)| {

@@ -3,10 +3,10 @@
 use super::trampoline::{Call, trampoline};
 use crate::pools::placement;
 
-/// Their numbers, and those of the calls that read CPUs or start a program, for the hook on `syscall`.
+/// For the hook on `syscall`: the numbers of the calls that start a thread, a process or a program.
 pub const CALLS: &[usize] = match cfg!(target_arch = "x86_64") {
-    true => &[56, 57, 58, 59, 203, 204, 322, 435],
-    false => &[122, 123, 220, 221, 281, 435],
+    true => &[56, 57, 58, 59, 322, 435],
+    false => &[220, 221, 281, 435],
 };
 
 fn hide(_call: &mut Call, next: Option<usize>) -> Option<usize> {
@@ -14,8 +14,16 @@ fn hide(_call: &mut Call, next: Option<usize>) -> Option<usize> {
     next
 }
 
-trampoline!(sched_setaffinity, hide);
-trampoline!(pthread_setaffinity_np, hide);
+/// For a call that reads or sets the CPUs of a thread that it names.
+pub fn make_hidden(call: &mut Call, next: Option<usize>) -> Option<usize> {
+    let next = next?;
+    // SAFETY: each takes a thread, a size and a mask, and `syscall` a number before those.
+    let result = placement::hidden(|| unsafe { call.make(next) });
+    call.answer(result)
+}
+
+trampoline!(sched_setaffinity, make_hidden);
+trampoline!(pthread_setaffinity_np, make_hidden);
 trampoline!(vfork, hide);
 trampoline!(clone, hide);
 trampoline!(thrd_create, hide);

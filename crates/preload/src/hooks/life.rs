@@ -37,7 +37,6 @@ extern "C" fn at_exit() {
     }
 }
 
-/// A thread that begins in a runtime's code is one of its pool.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pthread_create(
     thread: *mut usize,
@@ -45,7 +44,12 @@ unsafe extern "C" fn pthread_create(
     start: usize,
     argument: usize,
 ) -> i32 {
-    placement::hide();
+    // SAFETY: these are the program's arguments.
+    placement::hidden(|| unsafe { create(thread, attributes, start, argument) })
+}
+
+/// A thread that begins in a runtime's code is one of its pool.
+unsafe fn create(thread: *mut usize, attributes: usize, start: usize, argument: usize) -> i32 {
     let pool = loaded::at(start).filter(|(_, pool)| !pool.is_mpi()).inspect(|(place, pool)| {
         pool.routine.store(start, Relaxed);
         match pool.is(Runtime::OpenBlas) {

@@ -14,6 +14,29 @@ use crate::os::{elf, file};
 
 /// Programs that send their environment to other machines.
 const SUBMITTERS: [&str; 4] = ["sbatch", "srun", "qsub", "bsub"];
+/// MPICH's launcher does so too, once it is given hosts: by one of these flags, or by a batch system.
+const LAUNCHERS: [&str; 2] = ["mpiexec", "mpirun"];
+const HOST_FLAGS: [&str; 5] = ["f", "host", "hosts", "hostfile", "machinefile"];
+const HOST_VARIABLES: [&str; 5] =
+    ["HYDRA_HOST_FILE", "SLURM_NODELIST", "PBS_NODEFILE", "LSB_MCPU_HOSTS", "PE_HOSTFILE"];
+
+fn sends_its_environment() -> Option<bool> {
+    let mut words = Environment::arguments().entries();
+    let program = file::name(words.next()?);
+    let names_hosts = |word: &[u8]| {
+        let flag = word.strip_prefix(b"--").or(word.strip_prefix(b"-")).unwrap_or_default();
+        HOST_FLAGS
+            .iter()
+            .any(|name| flag.split(|byte| *byte == b'=').next() == Some(name.as_bytes()))
+    };
+    let has_hosts =
+        || words.any(names_hosts) || HOST_VARIABLES.iter().any(|name| variable(name).is_some());
+    let is_launcher = LAUNCHERS.iter().any(|name| program.starts_with(name.as_bytes()));
+    Some(
+        SUBMITTERS.iter().any(|name| name.as_bytes() == program)
+            || is_launcher.then(has_hosts) == Some(true),
+    )
+}
 
 /// The C library keeps what `putenv` is given, so each variable is made here, once.
 static mut TEXTS: [[u8; 32 * 1024]; 2] = [[0; _]; 2];
@@ -31,8 +54,7 @@ fn set<'a>(text: usize, parts: impl Iterator<Item = &'a [u8]>) -> Option<()> {
 pub fn choose_name() -> Option<()> {
     let list = variable("LD_PRELOAD")?;
     let entry = preloads(list).find(|entry| is_library(entry))?;
-    let program = file::name(Environment::arguments().entries().next()?);
-    let is_sent = SUBMITTERS.iter().any(|name| name.as_bytes() == program);
+    let is_sent = sends_its_environment()?;
     (is_sent != (entry == ALIAS.as_bytes())).then_some(())?;
     let (before, rest) = list.split_at_checked(entry.as_ptr() as usize - list.as_ptr() as usize)?;
     let (start, after) = ([b"LD_PRELOAD=", before].into_iter(), rest.get(entry.len()..)?);

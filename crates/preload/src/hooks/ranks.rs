@@ -48,6 +48,7 @@ pub fn meet(caller: usize) -> Option<()> {
         };
         CONTROLS.with(|controls| controls.levers[place % MOST] = lever.unwrap_or(Lever::NotFound));
     })?;
+    mpi::note_ranks();
     thread::start();
     Some(())
 }

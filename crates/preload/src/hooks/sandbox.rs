@@ -4,7 +4,7 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use fit::calls::{PRCTL, SCHED_GETAFFINITY};
+use fit::calls::{PRCTL, SCHED_GETAFFINITY, SCHED_SETAFFINITY};
 use fit::seccomp::{self, Step};
 use fit::settings::FILTERS;
 
@@ -114,7 +114,11 @@ trampoline!(syscall, |call, next| {
         PRCTL => before_prctl([first, second, third]),
         SECCOMP if first as u32 == SECCOMP_SET_MODE_FILTER => before_filter(third),
         SECCOMP if first as u32 == SECCOMP_SET_MODE_STRICT && second as u32 == 0 => stand_down(),
-        SCHED_GETAFFINITY => _ = counting::note(call.caller),
+        SCHED_GETAFFINITY => {
+            counting::note(call.caller);
+            return inherit::make_hidden(call, next);
+        }
+        SCHED_SETAFFINITY => return inherit::make_hidden(call, next),
         _ => {}
     }
     next

@@ -49,14 +49,22 @@ impl Call {
         Some(echo as *const () as usize)
     }
 
+    /// Makes the call from here, and returns its result. Only the low half counts if that is an `int`.
+    ///
+    /// # Safety
+    ///
+    /// `next` must be the hooked function, and take no more than four arguments, all integers or pointers.
+    pub unsafe fn make(&self, next: usize) -> usize {
+        type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
+        let [first, second, third, fourth] = self.first();
+        // SAFETY: this is the call that the program made.
+        unsafe { core::mem::transmute::<usize, Function>(next)(first, second, third, fourth) }
+    }
+
     /// Makes the call of a function that counts CPUs, and has it return no more than `most`.
     pub fn answer_at_most(&mut self, counter: usize, most: u32) -> Option<usize> {
-        // SAFETY: this is the call that the program made. No such function has a second argument.
-        let count = unsafe {
-            core::mem::transmute::<usize, unsafe extern "C" fn(usize) -> i32>(counter)(
-                self.registers[0],
-            )
-        };
+        // SAFETY: no such function has a second argument.
+        let count = unsafe { self.make(counter) } as i32;
         self.answer(count.min(most as i32) as usize)
     }
 }

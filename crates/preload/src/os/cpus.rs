@@ -40,6 +40,14 @@ impl Cpus {
         self.0.get(cpu as usize / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
     }
 
+    /// Just the one at this place among them, counting round.
+    pub fn only(&self, place: usize) -> Self {
+        let (mut only, mut all) = (Self::NONE, (0..MOST_CPUS).filter(|cpu| self.has(*cpu)));
+        let cpu = all.nth(place % self.count().max(1) as usize).unwrap_or(0) as usize;
+        only.0[cpu / 64 % self.0.len()] = 1 << (cpu % 64);
+        only
+    }
+
     pub fn with(mut self, other: Self) -> Self {
         self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours |= theirs);
         self

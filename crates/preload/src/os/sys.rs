@@ -131,6 +131,12 @@ pub fn clock(id: i32) -> Option<u64> {
     Some(time[0] * 1_000_000 + time[1] / 1000)
 }
 
+/// In microseconds. `None` unless it is a live thread of this process.
+pub fn cpu_time_of(tid: u32) -> Option<u64> {
+    const SCHEDULED_TIME_OF_A_THREAD: i32 = 6;
+    clock(!(tid as i32) << 3 | SCHEDULED_TIME_OF_A_THREAD)
+}
+
 /// Microseconds since boot.
 pub fn now() -> u64 {
     clock(BOOT_CLOCK).unwrap_or(0)

@@ -60,14 +60,15 @@ pub fn follow(for_a_call: Width) -> Option<u32> {
     })
 }
 
-/// Returns whether the process's threads can now share a CPU, since none of them would keep it.
+/// Returns whether OpenMP's threads and MPI's ranks can now share a CPU, since none of them would keep it.
 pub fn set_waits(waits: Waits) -> bool {
     let set = |controls: &mut Controls| {
         // A pool that a fork has ended may start again, and must not be left calm.
         loaded::all().fold(true, |can_share, (place, loaded)| {
             let has_waiters = loaded.has_waiters();
             let waits = if has_waiters { waits } else { Waits::Usual };
-            can_share & (controls.levers[place % MOST].set(loaded, waits) || !has_waiters)
+            let is_calm = controls.levers[place % MOST].set(loaded, waits);
+            can_share && (is_calm || !has_waiters || loaded.is(Runtime::OpenBlas))
         })
     };
     unless_held(set).unwrap_or(false)

@@ -75,3 +75,30 @@ pub fn hook_mpich(mpich: &Object) -> Option<()> {
     });
     yields.or(polls).map(drop)
 }
+
+/// The ranks of this job on this machine.
+pub struct Ranks {
+    pub ours: usize,
+    pub count: usize,
+}
+
+static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+static LOCAL_RANKS: AtomicUsize = AtomicUsize::new(1);
+
+/// Call from a thread of the program's, since only those may read its environment.
+pub fn note_ranks() {
+    let number = |name| u16::try_from(fit::kernel::number(variable(name)?)?).ok();
+    let names = [
+        ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ];
+    let found = names.into_iter().find_map(|(ours, count)| number(ours).zip(number(count)));
+    let (ours, count) = found.unwrap_or((0, 0));
+    LOCAL_RANK.store(ours.into(), Relaxed);
+    LOCAL_RANKS.store(count.into(), Relaxed);
+}
+
+/// A process that is no rank is the only one. The count is zero if the launcher has not said.
+pub fn local_ranks() -> Ranks {
+    Ranks { ours: LOCAL_RANK.load(Relaxed), count: LOCAL_RANKS.load(Relaxed) }
+}

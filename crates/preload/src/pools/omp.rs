@@ -9,6 +9,7 @@ use fit::story::{Reason, Width};
 
 use super::counting::{self, Moment};
 use super::loaded::{self, Loaded};
+use super::unseen;
 use super::waits::Lever;
 use crate::os::environment::variable;
 use crate::os::file::Path;
@@ -72,5 +73,9 @@ pub fn lever(omp: &'static Loaded) -> Option<Lever> {
         is_reported
     };
     let words = omp.object().short_data().filter(|word| USUAL.contains(&word.load(Relaxed)));
-    words.into_iter().find(is_it).map(|time| Lever::Time(time, time.load(Relaxed), 0))
+    let time = words.into_iter().find(is_it)?;
+    // MKL's threads spin for each other within a call, so one that is woken for it may keep the CPU that the
+    // other needs. They do better to wait a millisecond for the next call, which they spend yielding.
+    let usual = time.load(Relaxed);
+    Some(Lever::Time(time, usual, if unseen::mkl_has_threads() { usual / USUAL[0] } else { 0 }))
 }

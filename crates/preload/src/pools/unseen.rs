@@ -74,3 +74,13 @@ pub fn check_imports() {
 pub fn can_set(blas: &Loaded) -> bool {
     if blas.is(Runtime::Mkl) { &MKL } else { &OPENBLAS }.load(Relaxed)
 }
+
+/// Whether MKL has loaded the layer that gives it threads.
+pub fn mkl_has_threads() -> bool {
+    let mut is_loaded = false;
+    libc::with_objects_locked(&mut |_| {
+        is_loaded =
+            elf::objects().any(|object| is_part_of_mkl(object) && has(object.file(), "_thread"));
+    });
+    is_loaded
+}

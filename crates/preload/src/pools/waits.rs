@@ -33,7 +33,7 @@ impl Lever {
         }
     }
 
-    /// Returns whether no thread of the runtime's can now keep a CPU while it waits.
+    /// Returns whether the runtime is now calm.
     pub fn set(&mut self, loaded: &Loaded, waits: Waits) -> bool {
         let is_calm = waits != Waits::Usual;
         if matches!(self, Self::NotSought) && (is_calm || gomp::is_past_its_width(loaded)) {
@@ -54,7 +54,6 @@ impl Lever {
             Self::Mpich => mpi::set_yielding(is_calm),
         }
         loaded.passive.store(is_calm, Relaxed);
-        // The thread that calls OpenBLAS spins until the others are done, whatever is set.
-        is_calm && !loaded.is(Runtime::OpenBlas)
+        is_calm
     }
 }

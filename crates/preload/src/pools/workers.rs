@@ -39,15 +39,24 @@ fn clocks() -> impl Iterator<Item = &'static AtomicI32> {
     CLOCKS.iter().take(EVER.load(Relaxed))
 }
 
-/// Some may have ended.
-pub fn tids() -> impl Iterator<Item = u32> {
+fn tid_of(clock: &AtomicI32) -> Option<u32> {
     // A thread's clock is its id, inverted and shifted.
-    clocks().map(|clock| !(clock.load(Relaxed) >> 3)).filter(|tid| *tid > 0).map(|tid| tid as u32)
+    Some(!(clock.load(Relaxed) >> 3)).filter(|tid| *tid > 0).map(|tid| tid as u32)
+}
+
+fn is_openmp(place: &AtomicU8) -> bool {
+    loaded::get(place.load(Relaxed).into()).is_some_and(loaded::Loaded::is_openmp)
+}
+
+/// OpenMP's threads, or else a BLAS's own. Some may have ended.
+pub fn tids(of_openmp: bool) -> impl Iterator<Item = u32> {
+    let chosen = clocks().zip(&PLACES).filter(move |(_, place)| is_openmp(place) == of_openmp);
+    chosen.filter_map(|(clock, _)| tid_of(clock))
 }
 
 /// Where the process may run. If it binds its threads, no one of them tells that.
 pub fn cpus() -> Cpus {
-    tids().fold(Cpus::of(sys::pid()), |cpus, tid| cpus.with(Cpus::of(tid)))
+    clocks().filter_map(tid_of).fold(Cpus::of(sys::pid()), |cpus, tid| cpus.with(Cpus::of(tid)))
 }
 
 /// The threads of the largest pool, with the one that gives them work.
@@ -56,18 +65,26 @@ pub fn largest_team() -> u32 {
     1 + pools.map(|(_, pool)| pool.workers.load(Relaxed)).max().unwrap_or(0)
 }
 
-/// Measures their CPU time together.
+/// CPU time in microseconds: that of OpenMP's threads, and that of a BLAS's own.
+#[derive(Default)]
+pub struct Spent {
+    pub team: u64,
+    pub blas: u64,
+}
+
+/// Measures their CPU time.
 pub struct Meter([u64; MOST]);
 
 impl Meter {
     pub const NEW: Self = Self([0; MOST]);
 
-    /// Microseconds since it was last asked.
-    pub fn spent(&mut self) -> u64 {
-        let mut spent = 0;
+    /// Since it was last asked.
+    pub fn spent(&mut self) -> Spent {
+        let mut spent = Spent::default();
         for ((clock, place), last) in clocks().zip(&PLACES).zip(&mut self.0) {
+            let sum = if is_openmp(place) { &mut spent.team } else { &mut spent.blas };
             match Some(clock.load(Relaxed)).filter(|clock| *clock != 0).map(sys::clock) {
-                Some(Some(time)) => spent += time.saturating_sub(core::mem::replace(last, time)),
+                Some(Some(time)) => *sum += time.saturating_sub(core::mem::replace(last, time)),
                 Some(None) => {
                     clock.store(0, Relaxed);
                     count_out(place.load(Relaxed).into());

@@ -2,6 +2,7 @@
 
 mod alarm;
 mod others;
+mod pinning;
 mod room;
 mod shortage;
 pub mod thread;

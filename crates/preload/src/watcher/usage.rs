@@ -1,7 +1,7 @@
 //! Measures this process's use of CPUs.
 
 use crate::os::sys;
-use crate::pools::workers;
+use crate::pools::workers::{self, Spent};
 
 pub const LOOK_MICROS: u64 = 25_000;
 
@@ -16,6 +16,8 @@ pub struct Look {
     pub cpu_time: u64,
     /// What it has used since the last look, in thousandths of a CPU.
     pub used: u32,
+    /// Whether OpenMP's threads have run since the last look.
+    pub team_has_run: bool,
 }
 
 /// Use is counted in thousandths of a CPU.
@@ -34,16 +36,16 @@ impl Use {
         Self { workers: workers::Meter::NEW, last: None, all: [1000; 4], own: [0; 4] };
 
     pub fn look(&mut self) -> Look {
-        let (by_workers, cpu_time, now) = (self.workers.spent(), cpu_time(), sys::now());
+        let (Spent { team, blas }, cpu_time, now) = (self.workers.spent(), cpu_time(), sys::now());
         if let Some((then, before)) = self.last.replace((now, cpu_time)) {
             let rate =
                 |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS / 2)) as u32;
             let spent = cpu_time.saturating_sub(before);
             self.all = [rate(spent), self.all[0], self.all[1], self.all[2]];
             self.own =
-                [rate(spent.saturating_sub(by_workers)), self.own[0], self.own[1], self.own[2]];
+                [rate(spent.saturating_sub(team + blas)), self.own[0], self.own[1], self.own[2]];
         }
-        Look { now, cpu_time, used: self.all[0] }
+        Look { now, cpu_time, used: self.all[0], team_has_run: team > 0 }
     }
 
     pub fn used(&self) -> u32 {

@@ -5,6 +5,7 @@ use fit::share;
 use fit::story::{Reason, Width};
 
 use super::alarm;
+use super::pinning::Pinning;
 use super::room::Room;
 use super::shortage::Shortage;
 use super::usage::{LOOK_MICROS, Look, Use, cpu_time_of_other_threads};
@@ -14,11 +15,9 @@ use crate::peers::lease;
 use crate::peers::ledger::{Ledger, Peers};
 use crate::peers::limits::Limits;
 use crate::pools::loaded::Waits;
+use crate::pools::placement::Wanted;
 use crate::pools::teller::{self, Settings};
 use crate::pools::{controls, placement, workers};
-
-/// With this many thousandths of a CPU, more than the watcher has run.
-const RUNNING: u32 = 20;
 
 /// A process that ends sooner than this pays for no look, and leaves no seat behind.
 const FIRST_LOOK_MICROS: u64 = 2000;
@@ -33,6 +32,7 @@ struct Watch {
     usage: Use,
     room: Room,
     shortage: Shortage,
+    pinning: Pinning,
     peers: Peers,
     /// The CPUs that it had at the last look, and the most threads that a pool of its could use.
     given: u32,
@@ -81,8 +81,14 @@ impl Watch {
             true => Waits::Calm,
             false => Waits::Usual,
         });
-        let cpus = cpus.flatten().filter(|_| can_share);
-        self.is_placed = placement::follow(cpus.as_ref(), look.used >= RUNNING);
+        let may_loosen = settings.calms && leased != Some(false);
+        let wanted = match cpus.flatten() {
+            Some(cpus) if can_share && is_short => Wanted::Leased(cpus),
+            Some(_) if settings.calms && !is_short => Wanted::Spread,
+            _ if may_loosen && self.pinning.is_in_the_way(&look, limits) => Wanted::Unpinned,
+            _ => Wanted::Own,
+        };
+        self.is_placed = placement::follow(&wanted) && matches!(wanted, Wanted::Leased(_));
         if settings.fits {
             teller::tell();
         }
@@ -103,6 +109,7 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
         usage: Use::NEW,
         room: Room::default(),
         shortage: Shortage::default(),
+        pinning: Pinning::default(),
         peers: Peers::NONE,
         given: 1,
         reach: fit::settings::MOST_CPUS,
