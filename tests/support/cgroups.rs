@@ -48,6 +48,14 @@ pub fn is_held(pid: u32) -> bool {
     gate_cgroups(pid).iter().any(is_idle)
 }
 
+/// Whether that leaves it not even an idle CPU.
+pub fn has_gate_quota(pid: u32) -> bool {
+    let files = gate_cgroups(pid)
+        .into_iter()
+        .flat_map(|dir| ["cpu.max", "cpu.cfs_quota_us"].map(|file| dir.join(file)));
+    files.flat_map(fs::read_to_string).any(|quota| quota.starts_with("1000"))
+}
+
 pub fn has_priority_gate() -> bool {
     let found = host::priority_gate("/proc".as_ref());
     found.inspect_err(|error| skip(format!("the priority gate: {error}"))).is_ok()

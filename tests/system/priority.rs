@@ -195,6 +195,38 @@ fn only_a_jobs_busy_threads_are_held_and_all_go_home_when_it_is_released() {
 }
 
 #[test]
+fn a_paused_job_has_idle_cpus_unless_the_turn_needs_them_all_and_it_only_computes() {
+    let _machine = own_machine();
+    if !can_run(false) || !has_priority_gate() {
+        return;
+    }
+    let ticking = "/usr/bin/python3 -c 'import threading, time\n\
+        def tick():\n while True: time.sleep(0.01)\n\
+        threading.Thread(target=tick, daemon=True).start()\nwhile True: pass'";
+    let busy = "sh -c 'while :; do :; done'";
+    for (running, paused, has_quota) in [(2, busy, true), (1, busy, false), (2, ticking, false)] {
+        let mut sandbox = Sandbox::new();
+        sandbox.start(&format!("exec {} $C daemon --schedule a/b", on_two()));
+        sandbox.status_when("the daemon", |status| !status.is_null());
+        sandbox.job("a", &format!("exec {} $C workload {running} 1000000000", on_two()));
+        let job = sandbox.job("b", &format!("exec {} {paused}", on_two()));
+        // Its first pauses come before either job is known.
+        for _ in 0..4 {
+            until("a pause", || is_held(job));
+            until("a turn", || !is_held(job));
+        }
+        until(&format!("a quota to be {has_quota} for {paused}"), || {
+            is_held(job) && has_gate_quota(job) == has_quota && is_held(job)
+        });
+        // It is set a moment after the weight, so its absence counts only over a whole pause.
+        until("a turn", || {
+            assert!(has_quota || !has_gate_quota(job), "{paused}");
+            !is_held(job)
+        });
+    }
+}
+
+#[test]
 fn without_the_gate_nothing_is_stopped_and_each_command_names_the_way_to_ask() {
     let _machine = own_machine();
     if !is_root() || !can_run(false) {

@@ -335,9 +335,15 @@ impl Host {
         groups.get_mut(&id)?.confirm(procs, log, controllers)
     }
 
-    /// Whether the priority gate is holding a group back. It then still gets CPU time that nothing else wants.
+    /// Whether the priority gate is holding a group back.
     pub fn is_held(&self, id: GroupId) -> bool {
         self.roster.groups.get(&id).is_some_and(Group::is_held)
+    }
+
+    /// Whether it is held back by its weight alone, and so has any CPU that would be idle.
+    pub fn may_use_idle_cpus(&self, id: GroupId) -> bool {
+        let gate = self.roster.groups.get(&id).and_then(|group| group.priority.as_ref());
+        gate.is_some_and(|gate| gate.may_use_idle_cpus())
     }
 
     /// The CPU time that a paused group has had since the last call. No reading will have it.
@@ -404,6 +410,14 @@ impl Host {
     /// A group's live processes, ascending, without those that its gangs hold.
     pub fn pids(&self, id: GroupId) -> Vec<i32> {
         self.roster.groups.get(&id).map(Group::pids).unwrap_or_default()
+    }
+
+    /// False if a group is known to have just one process besides its keeper. It makes no system call.
+    pub fn may_have_several(&self, id: GroupId) -> bool {
+        self.roster.groups.get(&id).is_some_and(|Group { family, freezers, foreigns, .. }| {
+            let own = family.members.values().filter(|member| !member.keeper);
+            own.count() > 1 || !freezers.is_empty() || !foreigns.is_empty()
+        })
     }
 
     /// The processes to register for the same group again. Its registered cgroups are left out.

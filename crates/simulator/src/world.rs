@@ -153,7 +153,8 @@ impl World {
             let share = if self.can_run(index, running) { 1.0 / load } else { 0.0 };
             Pace {
                 cpus: job.width * share,
-                waiting: job.width * share * (load - 1.0),
+                // A calmed thread sleeps once it has done its part.
+                waiting: job.width * share * (load - 1.0) / switching.map_or(1.0, |_| 2.0),
                 working,
                 switching: switching.unwrap_or(0.0),
                 speed: share * working * memory * (1.0 - 0.6 * (harm / 0.6).tanh()),

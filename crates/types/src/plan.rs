@@ -46,7 +46,7 @@ pub struct Move {
 pub struct Lease {
     /// They give up their CPU. Otherwise they wait as they like, since they have room when they run.
     pub calm: bool,
-    /// The CPUs that are its own meanwhile.
+    /// The CPUs that are its own meanwhile. Unless it is calm, each of its threads is kept on one of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpus: Option<CpuSet>,
 }
@@ -62,6 +62,9 @@ pub struct Plan {
     pub until: Duration,
     /// The groups to pause.
     pub paused: BTreeSet<GroupId>,
+    /// The groups that run need every CPU, so those that are paused are not to use even an idle one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub exclusive: bool,
     /// The groups to run on other CPUs.
     pub moves: BTreeMap<GroupId, Move>,
     /// For groups that can be calmed. One that has none goes by the load that it sees.

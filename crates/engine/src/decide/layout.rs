@@ -13,7 +13,7 @@ use crate::groups::group::Group;
 use crate::groups::scene::Scene;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::SearchMode;
-use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, FEW, MEMORY, ONSET};
+use crate::input::tuning::{BREATH, CHECK_EVERY, CROWD, FEW, LEAST_WINDOWS, MEMORY, ONSET};
 use crate::timetable::dispatcher::Measure;
 use crate::timetable::table::{Purpose, Timetable, Way, Window};
 
@@ -38,8 +38,9 @@ pub(crate) fn measure(now: Duration, known: &Knowledge, window: &Window, slots: 
     }
 }
 
-/// A new slot whose groups may harm each other is measured without a break. After that, each slot seldom is: a sample
-/// interrupts a thread, and with it all that wait for that thread.
+/// A new slot whose groups may harm each other is measured without a break, and for longer if they spin, since
+/// they then have good and bad spells. After that, each slot seldom is: a sample interrupts a thread, and with
+/// it all that wait for that thread.
 fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], way: Way, slots: usize) -> bool {
     let is_doubted = |id: &GroupId| {
         let group = &known.scene.groups[id];
@@ -48,8 +49,9 @@ fn is_due(now: Duration, known: &Knowledge, slot: &[GroupId], way: Way, slots: u
                 && group.solo.steadiness == Steadiness::Unsteady
                 && group.solo.is_recovering()
     };
+    let enough = if way == Way::Calm { LEAST_WINDOWS } else { MEMORY / 2 };
     known.records(way.in_company(slot)).get(slot).is_none_or(|record| {
-        (slot.len() > 1 && record.windows < MEMORY / 2 && !known.shares_freely(slot))
+        (slot.len() > 1 && record.windows < enough && !known.shares_freely(slot))
             || record.disturbed
             || now >= record.measured_at + CHECK_EVERY * slots as u32
             || slot.iter().any(is_doubted)
@@ -138,11 +140,26 @@ pub(crate) fn trial_windows(
             }
             (_, SearchMode::Auto) => (Purpose::Try, trial_length(known, &running)),
         };
-        let way = if matches!(next, Next::TryLinux) { Way::Plain } else { known.way(&running) };
+        let way = match next {
+            Next::TryLinux => Way::Plain,
+            // Only a group that crowds itself is calmed for its reference.
+            Next::Evaluate(_) if running.len() > 1 => Way::Plain,
+            _ => known.way(&running),
+        };
         Window { running, length, purpose, way, ..Window::default() }
     };
     let slots = match next {
-        Next::Evaluate(pending) => roomy_slots(known, rota, pending, alone),
+        Next::Evaluate(pending) => {
+            // A new reference takes two windows, and a switch between them would disturb the second. Where
+            // groups can be calmed instead, the first may settle the choice.
+            let is_new = |id: &GroupId| known.scene.groups[id].solo.cpus().is_none();
+            let is_needed = rota.len() <= FEW && known.way(rota) == Way::Plain;
+            let windows = |slot: Vec<GroupId>| match is_needed && slot.iter().all(is_new) {
+                true => vec![slot; LEAST_WINDOWS as usize],
+                false => vec![slot],
+            };
+            roomy_slots(known, rota, pending, alone).into_iter().flat_map(windows).collect()
+        }
         Next::Try(slots) => slots.clone(),
         Next::TryLinux => tidy(vec![rota.to_vec()]),
         Next::Enforce => Partition::new(),

@@ -109,17 +109,15 @@ fn expand(units: &Partition, slot: &[usize]) -> Vec<GroupId> {
     ids
 }
 
-/// Joins the slots of narrow groups, where that costs nothing that a meter could see. Linux shares CPUs
-/// among single threads as well as turns would, and with no pauses.
+/// Joins the slots of narrow groups. Linux shares CPUs among single threads as well as turns would, and with
+/// no pauses. Their meter sees only CPU time, so any difference that it has found among such slots is noise.
 fn pooled(known: &Knowledge, slots: impl Iterator<Item = Vec<GroupId>>) -> Partition {
-    let is_plain =
-        |id: &GroupId| !known.needs_reference(id) && known.scene.groups[id].is_unweighted;
+    let is_plain = |id: &GroupId| {
+        let group = &known.scene.groups[id];
+        !group.may_spin() && !known.feels_company(id) && group.is_unweighted
+    };
     let (plain, mut rest): (Partition, Partition) =
         slots.partition(|slot| slot.iter().all(is_plain));
-    let mut all = plain.concat();
-    all.sort();
-    let turn = |slot: &Vec<GroupId>| known.estimate(slot).map_or(f64::INFINITY, |it| it.terms.turn);
-    let allowed = plain.iter().map(turn).sum::<f64>() * (1.0 + known.scene.settings.min_gain);
-    rest.extend(if plain.len() > 1 && turn(&all) <= allowed { vec![all] } else { plain });
+    rest.push(plain.concat());
     tidy(rest)
 }

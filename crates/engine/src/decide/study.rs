@@ -283,11 +283,15 @@ impl Study {
             let is_measurable = Self::can_measure(known, rival, &pending);
             Some((rival, Trial::of_rival(known, rival, best, pending).filter(|_| is_measurable)?))
         });
+        // A reference may yet show waiting that looks like work.
+        let is_lean =
+            best.ways == [Way::Calm] && known.wastes_nothing(&self.rota) && best.is_even();
         let chosen = trials
+            .filter(|(rival, _)| !is_lean || !self.pending(now, known, rival).is_empty())
             .filter(|(_, trial)| trial.worth(horizon) > 0.0)
             .max_by(|a, b| a.1.worth(horizon).total_cmp(&b.1.worth(horizon)));
-        let has_room =
-            ceiling.is_none_or(|most| best.merit * (1.0 + known.scene.settings.min_gain) < most);
+        let has_room = !is_lean
+            && ceiling.is_none_or(|most| best.merit * (1.0 + known.scene.settings.min_gain) < most);
         let proposer = self.proposer.as_mut()?;
         // With many groups, trying only the best guess would never show most pairs to the model.
         let is_busy =
@@ -302,7 +306,11 @@ impl Study {
         );
         let trial = probe.or(chosen.map(|(_, trial)| trial));
         self.fruitless = if trial.is_some() { 0 } else { self.fruitless + 1 };
-        let is_thinking = has_room && proposer.wants_thought() && self.fruitless < 2 * PATIENCE;
+        // Only a meter that sees caches could tell the partitions that fill the machine apart.
+        let may_improve =
+            !best.is_full(ceiling) || self.rota.iter().any(|id| known.sees_caches(id));
+        let is_thinking =
+            has_room && may_improve && proposer.wants_thought() && self.fruitless < 2 * PATIENCE;
         trial.or_else(|| is_thinking.then(|| Trial::new(known, Next::Enforce, NOISE, best)))
     }
 

@@ -16,7 +16,9 @@ use crate::groups::scene::Scene;
 use crate::groups::solo::{Solo, Steadiness};
 use crate::input::event::Lesson;
 use crate::input::settings::{Meter, Objective, SearchMode};
-use crate::input::tuning::{CALM_SPEED, NOISE, ONSET, OWN_SHARE, PRIOR_SPIN, SURE};
+use crate::input::tuning::{
+    CALM_SPEED, LEAST_WINDOWS, NEARLY_ALL, NOISE, ONSET, OWN_SHARE, PRIOR_SPIN, SURE, SWING,
+};
 use crate::timetable::table::Way;
 
 /// How a slot runs, as measured or else as predicted.
@@ -283,6 +285,17 @@ impl Knowledge {
         .then_some(self.scene.machine.capacity.0)
     }
 
+    /// Whether these groups, calmed, have been seen to spend nearly all of the machine on their own code.
+    /// Unless a meter sees more than waiting, no other partition of them could then be shown to be better.
+    pub fn wastes_nothing(&self, slot: &[GroupId]) -> bool {
+        let is_shown = |id| self.shows_work(id, Way::Calm) || !self.needs_reference(id);
+        let record =
+            self.calmed.get(slot).filter(|_| slot.iter().all(is_shown) && !self.has_energy());
+        let own = record.map_or(0.0, |record| record.outputs.iter().map(|it| it.mean).sum());
+        own >= NEARLY_ALL * self.scene.machine.capacity.0
+            && !slot.iter().any(|id| self.sees_caches(id))
+    }
+
     /// Cuts a hope down to what is possible. A wide job that fills the machine alone has nothing
     /// to gain from company, so that is not tried.
     fn hope(&self, slot: &[GroupId], way: Way, terms: &SlotTerms, hope: f64) -> f64 {
@@ -301,10 +314,9 @@ impl Knowledge {
     fn can_calm(&self, slot: &[GroupId]) -> bool {
         let Scene { groups, machine, settings, .. } = &self.scene;
         let is_crowded = || {
-            let demands = slot.iter().map(|id| (&groups[id].allowed, groups[id].cpus()));
             let outside = self.outside.background.mean;
             self.scene.cpus(slot).0 + outside > machine.capacity.0 + 2.0 * ONSET
-                || !Demand::new(machine, demands).contended(false).is_empty()
+                || !self.scene.fits(slot)
         };
         settings.search == SearchMode::Auto
             && slot.iter().any(|id| groups[id].is_calmable())
@@ -361,9 +373,16 @@ impl Knowledge {
             });
         };
         let outputs = slot.iter().zip(&record.outputs);
-        let speeds: Vec<Speed> = outputs.map(|(id, out)| self.speed(id, out.mean, way)).collect();
+        let mut speeds = Vec::from_iter(outputs.map(|(id, out)| self.speed(id, out.mean, way)));
+        // Teams are calmed as soon as they are seen, so the first window may show only how they start.
+        let is_first = way == Way::Calm && record.useful.weight < LEAST_WINDOWS.into();
+        let predicted = is_first.then(|| self.predict(slot, way)).flatten();
+        for (speed, predicted) in speeds.iter_mut().zip(predicted.into_iter().flatten()) {
+            speed.0 = speed.0.midpoint(predicted.0);
+        }
         let terms = self.terms(slot, &speeds);
-        let least = NOISE * terms.useful.0 / (slot.len() as f64).sqrt();
+        let least = if is_first { SWING / SURE } else { NOISE / (slot.len() as f64).sqrt() };
+        let least = least * terms.useful.0;
         let noise = record.useful.error(least) / terms.useful.0.max(1e-3);
         let is_guessed = |id: &&GroupId| {
             self.shows_work(id, way)

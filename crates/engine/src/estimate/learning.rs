@@ -111,6 +111,7 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
     if intrusion(known, now, window, sample).as_secs_f64() > ALIKE_CPUS * seconds
         || outside.is_some_and(|outside| disturbed(known, slot, way, outside, seconds))
         || evaluating && slot.len() > 1 && !did_fit(known, slot, sample)
+        || outside.is_none() && was_cramped(known, slot, sample)
     {
         known.discarded += 1;
         return;
@@ -124,6 +125,13 @@ pub(crate) fn absorb(known: &mut Knowledge, now: Duration, window: &Window, samp
         known.forecast.model.set_capacity(cpus, Cpus(left.min(known.scene.machine.capacity.0)));
         if slot.iter().filter(|&&id| !learn_alone(known, id, evaluating, sample)).count() > 0 {
             return;
+        }
+    }
+    for id in slot.iter().filter(|_| way == Way::Calm) {
+        let Reading { cpu, wait, profile, .. } = &sample.groups[id];
+        if let (Some(group), Some(wait), Some(_)) = (known.scene.groups.get_mut(id), wait, profile)
+        {
+            group.awake = Some((*cpu + *wait).as_secs_f64() / seconds / group.team_size().max(1.0));
         }
     }
     let output = |id| match known.shows_work(id, way) {
@@ -211,6 +219,18 @@ fn did_fit(known: &mut Knowledge, slot: &[GroupId], sample: &Sample) -> bool {
         }
     }
     fitted
+}
+
+/// Whether a group that ran alone waited for CPUs that paused groups had. It would then seem to spin even
+/// when alone. If that goes on, the cause is other load or its own width.
+fn was_cramped(known: &mut Knowledge, slot: &[GroupId], sample: &Sample) -> bool {
+    let [id] = slot else { return false };
+    let Some(group) = known.scene.groups.get_mut(id) else { return false };
+    let Reading { cpu, wait, .. } = sample.groups[id];
+    let lacked = sample.length.mul_f64(known.scene.machine.capacity.0).saturating_sub(cpu);
+    let waited = wait.unwrap_or_default().min(lacked) > sample.length.mul_f64(ALIKE_CPUS);
+    group.cramped = if waited { group.cramped.saturating_add(1) } else { 0 };
+    (1..PATIENCE).contains(&group.cramped)
 }
 
 /// The detector of changes. It counts a group's windows in a row that are `odd`, which is unlike its

@@ -52,8 +52,12 @@ pub(crate) struct Group {
     has_team: Option<bool>,
     /// Of all its samples: those of code that only waits, and all.
     samples: [f64; 2],
+    /// The part of the time for which its team wanted CPUs, when it was last sampled calmed.
+    pub awake: Option<f64>,
     /// No gate can pause it.
     pub is_ungated: bool,
+    /// Windows alone in a row in which it still waited for CPUs.
+    pub cramped: u32,
     pub solo: Solo,
     /// CPU time that it gets under plain Linux.
     pub usage: Cpus,
@@ -102,7 +106,9 @@ impl Group {
             is_gang: false,
             has_team: None,
             samples: [0.0; 2],
+            awake: None,
             is_ungated: false,
+            cramped: 0,
             solo: Solo::default(),
             usage: Cpus(0.0),
             demand: None,
@@ -184,9 +190,11 @@ impl Group {
         self.is_wide() && (self.has_team != Some(false) || self.shows_waiting())
     }
 
-    /// The part of its CPU time that it spends on its own code when alone.
+    /// The part of its CPU time that it spends on its own code when alone. Until that is measured, it is taken
+    /// to spin for as long as it sleeps when calmed. So one that never sleeps is not expected to gain by that.
     pub fn own_share(&self) -> f64 {
-        self.solo.own_share().unwrap_or(OWN_SHARE)
+        let guess = self.awake.map_or(OWN_SHARE, |awake| awake.clamp(OWN_SHARE * OWN_SHARE, 1.0));
+        self.solo.own_share().unwrap_or(guess)
     }
 
     /// Takes in any window in which it ran. `plain` says that no group was paused, `apart` that it
@@ -222,7 +230,10 @@ impl Group {
         let telling = (reading.wait.is_some() || counted.is_some()) && (plain || !apart);
         if telling || (more && !apart && crowding <= CROWD) {
             // A calmed team sleeps, and would spin on a CPU for each thread if it had them.
-            let team = if self.is_calmable() && !apart { self.team_size() * seconds } else { 0.0 };
+            // One that was starved has waits that have not been reported yet.
+            let wanting = if self.is_calmable() { u32::MAX } else { reading.runnable.unwrap_or(0) };
+            let team =
+                if apart { 0.0 } else { f64::from(self.team.threads.min(wanting)) * seconds };
             let timed = || {
                 (reading.cpu + reading.wait.unwrap_or_default()).max(Duration::from_secs_f64(team))
             };
@@ -234,8 +245,8 @@ impl Group {
                 && wanted.as_secs_f64() <= WIDE * seconds
                 && self.solo.cpus().is_none();
             let blended = if is_narrow { Cpus(blended.0.min(WIDE)) } else { blended };
-            // A count comes seldom, so a rise is believed at once.
-            self.demand = Some(Cpus(blended.0.max(counted.map_or(0.0, f64::from))));
+            // A count is exact, and one of runnable threads comes seldom, so a rise is believed at once.
+            self.demand = Some(Cpus(blended.0.max(counted.map_or(team / seconds, f64::from))));
         }
     }
 
@@ -248,6 +259,11 @@ impl Group {
             .cpus()
             .filter(|_| self.solo.seconds() >= f64::from(MEMORY / 2) * BREATH.as_secs_f64());
         Cpus(alone.map_or(asked, |alone| alone.0).max(1e-3))
+    }
+
+    /// The greater of what it uses alone and what it has lately asked for, in CPUs.
+    pub fn wants(&self) -> f64 {
+        self.demand.unwrap_or_default().0.max(self.cpus().0).min(self.allowed.len() as f64)
     }
 
     pub fn is_wide(&self) -> bool {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use types::{Cpus, GroupId, Machine};
 
+use super::contention::Demand;
 use super::group::Group;
 use crate::input::settings::Settings;
 use crate::input::turn::Clock;
@@ -44,6 +45,12 @@ impl Scene {
     /// How many times over these groups would fill the machine.
     pub fn load(&self, slot: &[GroupId]) -> f64 {
         self.cpus(slot).0 / self.machine.capacity.0
+    }
+
+    /// Whether each of these groups has the CPUs that it uses alone, while they all run.
+    pub fn fits(&self, slot: &[GroupId]) -> bool {
+        let demands = slot.iter().map(|id| (&self.groups[id].allowed, self.groups[id].cpus()));
+        Demand::new(&self.machine, demands).contended(false).is_empty()
     }
 
     /// The CPUs that a group has when it is alone.

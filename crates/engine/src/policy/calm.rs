@@ -12,13 +12,15 @@ use crate::timetable::table::{Way, Window};
 
 type Places = BTreeMap<GroupId, CpuSet>;
 
-fn wants(group: &Group) -> f64 {
-    group.demand.unwrap_or_default().0.max(group.cpus().0).min(group.allowed.len() as f64)
+/// Under a quota there are CPUs enough, and only time is short.
+fn has_quota(scene: &Scene, cpus: &CpuSet) -> bool {
+    scene.machine.capacity.0 < cpus.shared(&scene.machine.cpus) as f64
 }
 
 /// The most that any of these groups gets, if all get the same unless they want less.
 fn level(capacity: f64, groups: &[(GroupId, &Group)]) -> f64 {
-    let mut wanted: Vec<f64> = groups.iter().map(|(_, group)| wants(group) / group.stake).collect();
+    let mut wanted: Vec<f64> =
+        groups.iter().map(|(_, group)| group.wants() / group.stake).collect();
     wanted.sort_by(f64::total_cmp);
     let mut left = capacity;
     for (at, wish) in wanted.iter().enumerate() {
@@ -40,8 +42,7 @@ fn place(
     before: &Places,
 ) -> Places {
     let all: CpuSet = crowd.iter().flat_map(|(_, group)| group.allowed.iter()).collect();
-    // Under a quota there are CPUs enough, and only time is short.
-    if scene.machine.capacity.0 < all.and(&scene.machine.cpus).len() as f64 {
+    if has_quota(scene, &all) {
         return Places::new();
     }
     let level = level(all.len() as f64, crowd);
@@ -56,7 +57,7 @@ fn place(
     let mut loads: Vec<(u32, f64)> =
         order.filter(|cpu| all.contains(*cpu)).map(|cpu| (cpu, 0.0)).collect();
     let (mut places, mut owed) = (Places::new(), 0.0);
-    let share_of = |group: &Group| wants(group).min(level * group.stake);
+    let share_of = |group: &Group| group.wants().min(level * group.stake);
     // A group that is not moved is somewhere on the CPUs that it has.
     let stay = |loads: &mut [(u32, f64)], group: &Group| {
         let theirs = loads.iter_mut().filter(|(cpu, _)| group.allowed.contains(*cpu));
@@ -95,16 +96,23 @@ fn for_company(
     way: impl Fn(&GroupId) -> Option<Way>,
     before: &Places,
 ) -> Vec<(GroupId, Lease)> {
-    let demands = running.iter().map(|(_, group)| (&group.allowed, Cpus(wants(group))));
+    let demands = running.iter().map(|(_, group)| (&group.allowed, Cpus(group.wants())));
     let contended = Demand::new(&scene.machine, demands).contended(!before.is_empty());
     let is_crowded = |group: &Group| group.allowed.shared(&contended) > 0;
     let crowd = Vec::from_iter(running.iter().copied().filter(|(_, group)| is_crowded(group)));
     let mut places = place(scene, topology, &crowd, before);
+    let is_the_only = |id: &GroupId| {
+        running.iter().all(|(other, group)| other == id || group.wants() < ALIKE_CPUS)
+    };
     let lease = |(id, group): &(GroupId, &Group)| {
         // Whatever company it has, a group can crowd itself.
         let is_too_wide = group.team_size() > WIDE * scene.room_for(group);
         match way(id) {
-            Some(Way::Plain) => Some(Lease { calm: is_too_wide, cpus: None }),
+            Some(Way::Plain) => {
+                // Among paused threads that still want CPUs, Linux is slow to spread a team that has them all.
+                let has_all = is_the_only(id) && !is_too_wide && !has_quota(scene, &group.allowed);
+                Some(Lease { calm: is_too_wide, cpus: has_all.then(|| group.allowed.clone()) })
+            }
             Some(Way::Calm) => Some(Lease { calm: true, cpus: places.remove(id) }),
             None => (is_crowded(group) && crowd.len() > 1)
                 .then(|| Lease { calm: true, cpus: places.remove(id) }),
@@ -128,7 +136,8 @@ pub(crate) fn leases<'a>(
     if !scene.groups.values().any(Group::is_calmable) {
         return leases;
     }
-    let placed = before.iter().filter_map(|(id, lease)| Some((*id, lease.cpus.clone()?))).collect();
+    let calmed = before.iter().filter(|(_, lease)| lease.calm);
+    let placed = calmed.filter_map(|(id, lease)| Some((*id, lease.cpus.clone()?))).collect();
     let is_outside = |(id, group): &(&GroupId, &Group)| {
         rota.binary_search(id).is_err() && group.paused_since.is_none() && !group.apart
     };

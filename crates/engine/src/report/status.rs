@@ -254,7 +254,7 @@ impl View<'_> {
         let lease = self.engine.plan().leases.get(&id).cloned().unwrap_or_default();
         GroupStatus {
             calm: lease.calm,
-            calm_cpus: lease.cpus,
+            calm_cpus: lease.cpus.filter(|_| lease.calm),
             id,
             name: group.spec.name.clone(),
             user: group.spec.user,

@@ -187,6 +187,7 @@ impl Dispatcher {
         // A turn that a pause limit cuts is not repaid: that would lengthen the pause.
         (self.plan.until, self.ends) =
             (self.plan.until.min(ruling.deadline), self.ends.min(ruling.deadline));
+        self.plan.exclusive = !ruling.paused.is_empty() && self.window.needs_every_cpu(scene);
         (self.plan.paused, self.plan.isolated) = (ruling.paused, ruling.isolated);
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use types::GroupId;
 
-use crate::groups::group::World;
+use crate::groups::group::{Group, World};
 use crate::groups::scene::Scene;
-use crate::input::tuning::SHORTEST;
+use crate::input::tuning::{NEARLY_ALL, SHORTEST};
 
 /// A pause that has less than this left is over: the switch itself would take as long.
 pub(crate) const SLIVER: Duration = Duration::from_millis(1);
@@ -58,6 +58,16 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    /// Whether its groups fill the machine or may turn out to, and rely on Linux to spread them over it. One
+    /// team that can be calmed is spread by its lease.
+    pub fn needs_every_cpu(&self, scene: &Scene) -> bool {
+        let groups = || self.running.iter().filter_map(|id| scene.groups.get(id));
+        let cpus: f64 = groups().map(Group::wants).sum();
+        let is_leased = self.running.len() == 1 && groups().all(Group::is_calmable);
+        let is_reference = self.purpose == Purpose::Evaluate;
+        (is_reference || cpus >= NEARLY_ALL * scene.machine.capacity.0) && !is_leased
+    }
+
     /// Drops the groups that have left, or left the `rota`. Returns whether it is still somebody's turn.
     pub fn amend(&mut self, scene: &Scene, rota: &[GroupId]) -> bool {
         let was_the_rotas = !self.running.is_empty();

@@ -42,12 +42,7 @@ pub(crate) fn parent_for(procs: &Procs, pid: i32) -> io::Result<PathBuf> {
             dir.display()
         )));
     }
-    for path in [&dir, &dir.join("cgroup.procs")] {
-        rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(|error| {
-            io::Error::other(format!("cannot write {}: {error}", path.display()))
-        })?;
-    }
-    Ok(dir)
+    cgroups::check_writable(&dir).map(|()| dir)
 }
 
 impl Freezer {

@@ -4,6 +4,7 @@
 //! A group's busy threads, or their processes, are moved into a cgroup of ours, inside the one that they are
 //! in. The rest of it still answers. In a pause that cgroup gets only CPU time that nothing
 //! else wants. That counts only among siblings, so where groups have different homes it gets a quota too.
+//! So does a group that only computes, in a turn that needs every CPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault};
@@ -56,6 +57,8 @@ pub(crate) struct Priority {
     pub obstacle: Option<String>,
     /// Some group that it is to give way to is in another cgroup.
     pub needs_quota: bool,
+    /// It is to leave even idle CPUs alone, if the kernel has quotas.
+    pub wants_quota: bool,
     /// Names the cgroup that the group was in when it came.
     home: u64,
     enclosures: Vec<Enclosure>,
@@ -68,19 +71,13 @@ fn name_of(home: &Path) -> u64 {
     BuildHasherDefault::<fnv::FnvHasher>::default().hash_one(home)
 }
 
-fn writable(path: PathBuf) -> io::Result<()> {
-    rustix::fs::access(&path, rustix::fs::Access::WRITE_OK)
-        .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
-}
-
 /// Whether we can have the CPU controller reach the children of this cgroup.
 pub(crate) fn check_home(home: &Path) -> io::Result<()> {
-    writable(home.into())?;
-    writable(home.join("cgroup.procs"))?;
+    cgroups::check_writable(home)?;
     for dir in home.ancestors().take_while(|_| cgroups::is_v2(home)) {
         let offered = text(dir.join("cgroup.controllers"));
         let offered = offered.ok_or_else(|| io::Error::other("there is no cpu controller"))?;
-        writable(dir.join("cgroup.subtree_control"))?;
+        cgroups::check_access(&dir.join("cgroup.subtree_control"))?;
         if offered.split_whitespace().any(|name| name == "cpu") {
             break;
         }
@@ -137,6 +134,13 @@ fn open(
     Throttle::open(dir)
 }
 
+/// Removes what there is of one. Whatever stays is left in the log, for `restore`.
+fn discard(log: &mut UndoLog, dir: PathBuf) {
+    if throttle::dissolve(&dir).is_ok() {
+        log.settle(&[Change::Gate(dir)]);
+    }
+}
+
 impl Priority {
     /// For a group that has this process.
     pub fn new(procs: &Procs, pid: i32) -> Self {
@@ -160,6 +164,10 @@ impl Priority {
         self.is_held
     }
 
+    pub fn may_use_idle_cpus(&self) -> bool {
+        self.is_held && !self.enclosures.iter().all(|it| it.throttle.has_quota)
+    }
+
     pub fn has(&self, tids: &BTreeSet<i32>) -> bool {
         self.wanted == *tids
     }
@@ -174,8 +182,9 @@ impl Priority {
         tids: BTreeSet<i32>,
         may_stay: impl Fn(i32) -> bool,
     ) -> io::Result<()> {
-        let gone = self.enclosures.extract_if(.., |it| !it.throttle.dir.exists());
-        log.settle(&Vec::from_iter(gone.map(|it| Change::Gate(it.throttle.dir))));
+        for gone in self.enclosures.extract_if(.., |it| !it.throttle.dir.exists()) {
+            discard(log, gone.throttle.dir);
+        }
         let mut outside = tids.clone();
         for Enclosure { throttle, weight, .. } in &mut self.enclosures {
             if throttle.is_stale() {
@@ -206,7 +215,7 @@ impl Priority {
             let enclosure = self.enclosure_in(procs, log, controllers, &home)?;
             let each = weight_of(procs, together[0]);
             for tid in together {
-                enclosure.weight += if enclosure.throttle.admit(tid)? { each } else { 0.0 };
+                enclosure.weight += if enclosure.throttle.admit(procs, tid)? { each } else { 0.0 };
             }
         }
         self.wanted = tids;
@@ -229,9 +238,7 @@ impl Priority {
         let start = procs.stat(us).map_or(0, |stat| stat.starttime);
         let dir = home.join(format!("{GATE}{us}-{start}-{}", MADE.fetch_add(1, Relaxed)));
         log.record(&[Change::Gate(dir.clone())])?;
-        let throttle = open(procs, log, controllers, &dir).inspect_err(|_| {
-            let _ = throttle::dissolve(&dir).map(|_| log.settle(&[Change::Gate(dir.clone())]));
-        })?;
+        let throttle = open(procs, log, controllers, &dir).inspect_err(|_| discard(log, dir))?;
         let (is_autogrouped, home) =
             (cgroups::is_root(home) && procs.has_autogroups(), name_of(home));
         Ok(self.enclosures.push_mut(Enclosure { throttle, home, is_autogrouped, weight: 0.0 }))
@@ -248,9 +255,9 @@ impl Priority {
 
     /// Unless it is paused, multiplies its threads' own weight by the factor for their home.
     pub fn weigh(&mut self, factor: impl Fn(u64) -> f64) -> io::Result<()> {
-        let (is_held, needs_quota) = (self.is_held, self.needs_quota);
+        let Self { is_held, needs_quota, wants_quota, .. } = *self;
         self.each(|Enclosure { throttle, home, weight, .. }| match is_held {
-            true => throttle.hold(needs_quota),
+            true => throttle.hold(needs_quota || wants_quota && throttle.can_have_quota),
             // Threads may yet be born in one that is empty.
             false => throttle.weigh(if *weight > 0.0 { *weight * factor(*home) } else { 1.0 }),
         })

@@ -10,6 +10,8 @@ use crate::read::procs::Procs;
 /// A thread becomes busy when it wants a CPU for one part in so many of the time, and then stays so for less.
 const BUSY: u32 = 5;
 const STILL_BUSY: u32 = 20;
+/// A thread that has run within this time is taken to have a duty, such as a heartbeat.
+const AWAKE: Duration = Duration::from_secs(60);
 /// Over a shorter time, the kernel's figures are too coarse.
 const SHORTEST: Duration = Duration::from_millis(20);
 
@@ -22,6 +24,8 @@ struct Thread {
     /// It is the preloaded library's. A new thread has its parent's name at first, so it is read twice.
     is_watcher: bool,
     looks: u8,
+    /// When it was last seen to have run, though it is not busy.
+    woke: Option<Instant>,
 }
 
 /// What one thread has done since the last look.
@@ -62,12 +66,15 @@ impl Busy {
         self.cpu += cpu;
     }
 
-    /// Call as a pause ends. The kernel counts a thread that was `held` as having waited for a CPU.
-    pub fn note_pause(&mut self, length: Duration, held: bool) {
+    /// Call as a pause ends, with the CPU time that the group `got` in it, if it was only held. The kernel
+    /// counts a held thread as having waited for a CPU for the rest of the time.
+    pub fn note_pause(&mut self, length: Duration, got: Option<Duration>) {
         let (length, all) = (length.min(self.looked_at.elapsed()), self.is_churning());
         self.paused += length;
-        let inside = self.threads.values_mut().filter(|thread| held && (all || thread.is_busy));
-        inside.for_each(|thread| thread.waited += length);
+        let Some(got) = got else { return };
+        let inside = Vec::from_iter(self.threads.values_mut().filter(|it| all || it.is_busy));
+        let waited = length.saturating_sub(got / inside.len().max(1) as u32);
+        inside.into_iter().for_each(|thread| thread.waited += waited);
     }
 
     /// Whether its work is done by threads that end too soon to be held one by one, as in a build.
@@ -80,6 +87,14 @@ impl Busy {
     pub fn to_hold(&self) -> impl Iterator<Item = (i32, i32)> {
         let is_held = |thread: &Thread| thread.is_busy || self.is_churning() && !thread.is_watcher;
         self.threads.iter().filter(move |(_, it)| is_held(it)).map(|(tid, it)| (*tid, it.pid))
+    }
+
+    /// Whether it does nothing but compute. A build keeps starting programs, and a process whose other threads
+    /// wake now and then may be answering someone.
+    pub fn only_computes(&self) -> bool {
+        let has_woken = |thread: &&Thread| thread.woke.is_some_and(|at| at.elapsed() < AWAKE);
+        let awake = BTreeSet::from_iter(self.threads.values().filter(has_woken).map(|it| it.pid));
+        !self.is_churning() && !self.to_hold().any(|(_, pid)| awake.contains(&pid))
     }
 
     /// Whether it has a thread of each of these processes, and of no other.
@@ -116,7 +131,11 @@ impl Busy {
                     _ => then.is_watcher,
                 };
                 let (is_busy, looks) = (is_busy && !is_watcher, then.looks.saturating_add(1));
-                self.threads.insert(tid, Thread { pid, ran, waited, is_busy, is_watcher, looks });
+                let has_woken = then.looks > 0 && !then.is_busy && !done.ran.is_zero();
+                let woke =
+                    has_woken.then(Instant::now).or(then.woke).filter(|_| !is_busy && !is_watcher);
+                self.threads
+                    .insert(tid, Thread { pid, ran, waited, is_busy, is_watcher, looks, woke });
                 all.push(done);
             }
         }

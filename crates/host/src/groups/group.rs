@@ -204,10 +204,8 @@ impl Group {
 
     pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         let was_held = self.is_held();
-        if was_held {
-            // What it got of idle CPUs is no part of the next window's work.
-            self.take_cpu(procs);
-        }
+        // What it got of idle CPUs is no part of the next window's work.
+        let got = was_held.then(|| self.take_cpu(procs).0);
         let (gates, stops, family) = self.gates();
         let mut context = Context { procs, log, family };
         let freed: Vec<_> = gates.into_iter().map(|gate| gate.resume(&mut context)).collect();
@@ -215,7 +213,7 @@ impl Group {
         // Until every cgroup is free it is still paused, and the next plan tries again.
         log.failures += freed.iter().filter(|outcome| outcome.is_err()).count() as u64;
         if let Some(since) = self.paused_at.take_if(|_| freed.iter().all(Result::is_ok)) {
-            self.gauge.busy.note_pause(since.elapsed(), was_held);
+            self.gauge.busy.note_pause(since.elapsed(), got);
         }
         resumed.and(freed.into_iter().collect())
     }

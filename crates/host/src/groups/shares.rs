@@ -132,7 +132,7 @@ impl Shares {
         self.limit(roster, id, &Limit::default(), false);
         let freezers = roster.groups.get(&id).into_iter().flat_map(|group| &group.freezers);
         let homes = freezers.filter_map(|freezer| freezer.dir.parent());
-        let homes: Vec<&Path> = homes.filter(|home| home.join("cgroup.type").exists()).collect();
+        let homes: Vec<&Path> = homes.filter(|home| cgroups::is_below_v2_root(home)).collect();
         self.controllers.undo(&roster.procs, &mut roster.log, |change| {
             matches!(change, Change::Controller(dir, _) if homes.contains(&dir.as_path()) || !dir.exists())
         });

@@ -35,7 +35,7 @@ pub(crate) fn apply(
     };
     let switches = roster.groups.iter().any(is_switched);
     if switches {
-        weighing::choose_quotas(roster);
+        weighing::choose_quotas(roster, plan.exclusive);
     }
     pause(roster, strict, gates.must_stop);
     if !strict.isolated.is_empty() || handover {

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::group::Group;
 use super::roster::Roster;
 use crate::write::throttle::IDLE_WEIGHT;
 
-/// Call before a group is paused. A low weight holds a group back only for its siblings' sake.
-pub(crate) fn choose_quotas(roster: &mut Roster) {
+/// Call before a group is paused. A low weight holds a group back only for its siblings' sake. It also keeps a
+/// CPU from looking idle, so that Linux is slow to move a thread there, which an `exclusive` turn cannot bear.
+pub(crate) fn choose_quotas(roster: &mut Roster, exclusive: bool) {
     let busy = roster.groups.values().filter(|group| group.gauge.busy.to_hold().next().is_some());
     // Where a group behind another gate runs is not known.
     let mut homes = busy.flat_map(|group| {
@@ -16,8 +18,12 @@ pub(crate) fn choose_quotas(roster: &mut Roster) {
     let first = homes.next();
     let are_scattered = homes.any(|home| Some(home) != first);
     drop(homes);
-    let gates = roster.groups.values_mut().filter_map(|group| group.priority.as_mut());
-    gates.for_each(|gate| gate.needs_quota = are_scattered);
+    for Group { priority, gauge, .. } in roster.groups.values_mut() {
+        if let Some(gate) = priority {
+            gate.needs_quota = are_scattered;
+            gate.wants_quota = exclusive && gauge.busy.only_computes();
+        }
+    }
 }
 
 /// The most that held groups get of the time of those that run.

@@ -190,7 +190,7 @@ impl Limits {
         let is_ours = |dir: &Path| cgroups::name(dir).starts_with(cgroups::PREFIX);
         if is_ours(dir)
             && cgroups::unit_of(dir) != Some(dir)
-            && dir.parent().is_some_and(|up| !is_ours(up) && up.join("cgroup.type").exists())
+            && dir.parent().is_some_and(|up| !is_ours(up) && cgroups::is_below_v2_root(up))
         {
             return Err(io::Error::other("its parent is another manager's"));
         }
@@ -201,7 +201,7 @@ impl Limits {
                 .map(|_| dir.into());
         }
         // On v2, a cgroup that holds processes passes no controller on. Only the root may.
-        if is_v2(dir) && (dir.join("cgroup.type").exists() || !cgroups::is_delegated(dir)) {
+        if is_v2(dir) && (cgroups::is_below_v2_root(dir) || !cgroups::is_delegated(dir)) {
             return Err(io::Error::other("other processes share it"));
         }
         let pen = dir.join(&members.name);

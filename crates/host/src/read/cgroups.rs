@@ -1,9 +1,9 @@
 //! Reads a cgroup's files, whoever made it, and says whose it is to change.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use super::procs::{numbers, text};
 
@@ -77,7 +77,22 @@ pub(crate) fn take_cpu(dir: &Path, counted: &mut Duration) -> Duration {
 
 /// Whether it is the top of its hierarchy, and not only of a namespace.
 pub(crate) fn is_root(dir: &Path) -> bool {
-    if is_v2(dir) { !dir.join("cgroup.type").exists() } else { dir.join("release_agent").exists() }
+    if is_v2(dir) { !is_below_v2_root(dir) } else { dir.join("release_agent").exists() }
+}
+
+/// Whether it is a v2 cgroup that can pass a controller on only while it has no process of its own.
+pub(crate) fn is_below_v2_root(dir: &Path) -> bool {
+    dir.join("cgroup.type").exists()
+}
+
+/// Whether we may make a cgroup in it, and move its processes.
+pub(crate) fn check_writable(dir: &Path) -> io::Result<()> {
+    check_access(dir).and(check_access(&dir.join("cgroup.procs")))
+}
+
+pub(crate) fn check_access(path: &Path) -> io::Result<()> {
+    rustix::fs::access(path, rustix::fs::Access::WRITE_OK)
+        .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
 }
 
 /// Whether it has a quota or a weight of its own, under v2.

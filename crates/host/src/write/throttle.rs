@@ -90,8 +90,7 @@ pub(crate) fn create(home: &Path, dir: &Path) -> io::Result<()> {
     if is_threaded(home) {
         return write(&dir.join("cgroup.type"), "threaded");
     }
-    // The root of all cgroups is exempt.
-    let (must_vacate, began) = (cgroups::is_v2(home) && !cgroups::is_root(home), Instant::now());
+    let (must_vacate, began) = (cgroups::is_below_v2_root(home), Instant::now());
     // A process may fork before its turn to be moved.
     while must_vacate && !members(home).is_empty() && began.elapsed() < REMOVAL_PATIENCE {
         make(&rest_of(home))?;
@@ -110,7 +109,9 @@ pub(crate) struct Throttle {
     weight_file: File,
     weight: u32,
     is_held: bool,
-    has_quota: bool,
+    pub has_quota: bool,
+    /// A kernel may be built without quotas.
+    pub can_have_quota: bool,
 }
 
 impl std::fmt::Debug for Throttle {
@@ -124,8 +125,7 @@ impl Throttle {
     pub fn open(dir: &Path) -> io::Result<Self> {
         let (version, open) =
             (version(dir), |name| File::options().write(true).open(dir.join(name)));
-        // A kernel may be built without quotas. That is reported if one is needed.
-        let _ = match cgroups::is_v2(dir) {
+        let period = match cgroups::is_v2(dir) {
             true => write(&dir.join(V2.quota), &format!("max {PERIOD}")),
             false => write(&dir.join("cpu.cfs_period_us"), PERIOD),
         };
@@ -137,6 +137,7 @@ impl Throttle {
             weight: version.weights[0],
             is_held: false,
             has_quota: false,
+            can_have_quota: period.is_ok(),
         })
     }
 
@@ -153,9 +154,9 @@ impl Throttle {
     }
 
     /// Returns whether the thread was still there.
-    pub fn admit(&self, tid: i32) -> io::Result<bool> {
+    pub fn admit(&self, procs: &Procs, tid: i32) -> io::Result<bool> {
         match write(&self.dir.join(self.version.members), &tid.to_string()) {
-            Err(_) if !Path::new(&format!("/proc/{tid}")).exists() => Ok(false),
+            Err(_) if procs.stat(tid).is_none() => Ok(false),
             moved => moved.map(|()| true),
         }
     }

@@ -47,6 +47,15 @@ fn is_asked_for(daemon: &Daemon) -> bool {
         || daemon.registry.groups.values().any(|group| group.has_gangs)
 }
 
+/// A job of one process has no gangs to tell apart.
+fn may_find(daemon: &Daemon) -> bool {
+    let has_several =
+        |id: &GroupId| gangs::may_split(daemon, *id) && daemon.host.may_have_several(*id);
+    daemon.lookout.watches().next().is_some()
+        || daemon.registry.gangs().next().is_some()
+        || daemon.registry.groups.keys().any(has_several)
+}
+
 /// Ends when the desk does.
 pub async fn run(shared: Rc<Shared>, desk: mpsc::UnboundedSender<Job>) {
     let (mut scout, mut stirred, mut looked) = (None, Instant::now(), Instant::now());
@@ -56,7 +65,8 @@ pub async fn run(shared: Rc<Shared>, desk: mpsc::UnboundedSender<Job>) {
         if !is_asked_for(&shared.read()) {
             (scout, rest) = (None, Duration::MAX);
         } else if gang_report::obstacle(&shared.read()).is_none()
-            && (has_gangs && looked.elapsed() >= SELDOM || host::is_crowded(proc_root()))
+            && (has_gangs && looked.elapsed() >= SELDOM
+                || host::is_crowded(proc_root()) && (rest < SELDOM || may_find(&shared.read())))
         {
             let cpus = shared.read().readers.instruments.machine.cpus.len();
             let mut sent = scout.take().unwrap_or_else(|| Scout::new(proc_root(), cpus));

@@ -32,7 +32,7 @@ pub fn switch(daemon: &mut Daemon) {
     let running = daemon.registry.groups.keys().filter(|id| measure && !paused.contains(id));
     let sampled: Vec<GroupId> = running.copied().collect();
     // What held groups get of idle CPUs could not be told from outside load.
-    let is_still = || !paused.iter().any(|id| daemon.host.is_held(*id));
+    let is_still = || !paused.iter().any(|id| daemon.host.may_use_idle_cpus(*id));
     daemon.readers.instruments.begin(
         &daemon.host,
         &sampled,
