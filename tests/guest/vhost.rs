@@ -23,8 +23,9 @@ fn a_vhost_worker_is_charged_to_its_owner_once() {
     std::fs::write("/run/owner.pl", OWNER).unwrap();
     let other = service("other", IDLE);
     sh(&format!("consolidator register other --pid {other}"));
-    // A kernel thread joins its owner's cgroup, so in a unit it is counted there already.
-    for (name, by_unit) in [("loose", false), ("unit", true)] {
+    // A kernel thread joins its owner's cgroup. So it is counted there already if a unit is read as a
+    // whole, as it is under the freezer.
+    for name in ["loose", "unit", "frozen"] {
         let owner = service(name, "rm -f /run/kicked; exec perl /run/owner.pl");
         until("the device", || state(owner) == Some('T'));
         let worker: u32 =
@@ -33,7 +34,11 @@ fn a_vhost_worker_is_charged_to_its_owner_once() {
                 .unwrap();
         // On one CPU each kick is served before the next, so the worker has a good part of the work.
         sh(&format!("taskset -p 1 {owner}; taskset -p 1 {worker}"));
-        let what = if by_unit { format!("--unit job-{name}") } else { format!("--pid {owner}") };
+        let what = match name {
+            "loose" => format!("--pid {owner}"),
+            "unit" => format!("--unit job-{name}"),
+            _ => format!("--unit job-{name} --gate freezer"),
+        };
         sh(&format!("consolidator register {name} {what}"));
         let charged = |key: &str| group(&status(), name)[key].as_f64().unwrap();
         let windows = |count| {
@@ -53,7 +58,7 @@ fn a_vhost_worker_is_charged_to_its_owner_once() {
         until("the charge", || total() > 0.97);
         windows(2);
         assert!(total() < 1.05, "{} of {by_owner} + {by_worker}", total());
-        let outside = !by_unit && sh("uname -r").starts_with("6.1.");
+        let outside = name != "frozen" && sh("uname -r").starts_with("6.1.");
         assert_eq!(charged("offloaded_cpu_s") > 0.9 * by_worker, outside);
         assert_eq!(group(&status(), "other")["offloaded_cpu_s"], 0.0);
         sh(&format!("systemctl stop job-{name}"));
