@@ -28,6 +28,8 @@ pub(crate) fn choose_quotas(roster: &mut Roster, exclusive: bool) {
 
 /// The most that held groups get of the time of those that run.
 const LEAK: f64 = 0.02;
+/// The most weight that is taken for that. More would starve other work, and the daemon with it.
+const MOST_RAISED: f64 = 2.0;
 
 /// The weights of our groups in one cgroup, in ordinary threads.
 #[derive(Default)]
@@ -43,13 +45,13 @@ impl Home {
     fn factor(&self) -> f64 {
         // All the threads of a session have one weight between them.
         let due = if self.is_autogrouped { self.all.min(1.0) } else { self.all };
-        due.max(self.held / LEAK) / self.running
+        due.max((self.held / LEAK).min(MOST_RAISED)) / self.running
     }
 }
 
 /// Call after a switch. The threads that run get the weight of those that are held in the same cgroup
 /// too. So against other work our groups together keep the share that plain Linux would give them, and
-/// the held ones get next to nothing however many they are.
+/// the held ones get little.
 pub(crate) fn weigh(roster: &mut Roster) {
     let mut homes: BTreeMap<u64, Home> = BTreeMap::new();
     let gates = roster.groups.values().filter_map(|group| group.priority.as_ref());
