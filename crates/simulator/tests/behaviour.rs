@@ -37,6 +37,13 @@ fn barrier_jobs_get_slots_of_their_own_and_the_rest_share() {
 }
 
 #[test]
+fn one_users_jobs_that_never_spin_take_no_turns_however_uneven_their_widths() {
+    let simulation = two_cpus(&[(8.0, 0.0), TOLERANT, NARROW, BURSTY]);
+    assert_eq!(simulation.schedule(), [[0, 1, 2, 3]]);
+    assert!(simulation.engine.explain().trials.iter().all(|trial| trial.schedule.len() == 1));
+}
+
+#[test]
 fn auto_keeps_a_job_apart_where_the_bounds_forbid_it() {
     let world = World::plain(2, &[(2.0, 3.0), NARROW]);
     let exhaustive = settings(|settings| settings.search = SearchMode::Exhaustive);
@@ -108,7 +115,7 @@ fn trials_lose_no_more_than_their_share_when_jobs_never_hold_still() {
         work += simulation.pass(Duration::from_secs(2)).iter().sum::<f64>();
     }
     let lost = 1.0 - work / (simulation.now() - began).as_secs_f64() / 1.5;
-    assert!((0.001..0.015).contains(&lost), "{lost}");
+    assert!((0.0005..0.015).contains(&lost), "{lost}");
 }
 
 #[test]

@@ -36,6 +36,13 @@ pub(crate) fn weigh(scene: &mut Scene, rota: &[GroupId]) {
     }
 }
 
+/// Whether these groups are one user's, who has put none of them before another.
+pub(crate) fn are_equals(scene: &Scene, groups: &[GroupId]) -> bool {
+    let mut members = groups.iter().map(|id| &scene.groups[id]);
+    let user = members.clone().next().map(|group| group.spec.user);
+    members.all(|group| group.is_unweighted && Some(group.spec.user) == user)
+}
+
 /// Lengthens slots until all users who could fill the machine have equal parts of its time, and
 /// the others have parts in proportion to what they could fill. A slot's time is charged to its
 /// members by their size.

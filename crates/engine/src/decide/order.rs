@@ -9,7 +9,6 @@ use types::GroupId;
 use super::partition::{Partition, tidy};
 use crate::estimate::account::Command;
 use crate::estimate::knowledge::Knowledge;
-use crate::groups::contention::Demand;
 use crate::groups::scene::Scene;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Order, SearchMode};
@@ -22,11 +21,8 @@ pub(crate) fn first_fit(scene: &Scene, rota: &[GroupId]) -> Partition {
     let mut slots = Partition::new();
     for id in rota {
         let fits = |slot: &&mut Vec<GroupId>| {
-            let busy =
-                slot.iter().chain([id]).filter(|id| !is_tied(id)).map(|id| &scene.groups[id]);
-            let demand =
-                Demand::new(&scene.machine, busy.map(|group| (&group.allowed, group.cpus())));
-            is_tied(id) || demand.contended(false).is_empty()
+            let busy = slot.iter().chain([id]).filter(|id| !is_tied(id));
+            is_tied(id) || scene.fits(&Vec::from_iter(busy.copied()))
         };
         match slots.iter_mut().find(fits) {
             Some(slot) => slot.push(*id),

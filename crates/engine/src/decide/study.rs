@@ -7,6 +7,7 @@ use types::GroupId;
 
 use super::appraisal::Appraisal;
 use super::exhaustive::Exhaustive;
+use super::fairness;
 use super::partition::{Next, Partition, tidy};
 use super::proposer::Proposer;
 use super::purse::Purse;
@@ -16,7 +17,8 @@ use crate::estimate::learning::is_measurable;
 use crate::groups::solo::Steadiness;
 use crate::input::settings::{Objective, SearchMode};
 use crate::input::tuning::{
-    ADVANCE, FEW, GAIN_SHARE, LEAST_WINDOWS, MEMORY, NOISE, PATIENCE, ROUNDS_PER_GROUP, YOUTH,
+    ADVANCE, FEW, GAIN_SHARE, LEAST_WINDOWS, MEMORY, NEARLY_ALL, NOISE, PATIENCE, ROUNDS_PER_GROUP,
+    YOUTH,
 };
 use crate::timetable::table::Way;
 
@@ -234,6 +236,23 @@ impl Study {
         })
     }
 
+    /// Whether plain Linux has been measured to spend nearly all of the machine on work, and no meter
+    /// could show a partition to be better.
+    fn is_shown_to_waste_nothing(
+        known: &Knowledge,
+        linux: &Appraisal,
+        ceiling: Option<f64>,
+    ) -> bool {
+        let is_clear = |id: &GroupId| {
+            let group = &known.scene.groups[id];
+            !group.shows_waiting() && !known.feels_company(id)
+        };
+        linux.windows > 0
+            && !linux.assumed
+            && ceiling.is_some_and(|most| linux.useful.0 >= NEARLY_ALL * most)
+            && linux.speeds.keys().all(is_clear)
+    }
+
     /// Makes `best` the partition to enforce, and returns the trial that is worth most, if any is.
     fn search(
         &mut self,
@@ -245,7 +264,14 @@ impl Study {
         let proposer = self.proposer.get_or_insert_with(|| Proposer::new(known, &self.rota));
         let proposals = proposer.propose(known);
         let mut rivals = self.choose(known, proposals, best, linux);
-        if known.shares_freely(&self.rota) && best.is_linux() && linux.is_even() {
+        // Where plain Linux wastes nothing, turns only move time from one group to another, which needs a reason.
+        let ceiling = known.ceiling(&self.rota);
+        let is_fair = linux.is_even() || fairness::are_equals(&known.scene, &self.rota);
+        if known.shares_freely(&self.rota) && best.is_linux() && is_fair {
+            return None;
+        }
+        if is_fair && Self::is_shown_to_waste_nothing(known, linux, ceiling) {
+            best.clone_from(linux);
             return None;
         }
         // What is enforced is measured as its turns come, once its groups can be.
@@ -261,7 +287,6 @@ impl Study {
         {
             return Some(Trial::new(known, Next::TryLinux, 1.0, best));
         }
-        let ceiling = known.ceiling(&self.rota);
         // Slots that fill the machine risk nothing, unless that rests on their members not spinning.
         let may_spin = |id: &GroupId| known.scene.groups[id].may_spin();
         let is_risky =
