@@ -119,6 +119,28 @@ fn a_daemon_that_stalls_within_the_pause_limit_is_spared() {
 }
 
 #[test]
+fn a_daemon_that_waits_for_a_cpu_is_spared() {
+    let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
+    let cpus = Vec::from_iter(allowed(std::process::id()).iter());
+    let (true, [cpu, _, ..]) = (is_root(), &cpus[..]) else {
+        return skip("starving a daemon needs root, and two CPUs");
+    };
+    let daemon = sandbox.daemon("signal", &format!("{TURNS}max_pause = '100ms'"));
+    let jobs = [sandbox.job("a", IDLE), sandbox.job("b", IDLE)];
+    see_turns(jobs[0], 2);
+    // Linux may divide a CPU among sessions before it does among threads.
+    let starve = format!(
+        "taskset -pc {cpu} {daemon}; renice -n 19 {daemon}; echo 19 >/proc/{daemon}/autogroup
+        echo -20 >/proc/self/autogroup; timeout 2.5 nice -n -20 taskset -c {cpu} sh -c '{BUSY}'"
+    );
+    sandbox.shell(&starve).output().unwrap();
+    assert!(sandbox.status()["daemon_pid"] == daemon, "{}", sandbox.read("err"));
+    let waited = procfs::process::Process::new(daemon as i32).unwrap().schedstat().unwrap();
+    assert!(Duration::from_nanos(waited.run_delay) > SECOND);
+    jobs.into_iter().for_each(|job| see_turns(job, 2));
+}
+
+#[test]
 fn the_guardian_says_that_it_killed_a_hung_daemon() {
     let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
     let daemon = sandbox.daemon("signal", TURNS);

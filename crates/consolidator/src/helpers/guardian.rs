@@ -5,6 +5,9 @@
 //! "if you have not heard from me again by then, I am hung". A later heartbeat replaces an earlier
 //! one. The guardian looks at the pipe twice a second and at each deadline, so a heartbeat wakes
 //! nobody, and costs the daemon one write.
+//!
+//! A daemon that waits for a CPU is not hung. Among hundreds of busy threads, Linux can keep it waiting
+//! for half a second whatever its priority, and without it those threads would do far worse.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -29,6 +32,10 @@ pub const LOOSE: Duration = Duration::from_secs(30);
 /// A new heartbeat may bring the deadline forward, but never to less than `TIGHT` from when it was
 /// sent. Looking more often than that, the guardian learns of every deadline before it passes.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// No more than this much waiting for a CPU is added to one deadline.
+const MOST_EXCUSED: Duration = Duration::from_secs(5);
+/// The kernel adds to a running thread's CPU time more often than this.
+const GLANCE: Duration = Duration::from_millis(25);
 
 fn clock() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from)
@@ -90,24 +97,52 @@ pub fn main(daemon: i32, dir: &Path) -> anyhow::Result<()> {
     Ok(cleaned.map(drop)?)
 }
 
+/// The time for which the daemon's first thread has run, and has waited for a CPU. A wait counts only once it
+/// has ended.
+fn run_and_wait(daemon: &Process) -> Option<(u64, Duration)> {
+    let times = procfs::process::Process::new(daemon.pid()).ok()?.schedstat().ok()?;
+    Some((times.sum_exec_runtime, Duration::from_nanos(times.run_delay)))
+}
+
+/// Whether that thread is waiting for a CPU now.
+fn is_queued(daemon: &Process) -> bool {
+    let stat = procfs::process::Process::new(daemon.pid()).and_then(|process| process.stat());
+    let Some((ran, _)) = run_and_wait(daemon) else { return false };
+    stat.is_ok_and(|stat| stat.state == 'R')
+        && !daemon.ends_within(GLANCE)
+        && run_and_wait(daemon).is_some_and(|(now, _)| now == ran)
+}
+
 /// Returns when the daemon is no more, and says whether it had to be killed.
 fn watch(daemon: &Process) -> anyhow::Result<bool> {
     let (mut pipe, mut beat) = (std::io::stdin().lock(), [0; 8]);
-    let mut due = clock() + LOOSE;
+    let waited = || run_and_wait(daemon).map_or(Duration::ZERO, |(_, waited)| waited);
+    // The deadline, how long the daemon had waited for CPUs when we learnt of it, and how long it has since.
+    let (mut due, mut waited_before, mut excused) = (clock() + LOOSE, waited(), Duration::ZERO);
+    let mut is_overdue = false;
     loop {
-        let (before, nap) = (clock(), due.saturating_sub(clock()).min(LOOK_EVERY));
+        let (before, nap) = (clock(), (due + excused).saturating_sub(clock()).min(LOOK_EVERY));
         if daemon.ends_within(nap) {
             return Ok(false);
         }
+        let promised = due;
         while pipe.read_exact(&mut beat).is_ok() {
             due = Duration::from_nanos(u64::from_ne_bytes(beat));
+        }
+        if due != promised {
+            waited_before = waited();
         }
         // If we woke much later than we asked to, the whole machine or container stood still. The
         // daemon could not send a heartbeat either, so it gets a little more time.
         if clock() > before + nap + TIGHT / 2 {
             due = due.max(clock() + TIGHT / 2);
         }
-        if clock() >= due {
+        excused = waited().saturating_sub(waited_before).min(MOST_EXCUSED);
+        // It may have run during the check for that, so the pipe and its waits are read once more.
+        let was_overdue = is_overdue;
+        is_overdue =
+            clock() >= due + MOST_EXCUSED || clock() >= due + excused && !is_queued(daemon);
+        if is_overdue && was_overdue {
             daemon.signal(Signal::KILL)?;
             while !daemon.ends_within(LOOSE) {}
             return Ok(true);
