@@ -80,13 +80,15 @@ class Batch:
     arrivals: list[float]
     progress_files: list[str]
     env: dict[str, str]
+    # What comes before each command line, to put it under the batch's quota.
+    prefix: list[str]
     began: float = field(default_factory=time.time)
     summaries: list[Path] = field(default_factory=list)
     # What `auto` has printed.
     lines: list[str] = field(default_factory=list)
 
     def start(self, argv: list[str], stdin: int | IO[bytes] = subprocess.DEVNULL) -> "Child":
-        quiet = subprocess.DEVNULL
+        quiet, argv = subprocess.DEVNULL, self.prefix + argv
         return subprocess.Popen(argv, env=self.env, stdin=stdin, stdout=quiet, stderr=quiet)
 
     def await_arrival(self, job: int) -> None:
@@ -109,10 +111,10 @@ def too_slow(_number: int, _frame: object) -> None:
 
 
 @contextlib.contextmanager
-def quota(wanted: bool) -> Iterator[str]:
-    """Gives the start of a shell command that enters a new cgroup with half the CPUs' time."""
+def quota(wanted: bool) -> Iterator[list[str]]:
+    """Gives the start of a command line that enters a new cgroup with half the CPUs' time."""
     if not wanted:
-        yield ""
+        yield []
         return
     old = Path("/sys/fs/cgroup/cpu")
     root, file = (old, "cpu.cfs_quota_us") if old.exists() else (old.parent, "cpu.max")
@@ -120,7 +122,7 @@ def quota(wanted: bool) -> Iterator[str]:
     cgroup.mkdir()
     try:
         (cgroup / file).write_text(str(len(CPUS) * 50_000))
-        yield f"echo $$ >{cgroup}/cgroup.procs && "
+        yield ["sh", "-c", f'echo $$ >{cgroup}/cgroup.procs && exec "$@"', "sh"]
     finally:
         cgroup.rmdir()
 
@@ -135,14 +137,14 @@ def batch(mix: Mix, seconds: float, rates: dict[str, float], limit: float) -> It
             units = round(seconds * job.length * rate(rates, job.program))
             progress = f"{scratch}/progress{index}"
             script = shlex.quote(str(PROGRAMS / job.program))
-            run = f"{enter}PROGRESS_FILE={progress} {script} {units}"
+            run = f"PROGRESS_FILE={progress} {script} {units}"
             commands.append(f"{run} && :>{scratch}/done{index}")
             progress_files.append(progress if job.program == "chase" else "-")
         env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
         env |= {"TMPDIR": name, "HOME": name, "XDG_CACHE_HOME": name}
         env |= {"CONSOLIDATOR_RUNTIME_DIR": f"{name}/runtime"}
         arrivals = [job.arrival * seconds for job in mix.jobs]
-        running = Batch(scratch, commands, arrivals, progress_files, env)
+        running = Batch(scratch, commands, arrivals, progress_files, env, enter)
         signal.signal(signal.SIGALRM, too_slow)
         signal.setitimer(signal.ITIMER_REAL, limit)
         try:

@@ -8,7 +8,7 @@ from batch import BINARY, OTHER_BINARY, Batch
 from mixes import FIT_MIXES
 from result import Result
 from rounds import interleave
-from strategies import at_once, consolidator, no_spin, one_thread, serial
+from strategies import at_once, consolidator, fit, no_spin, one_thread, serial
 from tables import print_table
 
 
@@ -25,7 +25,7 @@ def joblib(batch: Batch) -> None:
 STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "linux": at_once,
     "one-thread": one_thread,
-    "fit": lambda batch: at_once(batch, lambda _job: [str(BINARY), "fit"]),
+    "fit": fit,
     "no-spin": no_spin,
     "serial": one_after_another,
     "joblib": joblib,

@@ -68,7 +68,7 @@ SCORED: dict[str, Mix] = {
 }
 
 # These programs collapse on plain Linux, so they are sized by their time with one thread each.
-NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate")
+NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate", "torch-pool")
 
 FIT_MIXES: dict[str, Mix] = {
     **{program: together(program) for program in NESTED},
@@ -76,4 +76,24 @@ FIT_MIXES: dict[str, Mix] = {
     "quota-numpy": Mix((Job("numpy"),), quota=True),
     "quota-stencil": Mix((Job("stencil", 0.5),), quota=True),
     **{f"alone-{name}": together(name) for name in ("gemm", "numpy", "stencil", "lammps")},
+}
+
+RUNTIMES = ("onnx", "llama", "torch", "jax", "numba", "numexpr", "opencv", "lightgbm", "data-table")
+
+
+def uneven(program: str) -> Mix:
+    return Mix((Job(program, 1.5), Job(program, 0.3)))
+
+
+# The scoreboard's cases for `fit` and `run --fit`. In the first part, all jobs are equal.
+SCORED_FIT: dict[str, Mix] = {
+    **{name: SCORED[name] for name in ("2-lammps", "2-gromacs", "2-numpy", "2-mpich")},
+    **{f"2-{name}": together(f"{name} {name}") for name in RUNTIMES},
+    **{name: together(name) for name in ("pool", "pytest", "torch-pool", "torch-loader", "two-pools")},
+    **{f"quota-{name}": Mix((Job(name, 0.7),), quota=True) for name in ("onnx", "llama", "lammps")},
+    **{name: SCORED[name] for name in ("2-lammps-literal", "2-static", "everyday", "alone")},
+    "alone-torch": together("torch"),
+    **{name: FIT_MIXES[name] for name in ("tail", "late-arrivals", "alternate")},
+    **{f"uneven-{name}": uneven(name) for name in ("gemm", "gemm-mkl", "torch", "steps")},
+    "late-torch": Mix((Job("torch", 1.5), Job("numpy", 0.3, 0.2), Job("numpy", 0.3, 0.9))),
 }

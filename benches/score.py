@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 
 from batch import TooSlow, batch, install, rate
 from intervals import MOST_VALUES, Interval
-from mixes import SCORED
+from mixes import SCORED, SCORED_FIT
 from strategies import STRATEGIES
 from tables import print_table
 
 # A loop comes first, since it never collapses, and so bounds how long the others may take.
 RIVALS = ("serial", "no-spin", "one-thread", "taskset", "blind", "linux")
-OURS = ("consolidator", "run-fit", "no-perf")
+OURS = ("consolidator", "run-fit", "fit", "fitted", "no-perf")
+CASES = SCORED | SCORED_FIT
 # A rival that takes this many times as long as the best so far has lost, and is cut short.
 LOST = 1.15
 # In a pair, a run is cut short at this many times the rival's usual time, and counts as that long.
@@ -52,7 +53,7 @@ class Board:
         """Until the last job has succeeded. It is infinite if one fails, or the limit passes."""
         taken = math.inf
         try:
-            with batch(SCORED[case], self.options.seconds, self.rates, limit) as running:
+            with batch(CASES[case], self.options.seconds, self.rates, limit) as running:
                 STRATEGIES[strategy](running)
                 if None not in running.finishes():
                     taken = time.time() - running.began
@@ -63,9 +64,9 @@ class Board:
 
     def pick(self, case: str) -> Case:
         """Runs every rival once, and then once more those that are close."""
-        for job in SCORED[case].jobs:
+        for job in CASES[case].jobs:
             rate(self.rates, job.program)
-        best = 2 * HOPELESS * self.options.seconds * sum(job.length for job in SCORED[case].jobs)
+        best = 2 * HOPELESS * self.options.seconds * sum(job.length for job in CASES[case].jobs)
         times: dict[str, list[float]] = {}
         for rival in (name for name in RIVALS if name in self.options.rivals):
             times[rival] = [self.seconds(case, rival, LOST * best)]
@@ -99,9 +100,9 @@ def report(cases: list[Case], ours: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--ours", choices=OURS, default=OURS[0], help="plain `run`, with --fit, or with no rights")
+    add("--ours", choices=OURS, default=OURS[0], help="see docs/benchmarks.md")
     add("--rivals", nargs="+", choices=RIVALS, default=RIVALS)
-    add("--cases", nargs="+", choices=SCORED, default=list(SCORED))
+    add("--cases", nargs="+", choices=CASES)
     add("--seconds", type=float, default=1.5, help="how long a job takes alone (default 1.5)")
     add("--minutes", type=float, default=15, help="add pairs until then (default 15)")
     options = parser.parse_args()
@@ -109,7 +110,8 @@ def main() -> None:
         parser.error("--seconds must be at least 1")
     board = Board(options, install())
     due = time.monotonic() + 60 * options.minutes
-    cases = [board.pick(name) for name in options.cases]
+    usual = SCORED_FIT if options.ours == "fitted" else SCORED
+    cases = [board.pick(name) for name in options.cases or usual]
     for _ in range(LEAST_PAIRS):
         for case in cases:
             board.add_pair(case)

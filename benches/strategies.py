@@ -13,6 +13,16 @@ from batch import BINARY, CPUS, OTHER_BINARY, Batch, Child, descendants, send
 
 BLIND_TURN = 0.1
 NOBODY = 65534
+# `nproc` obeys the first, so these narrow every job. LightGBM counts CPUs through loky.
+WIDTHS = (
+    "OMP_NUM_THREADS",
+    "ORT_INTRA_OP_NUM_THREADS",
+    "LLAMA_ARG_THREADS",
+    "PJRT_NPROC",
+    "NUMBA_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+    "LOKY_MAX_CPU_COUNT",
+)
 
 
 def at_once(batch: Batch, prefix: Callable[[int], list[str]] = lambda _job: []) -> None:
@@ -71,8 +81,7 @@ def no_spin(batch: Batch) -> None:
 
 
 def one_thread(batch: Batch) -> None:
-    # `nproc` obeys OMP_NUM_THREADS, so this narrows every job.
-    batch.env |= {"OMP_NUM_THREADS": "1", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+    batch.env |= dict.fromkeys(WIDTHS, "1") | {"OMPI_MCA_hwloc_base_binding_policy": "none"}
     at_once(batch)
 
 
@@ -99,6 +108,18 @@ def consolidator(
         child.wait()
 
 
+def fit(batch: Batch) -> None:
+    at_once(batch, lambda _job: [str(BINARY), "fit"])
+
+
+def fitted(batch: Batch) -> None:
+    """`run --fit` for jobs that start together, and otherwise `fit` before each."""
+    if len(batch.commands) > 1 and not any(batch.arrivals):
+        consolidator(batch, "--fit")
+    else:
+        fit(batch)
+
+
 def without_perf(batch: Batch) -> None:
     """As an ordinary user to whom perf is denied."""
     if os.geteuid() == 0:
@@ -111,6 +132,8 @@ STRATEGIES: dict[str, Callable[[Batch], None]] = {
     "serial": serial,
     "consolidator": consolidator,
     "run-fit": lambda batch: consolidator(batch, "--fit"),
+    "fit": fit,
+    "fitted": fitted,
     "other-build": lambda batch: consolidator(batch, binary=OTHER_BINARY),
     "blind": blind,
     "xargs": xargs,

@@ -45,6 +45,12 @@ pub fn running_on(stat: &[u8]) -> Option<u32> {
     Some(number(fields.nth(35)?)? as u32)
 }
 
+/// From `/proc/PID/stat`: a process's group, and how many threads it has.
+pub fn group_and_threads(stat: &[u8]) -> Option<(u32, u32)> {
+    let mut fields = words(stat.rsplit(|byte| *byte == b')').next()?);
+    Some((number(fields.nth(2)?)? as u32, number(fields.nth(14)?)? as u32))
+}
+
 /// A cgroup that may have a quota.
 #[derive(Debug, PartialEq)]
 pub enum CpuCgroup<'a> {

@@ -6,11 +6,13 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod asked;
+pub mod budget;
 pub mod calls;
 pub mod kernel;
 pub mod lease;
 pub mod ledger;
 pub mod outside;
+pub mod pools;
 pub mod seccomp;
 pub mod settings;
 pub mod share;

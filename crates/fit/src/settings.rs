@@ -4,6 +4,10 @@
 pub const MODE: &str = "CONSOLIDATOR_FIT";
 /// Names the ledger's file. Without one, other fitted processes count as outside load.
 pub const LEDGER: &str = "CONSOLIDATOR_FIT_LEDGER";
+/// Holds a [`Budget`](crate::budget::Budget).
+pub const BUDGET: &str = "CONSOLIDATOR_FIT_BUDGET";
+/// The workers of `pytest -n auto`, which may count the machine's cores in a way that nothing else reaches.
+pub const XDIST_WORKERS: &str = "PYTEST_XDIST_AUTO_NUM_WORKERS";
 /// Names a file to which every change of width is appended.
 pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
 /// Names the file of a daemon's [leases](crate::lease).

@@ -40,6 +40,15 @@ pub fn share(budget: u32, ours: Wish, others: &[Wish]) -> u32 {
     (level + u32::from(budget - needed_for(level) > ahead as u32)).min(ours.cpus)
 }
 
+/// The fewest threads that a team may be narrowed to, from a thread for each of its `cpus`, beside this many
+/// busy threads of strangers. Linux shares the CPUs by thread, so a smaller team hands its part to them. It
+/// keeps at least two thirds of that.
+pub fn least_team(cpus: u32, strangers: u32) -> u32 {
+    let [all, strangers] = [cpus, strangers].map(u64::from);
+    let keeps_enough = |team: u64| 3 * team * (all + strangers) >= 2 * all * (team + strangers);
+    (1..cpus).find(|team| keeps_enough((*team).into())).unwrap_or(cpus)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -71,6 +80,12 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn a_team_keeps_most_of_its_part_beside_strangers() {
+        let least = [(2, 1), (2, 2), (2, 3), (64, 4), (64, 64), (64, 6400)];
+        assert_eq!(least.map(|(cpus, others)| least_team(cpus, others)), [1, 1, 2, 7, 32, 43]);
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! What a fitted process tells its user: its runtimes, their widths, and the reasons.
 
+use crate::pools::POOLS;
+
 /// The length of a stored [`Change`].
 pub const WORDS: usize = 6;
 const VERSION: u64 = 1;
@@ -21,13 +23,15 @@ pub enum Runtime {
     OpenMpi = 5,
     /// MPICH, and the libraries that derive from it.
     Mpich = 6,
+    /// PyTorch, which runs on an OpenMP.
+    PyTorch = 7,
 }
 
 impl Runtime {
     /// In the order of their numbers.
-    pub const ALL: [Self; 7] = {
+    pub const ALL: [Self; 8] = {
         use Runtime::*;
-        [Gomp, Omp, OpenBlas, Mkl, Blis, OpenMpi, Mpich]
+        [Gomp, Omp, OpenBlas, Mkl, Blis, OpenMpi, Mpich, PyTorch]
     };
 
     /// The runtime that a file's name suggests. Wheels add prefixes and hashes to the usual names.
@@ -50,7 +54,8 @@ impl Runtime {
 
     /// Its name for users.
     pub fn name(self) -> &'static str {
-        ["GNU OpenMP", "LLVM OpenMP", "OpenBLAS", "MKL", "BLIS", "Open MPI", "MPICH"][self as usize]
+        ["GNU OpenMP", "LLVM OpenMP", "OpenBLAS", "MKL", "BLIS", "Open MPI", "MPICH", "PyTorch"]
+            [self as usize]
     }
 }
 
@@ -77,12 +82,14 @@ pub enum Reason {
     Idle = 8,
     /// The program may count on a thread for each CPU.
     Counted = 9,
+    /// It is a job of a batch, and has a share of the CPUs.
+    Share = 10,
 }
 
 impl Reason {
-    const ALL: [Self; 10] = {
+    const ALL: [Self; 11] = {
         use Reason::*;
-        [Alone, Quota, Peers, Outside, Callers, Asked, Fixed, Bound, Idle, Counted]
+        [Alone, Quota, Peers, Outside, Callers, Asked, Fixed, Bound, Idle, Counted, Share]
     };
 }
 
@@ -123,6 +130,10 @@ pub struct Change {
     pub blas: Option<Width>,
     /// The default width of its OpenMP.
     pub openmp: Option<Width>,
+    /// A bit for each of the [`POOLS`] that it has.
+    pub pools: u16,
+    /// The width of the widest of those.
+    pub other: Option<Width>,
     /// CPUs are short, so its threads give up theirs while they wait.
     pub passive: bool,
 }
@@ -133,13 +144,27 @@ impl Change {
         Runtime::ALL.into_iter().filter(move |runtime| self.runtimes >> *runtime as u8 & 1 == 1)
     }
 
+    /// The names of those, and of its other pools.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        let pools = POOLS.iter().enumerate().filter(move |(row, _)| self.pools >> row & 1 == 1);
+        self.runtimes().map(Runtime::name).chain(pools.map(|(_, pool)| pool.name))
+    }
+
     /// As it is stored.
     pub fn words(self) -> [u64; WORDS] {
         let name = u128::from_le_bytes(self.name);
         let [blas, openmp] = [self.blas, self.openmp].map(|width| u64::from(Width::pack(width)));
         let state = u64::from(self.passive) << 40 | u64::from(self.runtimes) << 32;
         let widths = openmp << 16 | blas;
-        [VERSION, self.at, self.pid.into(), name as u64, (name >> 64) as u64, state | widths]
+        let other = u64::from(Width::pack(self.other)) << 48 | u64::from(self.pools) << 32;
+        [
+            VERSION,
+            self.at,
+            other | u64::from(self.pid),
+            name as u64,
+            (name >> 64) as u64,
+            state | widths,
+        ]
     }
 
     /// `None` if the record is empty, or another release's.
@@ -151,6 +176,8 @@ impl Change {
             runtimes: (state >> 32) as u8,
             blas: Width::unpack(state as u16),
             openmp: Width::unpack((state >> 16) as u16),
+            pools: (pid >> 32) as u16,
+            other: Width::unpack((pid >> 48) as u16),
             passive: state >> 40 & 1 == 1,
         })
     }

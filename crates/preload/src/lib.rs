@@ -6,8 +6,8 @@
 //!
 //! The library runs inside programs that know nothing of it, often before their own start-up code.
 //! So it has no heap and no thread-local data, links to no other library, makes its own system
-//! calls, and prints nothing. Until a runtime is loaded it makes no system call at all, but for one before
-//! an `exec`. When something fails, it leaves the program as it would have been.
+//! calls, and prints nothing. Until a runtime is loaded it makes no system call of its own, but for one before
+//! an `exec`, and a look at its own CPUs when a program with a budget counts or sets them. When something fails, it leaves the program as it would have been.
 
 #![no_std]
 #![cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

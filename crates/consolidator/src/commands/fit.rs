@@ -8,16 +8,25 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use fit::settings::{self, MOST_THREADS, Mode};
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::foreground;
 use crate::base::output::{Format, print, report, say, warn};
 use crate::base::{inherited, runtime};
+use crate::fitting::census::{self, Census};
 use crate::fitting::environment::{self, Purpose, Variables};
-use crate::fitting::stories;
+use crate::fitting::stories::{self, Story};
 use crate::helpers::keeper::handle::{Keeper, cannot_run};
+use crate::helpers::tree::Tree;
+
+/// `--verbose` counts busy threads this often, unless that would take over one part in `THRIFT` of the time.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const THRIFT: u32 = 100;
 
 #[derive(clap::Args)]
 #[command(
@@ -25,7 +34,7 @@ use crate::helpers::keeper::handle::{Keeper, cannot_run};
     change from run to run. Use --threads for runs that must repeat exactly."
 )]
 pub struct FitArgs {
-    /// At the end, list each process, its runtimes and its widths, with the reasons
+    /// At the end, list each process, its busy threads and its widths, with the reasons
     #[arg(short, long, conflicts_with = "env")]
     verbose: bool,
     /// Never change a width once it is set
@@ -90,6 +99,35 @@ fn print_settings(variables: &Variables, json: bool) -> anyhow::Result<()> {
     })
 }
 
+/// Looks at the processes below a keeper until `end` is closed.
+fn count_threads(keeper: i32, end: &mpsc::Receiver<()>) -> Census {
+    let mut census = Census::default();
+    loop {
+        let began = Instant::now();
+        census.look(&Tree::below(keeper).0);
+        if end.recv_timeout(LOOK_EVERY.max(began.elapsed() * THRIFT))
+            != Err(RecvTimeoutError::Timeout)
+        {
+            return census;
+        }
+    }
+}
+
+fn say_widths(mut stories: Vec<Story>, census: &Census) {
+    let unsized_pools = census.account(&mut stories);
+    match stories.is_empty() {
+        true => warn("no process loaded a runtime that can be fitted"),
+        false => say(stories::text(&stories)),
+    }
+    if !unsized_pools.is_empty() {
+        say(census::text(&unsized_pools));
+    }
+    match census.single(&stories) {
+        0 => {}
+        count => say(format!("other processes that were seen with one busy thread: {count}")),
+    }
+}
+
 fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Result<u8> {
     let dir = runtime::dir();
     let mut log = runtime::create(&dir)
@@ -98,18 +136,22 @@ fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Res
         .ok();
     variables.extend(log.as_ref().map(|log| (settings::LOG, log.path().into())));
     let began = stories::micros_since_boot();
-    let status =
-        match foreground::attend(Keeper::for_foreground(&variables)?, command, Default::default())?
-        {
-            Ok(status) => status,
-            Err(code) => return Ok(code),
-        };
+    let keeper = Keeper::for_foreground(&variables)?;
+    let (ended, end) = mpsc::channel();
+    // Signals are for this thread, so the new one starts with them blocked.
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let pid = keeper.pid();
+    let counter = std::thread::Builder::new().spawn(move || count_threads(pid, &end));
+    before.thread_set_mask()?;
+    let status = match foreground::attend(keeper, command, Default::default())? {
+        Ok(status) => status,
+        Err(code) => return Ok(code),
+    };
+    drop(ended);
+    let census = counter.ok().and_then(|counter| counter.join().ok()).unwrap_or_default();
     let mut changes = Vec::new();
     if log.take().is_some_and(|mut log| log.read_to_end(&mut changes).is_ok()) {
-        match &stories::in_log(&changes, began)[..] {
-            [] => warn("no process loaded a runtime that can be fitted"),
-            all => say(stories::text(all)),
-        }
+        say_widths(stories::in_log(&changes, began), &census);
     }
     foreground::end_as(status)
 }

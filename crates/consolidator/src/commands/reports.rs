@@ -12,6 +12,7 @@ use crate::base::output::{Format, report};
 use crate::base::runtime;
 use crate::client::connection::Client;
 use crate::client::{details, render, rivals};
+use crate::fitting::census::{self, Census, Unsized};
 use crate::fitting::stories::{self, Story};
 use crate::formats::explained::Explained;
 use crate::protocol::messages::{Report, Request, VERSION};
@@ -25,12 +26,16 @@ struct Status {
     #[serde(flatten)]
     instead: Option<serde_json::Value>,
     fitted: Vec<Story>,
+    #[serde(rename = "unsized")]
+    unsized_pools: Vec<Unsized>,
 }
 
 pub fn status(format: Format) -> anyhow::Result<()> {
-    let fitted = stories::running();
+    let (census, mut fitted) = (Census::take(), stories::running());
+    let unsized_pools = census.account(&mut fitted);
+    let has_fitted = !fitted.is_empty() || !unsized_pools.is_empty();
     let mut daemon = match Client::existing() {
-        Err(error) if !fitted.is_empty() && !error.is::<BadInput>() => None,
+        Err(error) if has_fitted && !error.is::<BadInput>() => None,
         client => Some(details::status(&mut client?)?),
     };
     if let Some(report) = &mut daemon {
@@ -40,8 +45,9 @@ pub fn status(format: Format) -> anyhow::Result<()> {
     parts.extend(
         (!fitted.is_empty()).then(|| format!("fitted processes\n{}", stories::text(&fitted))),
     );
+    parts.extend((!unsized_pools.is_empty()).then(|| census::text(&unsized_pools)));
     let instead = daemon.is_none().then(|| json!({"version": VERSION, "groups": []}));
-    report(format, &Status { daemon, instead, fitted }, |_| parts.join("\n\n"))
+    report(format, &Status { daemon, instead, fitted, unsized_pools }, |_| parts.join("\n\n"))
 }
 
 pub fn explain(format: Format) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use fit::settings::{self, ALIAS, LIBRARY, Mode, is_library, preloads};
 
-use super::{library, seccomp};
+use super::{budget, library, seccomp};
 use crate::base::runtime;
 
 pub type Variables = BTreeMap<&'static str, OsString>;
@@ -60,15 +60,6 @@ fn asan_options() -> OsString {
     OsString::from_vec(parts[..1 + usize::from(!theirs.is_empty())].join(&b':'))
 }
 
-/// ONNX Runtime has a pool of its own, which it sizes once and without regard to a quota.
-fn onnx_threads(mode: Mode) -> Option<u32> {
-    if let Mode::Threads(threads) = mode {
-        return Some(threads);
-    }
-    let within_quota = std::thread::available_parallelism().ok()?.get() as u32;
-    (within_quota < rustix::thread::sched_getaffinity(None).ok()?.count()).then_some(within_quota)
-}
-
 /// What the variables are for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose<'a> {
@@ -112,6 +103,9 @@ pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
     // Without a ledger, fitted processes still make room for each other, as for any other load.
     variables
         .extend(fits.then(ledger).and_then(Result::ok).map(|path| (settings::LEDGER, path.into())));
+    if matches!(mode, Mode::Follow | Mode::Steady) && !is_saved {
+        variables.extend(budget::for_quota());
+    }
     let (timeout, short) = settings::OPENBLAS_TIMEOUT;
     let calms = calms && var_os(settings::CALM).is_none_or(|value| value != "off");
     let throttles = calms && var_os(settings::MPICH_THROTTLE).is_none();
@@ -123,10 +117,6 @@ pub fn variables(mode: Mode, purpose: Purpose) -> anyhow::Result<Variables> {
             throttles.then(|| settings::MPICH_POLLS.to_string()),
         ),
         (timeout, fits.then(|| short.into())),
-        (
-            "ORT_INTRA_OP_NUM_THREADS",
-            fits.then(|| onnx_threads(mode)).flatten().map(|count| count.to_string()),
-        ),
     ];
     let unset = defaults.into_iter().filter(|(name, _)| var_os(name).is_none());
     variables.extend(unset.filter_map(|(name, value)| Some((name, value?.into()))));

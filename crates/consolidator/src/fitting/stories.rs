@@ -16,8 +16,13 @@ const SHOWN: usize = 12;
 
 #[derive(Serialize)]
 pub struct Story {
-    pid: u32,
+    pub pid: u32,
     name: String,
+    /// The most that it has been seen to have at once.
+    pub busy_threads: Option<u32>,
+    /// The most that its pools could have kept busy.
+    #[serde(skip)]
+    pub most_threads: u32,
     runtimes: Vec<&'static str>,
     /// Oldest first.
     widths: Vec<Step>,
@@ -29,6 +34,7 @@ struct Step {
     at_s: f64,
     blas: Option<Threads>,
     openmp: Option<Threads>,
+    other: Option<Threads>,
     passive_waits: bool,
 }
 
@@ -52,6 +58,7 @@ impl From<Width> for Threads {
             Reason::Fixed => ("fixed", "--threads"),
             Reason::Bound => ("bound", "its threads are bound to CPUs"),
             Reason::Counted => ("counted", "the program may count on a thread for each CPU"),
+            Reason::Share => ("share", "its job's share of the CPUs"),
             Reason::Idle => ("idle", "it is resting or forking"),
         };
         Self { threads, reason, in_words }
@@ -73,17 +80,25 @@ fn stories(bytes: &[u8], began: impl Fn(u32) -> Option<u64>) -> Vec<Story> {
         changes.sort_by_key(|change| change.at);
         let last = *changes.last()?;
         // Loading another runtime is no change of width.
-        changes.dedup_by_key(|change| (change.blas, change.openmp, change.passive));
+        changes.dedup_by_key(|change| (change.blas, change.openmp, change.other, change.passive));
         let step = |change: &Change| Step {
             at_s: (change.at - began) as f64 / 1e6,
             blas: change.blas.map(Threads::from),
             openmp: change.openmp.map(Threads::from),
+            other: change.other.map(Threads::from),
             passive_waits: change.passive,
+        };
+        // Each pool's first thread is the one that gives it work.
+        let threads = |change: &Change| {
+            let widths = [change.blas, change.openmp, change.other].into_iter().flatten();
+            1 + widths.map(|width| width.threads - 1).sum::<u32>()
         };
         Some(Story {
             pid,
             name: String::from_utf8_lossy(&last.name).trim_end_matches('\0').into(),
-            runtimes: last.runtimes().map(|runtime| runtime.name()).collect(),
+            busy_threads: None,
+            most_threads: changes.iter().map(threads).max()?,
+            runtimes: last.names().collect(),
             widths: changes.iter().map(step).collect(),
         })
     };
@@ -117,20 +132,26 @@ pub fn text(stories: &[Story]) -> String {
     let cell = |width: &Option<Threads>| {
         width.as_ref().map_or("-".into(), |w| format!("{} ({})", w.threads, w.in_words))
     };
-    let mut rows =
-        vec![row!["pid", "program", "runtimes", "from", "BLAS threads", "OpenMP threads"]];
+    let heading = ["pid", "program", "busy", "runtimes", "from", "BLAS threads", "OpenMP threads"];
+    let mut rows = vec![Vec::from(heading.map(String::from))];
+    let has_others = stories.iter().flat_map(|story| &story.widths).any(|it| it.other.is_some());
+    rows[0].extend(has_others.then(|| "other threads".into()));
     for story in stories {
-        let mut who = row![story.pid, tame_line(&story.name), story.runtimes.join(", ")];
+        let busy = story.busy_threads.map_or("-".into(), |threads| threads.to_string());
+        let mut who = row![story.pid, tame_line(&story.name), busy, story.runtimes.join(", ")];
         let earlier = story.widths.len().saturating_sub(SHOWN);
         let mut add = |cells: Vec<String>| {
-            rows.push([std::mem::replace(&mut who, row!["", "", ""]), cells].concat())
+            rows.push([std::mem::replace(&mut who, row!["", "", "", ""]), cells].concat())
         };
         if earlier > 0 {
             add(row!["", format!("{earlier} earlier changes")]);
         }
         for step in &story.widths[earlier..] {
             let waits = if step.passive_waits { ", sleeping while they wait" } else { "" };
-            add(row![format!("{:.2} s", step.at_s), cell(&step.blas), cell(&step.openmp) + waits]);
+            let mut cells =
+                row![format!("{:.2} s", step.at_s), cell(&step.blas), cell(&step.openmp) + waits];
+            cells.extend(has_others.then(|| cell(&step.other)));
+            add(cells);
         }
     }
     table(rows)

@@ -27,8 +27,8 @@ pub(crate) fn cache_id(sys_root: &Path, cpu: u32) -> Option<u32> {
     text(last_cache(sys_root, cpu)?.join("id"))?.trim().parse().ok()
 }
 
-/// Siblings are read for each core, since any of them may be offline.
-pub(crate) fn read(sys_root: &Path) -> Topology {
+/// The machine's cores and caches. Siblings are read for each core, since any of them may be offline.
+pub fn read(sys_root: &Path) -> Topology {
     let (mut left, mut topology) = (cpus(sys_root, "online"), Topology::default());
     let node_dir = sys_root.join("devices/system/node");
     let with_cpus = |node| Some((node, list(node_dir.join(format!("node{node}/cpulist")))?));

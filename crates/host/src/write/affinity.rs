@@ -1,6 +1,7 @@
 //! Reads and moves threads' CPU affinity.
 
 use std::io;
+use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::process::Pid;
@@ -16,11 +17,24 @@ pub(crate) fn of(tid: i32) -> Option<CpuSet> {
     Some(cpus.take(mask.count() as usize).map(|cpu| cpu as u32).collect())
 }
 
+/// These CPUs, as the kernel takes them.
+pub fn affinity_mask(cpus: &CpuSet) -> thread::CpuSet {
+    let mut mask = thread::CpuSet::new();
+    let possible = cpus.iter().map(|cpu| cpu as usize).filter(|cpu| *cpu < thread::CpuSet::MAX_CPU);
+    possible.for_each(|cpu| mask.set(cpu));
+    mask
+}
+
+/// Gives the CPUs `to` to each thread of a process that has just the CPUs `from`. One that may not be changed stays.
+pub fn replace_affinity(proc_root: &Path, pid: i32, from: &CpuSet, to: &CpuSet) {
+    let chosen = Procs::new(proc_root).threads(pid).into_iter();
+    chosen.filter(|tid| of(*tid).as_ref() == Some(from)).for_each(|tid| _ = set(tid, Some(to)));
+}
+
 /// `None` is anywhere. That the thread has gone is no error.
 pub(crate) fn set(tid: i32, cpus: Option<&CpuSet>) -> io::Result<()> {
-    let mut mask = thread::CpuSet::new();
-    let wanted = |cpu: &usize| cpus.is_none_or(|cpus| cpus.contains(*cpu as u32));
-    (0..thread::CpuSet::MAX_CPU).filter(wanted).for_each(|cpu| mask.set(cpu));
+    let anywhere = || affinity_mask(&(0..thread::CpuSet::MAX_CPU as u32).collect());
+    let mask = cpus.map_or_else(anywhere, affinity_mask);
     match sched_setaffinity(Pid::from_raw(tid), &mask) {
         Err(Errno::SRCH) => Ok(()),
         set => Ok(set?),

@@ -1,21 +1,22 @@
 //! libgomp and OpenBLAS ask for their CPUs as they are loaded, which is how we meet them. They alone
-//! may then be told of fewer. The program gets the truth.
+//! may then be told of as many as they are to have threads. The program is told of its budget, if it has one.
 
 use fit::settings::{Mode, OPENBLAS_TIMEOUT};
 use fit::story::Runtime;
 
 use super::trampoline::{Call, trampoline};
-use super::{discover, first_use, inherit};
+use super::{discover, first_use};
 use crate::os::cpus::Cpus;
 use crate::os::elf::Object;
 use crate::os::environment::variable;
-use crate::os::libc;
+use crate::os::{libc, sys};
 use crate::peers::limits::Limits;
 use crate::pools::controls::CONTROLS;
+use crate::pools::counting::{self, Question};
 use crate::pools::loaded::MOST;
 use crate::pools::openblas::OpenBlas;
 use crate::pools::waits::Lever;
-use crate::pools::{counting, gomp, placement};
+use crate::pools::{gomp, pins, placement};
 
 trampoline!(pthread_getaffinity_np, |call, next| answer(call, next, Runtime::Gomp));
 trampoline!(sched_getaffinity, |call, next| answer(call, next, Runtime::OpenBlas));
@@ -45,12 +46,26 @@ fn first_answer(object: &Object, code: usize, runtime: Runtime) -> Option<u32> {
     })?
 }
 
+/// A thread is named by its `pthread_t` if it `is_handle`, and otherwise by an id, which may be of any process.
+fn answer_program(call: &mut Call, next: usize, is_handle: bool) -> Option<usize> {
+    let [thread, size, mask] = call.first();
+    let most = counting::note(call.caller, Question::Usable);
+    // SAFETY: the function has those three arguments.
+    let status = placement::hidden(|| unsafe { call.make(next) });
+    let is_ours = || is_handle || thread as u32 == 0 || sys::has_thread(thread as u32);
+    if let Some(most) = most.filter(|_| status as i32 == 0 && is_ours()) {
+        // SAFETY: the call has just filled in a mask of this size.
+        let mask = unsafe { core::slice::from_raw_parts_mut(mask as *mut u8, size) };
+        pins::told(&Cpus::from_bytes(mask), most).inspect(|told| told.write_to(mask));
+    }
+    call.answer(status)
+}
+
 /// Both functions take a thread, a size and a mask, and return zero if all is well.
 fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usize> {
     let is_runtime = |object: &&Object| Runtime::suggested_by(object.path()) == Some(runtime);
     let Some(object) = libc::object_at(call.caller).filter(is_runtime) else {
-        counting::note(call.caller);
-        return inherit::make_hidden(call, next);
+        return answer_program(call, next?, runtime == Runtime::Gomp);
     };
     let ([_, size, mask], next) = (call.first(), next?);
     // SAFETY: the function has those three arguments.

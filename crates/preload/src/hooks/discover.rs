@@ -19,8 +19,23 @@ use crate::pools::{teller, unseen};
 use crate::watcher::thread;
 
 /// Lets the processes that are being sized count this one, which has no seat yet.
-extern "C" fn arrive() {
+extern "C" fn note_arrival() {
     Ledger::open(&environment::path(settings::LEDGER)).inspect(Ledger::arrive);
+}
+
+/// Call when a runtime is met, before any system call. `None` if it is to be left alone.
+pub fn arrive() -> Option<Mode> {
+    static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
+    let mode = environment::mode()?;
+    if !HAS_ARRIVED.load(Relaxed) {
+        sandbox::check_inherited();
+    }
+    (!sys::is_sandboxed()).then_some(())?;
+    if !HAS_ARRIVED.swap(true, Relaxed) {
+        note_arrival();
+        libc::around_forks(None, None, Some(note_arrival));
+    }
+    Some(mode)
 }
 
 /// `size` is given the new entry, with its place in the table.
@@ -30,18 +45,9 @@ pub fn add<T>(
     runtime: Runtime,
     size: impl FnOnce(usize, &'static Loaded, Mode) -> T,
 ) -> Option<T> {
-    static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
-    let mode = environment::mode()?;
-    if !HAS_ARRIVED.load(Relaxed) {
-        sandbox::check_inherited();
-    }
-    (!sys::is_sandboxed()).then_some(())?;
+    let mode = arrive()?;
     let (place, loaded) = loaded::add(object, code, runtime)?;
     CONTROLS.with(|controls| controls.forget(place));
-    if !HAS_ARRIVED.swap(true, Relaxed) {
-        arrive();
-        libc::around_forks(None, None, Some(arrive));
-    }
     let answer = size(place, loaded, mode);
     teller::note_settings();
     teller::tell();

@@ -9,7 +9,7 @@ use super::trampoline::{Call, trampoline};
 use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::{self, Path};
-use crate::pools::placement;
+use crate::pools::{counting, placement};
 
 /// `ldd` has the loader list a program's libraries, and people bundle what it lists.
 fn lists_libraries(environment: Environment, arguments: Environment) -> bool {
@@ -70,7 +70,6 @@ macro_rules! hooks {
 hooks! {
     execl: None, None;
     execlp: None, None;
-    popen: None, None;
     system: None, None;
     execv: Some(1), None;
     execvp: Some(1), None;
@@ -81,6 +80,12 @@ hooks! {
     posix_spawn: Some(4), Some(5);
     posix_spawnp: Some(4), Some(5);
 }
+
+trampoline!(popen, |call, next| {
+    counting::note_command(call.caller);
+    check(call, None, None);
+    next
+});
 
 trampoline!(execle, |call, next| {
     // SAFETY: its arguments end with a null pointer, and then comes the environment.

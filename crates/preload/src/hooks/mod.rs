@@ -12,4 +12,6 @@ mod ranks;
 mod sandbox;
 mod symbols;
 mod tool;
+mod torch;
 mod trampoline;
+mod variables;

@@ -11,6 +11,7 @@ use fit::settings::{ALIAS, LIBRARY, PLATFORM, is_library, preloads};
 use crate::os::environment::{Environment, variable};
 use crate::os::libc::call_next;
 use crate::os::{elf, file};
+use crate::peers::budget;
 
 /// Programs that send their environment to other machines.
 const SUBMITTERS: [&str; 4] = ["sbatch", "srun", "qsub", "bsub"];
@@ -55,6 +56,9 @@ pub fn choose_name() -> Option<()> {
     let list = variable("LD_PRELOAD")?;
     let entry = preloads(list).find(|entry| is_library(entry))?;
     let is_sent = sends_its_environment()?;
+    if is_sent {
+        budget::keep_from_children();
+    }
     (is_sent != (entry == ALIAS.as_bytes())).then_some(())?;
     let (before, rest) = list.split_at_checked(entry.as_ptr() as usize - list.as_ptr() as usize)?;
     let (start, after) = ([b"LD_PRELOAD=", before].into_iter(), rest.get(entry.len()..)?);

@@ -13,7 +13,8 @@ use super::trampoline::trampoline;
 use crate::os::environment::{Environment, variable};
 use crate::os::file::{File, Path};
 use crate::os::sys;
-use crate::pools::{counting, loaded, placement};
+use crate::pools::counting::{self, Question};
+use crate::pools::{loaded, placement};
 use crate::watcher::thread;
 
 const SECCOMP: usize = if cfg!(target_arch = "x86_64") { 317 } else { 277 };
@@ -115,9 +116,10 @@ trampoline!(syscall, |call, next| {
         SECCOMP if first as u32 == SECCOMP_SET_MODE_FILTER => before_filter(third),
         SECCOMP if first as u32 == SECCOMP_SET_MODE_STRICT && second as u32 == 0 => stand_down(),
         SCHED_GETAFFINITY => {
-            counting::note(call.caller);
+            counting::note(call.caller, Question::Direct);
             return inherit::make_hidden(call, next);
         }
+        SCHED_SETAFFINITY if first as u32 == 0 => return inherit::pin(call, next, 2),
         SCHED_SETAFFINITY => return inherit::make_hidden(call, next),
         _ => {}
     }

@@ -3,15 +3,15 @@
 
 use core::ffi::{CStr, c_char};
 
-use super::discover;
 use super::trampoline::{Call, trampoline};
+use super::{discover, torch};
 use crate::os::environment;
 use crate::os::libc::{self, ENOSYS, call_next};
 use crate::pools::controls::CONTROLS;
 use crate::pools::loaded::{self, Loaded, MOST};
 use crate::pools::mkl::Mkl;
 use crate::pools::openblas::OpenBlas;
-use crate::pools::unseen;
+use crate::pools::{self, imports, unseen};
 
 trampoline!(dlsym, look_up);
 
@@ -86,6 +86,9 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     }
     // SAFETY: the name ends in a zero.
     let text = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
+    if text == torch::MODULE {
+        torch::meet();
+    }
     if !(unseen::has(text, "_threads") || unseen::has(text, "openblas_"))
         || !environment::sizes_pools()
         || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)
@@ -93,6 +96,10 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
         return next;
     }
     unseen::note_seen(text);
+    let is_runtimes = libc::object_at(call.caller).is_some_and(imports::is_runtime);
+    if !is_runtimes && (text.starts_with(b"omp_") || unseen::has(text, "mkl_")) {
+        pools::torch::stop_following();
+    }
     if DEFAULT_AND_NEXT.contains(&handle) {
         unseen::note(text);
         return next;

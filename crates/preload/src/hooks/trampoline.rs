@@ -40,6 +40,11 @@ impl Call {
         core::array::from_fn(|at| self.registers[at])
     }
 
+    /// Changes the arguments from this one on, for [`Self::make`].
+    pub fn replace(&mut self, at: usize, values: [usize; 2]) {
+        self.registers.iter_mut().skip(at).zip(values).for_each(|(old, new)| *old = new);
+    }
+
     /// Has the call return this value. The result is where to jump.
     pub fn answer(&mut self, value: usize) -> Option<usize> {
         extern "C" fn echo(value: usize) -> usize {
@@ -108,14 +113,17 @@ macro_rules! enter_and_jump {
 pub(super) use enter_and_jump;
 
 /// Exports `$name`. The `$hook` gets the [`Call`] and the address of the next definition, and
-/// returns the address to jump to.
+/// returns the address to jump to. With `= $next`, that is the definition of another function.
 macro_rules! trampoline {
     ($name:ident, $hook:expr) => {
+        trampoline!($name = $name, $hook);
+    };
+    ($name:ident = $next:ident, $hook:expr) => {
         const _: () = {
             use $crate::hooks::trampoline::{Call, enter_and_jump, missing};
             extern "C" fn enter(call: &mut Call) -> usize {
                 static NEXT: $crate::os::libc::Next =
-                    $crate::os::libc::Next::new(stringify!($name));
+                    $crate::os::libc::Next::new(stringify!($next));
                 let hook: fn(&mut Call, Option<usize>) -> Option<usize> = $hook;
                 hook(call, NEXT.address_for(call.caller)).unwrap_or(missing as *const () as usize)
             }

@@ -1,11 +1,11 @@
 //! A set of CPUs, in the kernel's layout.
 
-use fit::settings::MOST_CPUS;
+use fit::budget::{self, Mask};
 
 use super::sys;
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Cpus(pub [u64; MOST_CPUS as usize / 64]);
+pub struct Cpus(pub Mask);
 
 impl Cpus {
     pub const NONE: Self = Self([0; _]);
@@ -42,10 +42,22 @@ impl Cpus {
 
     /// Just the one at this place among them, counting round.
     pub fn only(&self, place: usize) -> Self {
-        let (mut only, mut all) = (Self::NONE, (0..MOST_CPUS).filter(|cpu| self.has(*cpu)));
-        let cpu = all.nth(place % self.count().max(1) as usize).unwrap_or(0) as usize;
-        only.0[cpu / 64 % self.0.len()] = 1 << (cpu % 64);
-        only
+        let cpu = budget::cpus_of(&self.0).nth(place % self.count().max(1) as usize);
+        Self(budget::mask_of(cpu.into_iter()))
+    }
+
+    /// From a program's mask, which may be of any length.
+    pub fn from_bytes(mask: &[u8]) -> Self {
+        let mut cpus = Self::NONE;
+        for (word, bytes) in cpus.0.iter_mut().zip(mask.chunks(8)) {
+            *word = bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+        }
+        cpus
+    }
+
+    pub fn write_to(&self, mask: &mut [u8]) {
+        let bytes = self.0.iter().flat_map(|word| word.to_le_bytes());
+        mask.iter_mut().zip(bytes).for_each(|(place, byte)| *place = byte);
     }
 
     pub fn with(mut self, other: Self) -> Self {

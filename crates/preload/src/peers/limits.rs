@@ -54,6 +54,12 @@ pub fn runnable() -> Option<u32> {
     kernel::runnable(file::read(&[b"/proc/loadavg"], &mut [0; 128])?)
 }
 
+/// Where cores have several CPUs, they are taken to have two.
+pub fn cpus_in_a_core() -> u32 {
+    let mut buffer = [0; 1];
+    1 + u32::from(file::read(&[b"/sys/devices/system/cpu/smt/active"], &mut buffer) == Some(b"1"))
+}
+
 /// The sums over our CPUs of what [`CpuTimes`] has.
 #[derive(Default)]
 pub struct Times {

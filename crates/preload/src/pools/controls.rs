@@ -2,14 +2,15 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use fit::story::{Runtime, Width};
+use fit::settings::MOST_THREADS;
+use fit::story::{Reason, Runtime, Width};
 
 use super::loaded::Waits;
 use super::loaded::{self, Loaded, MOST};
 use super::mkl::Mkl;
 use super::openblas::OpenBlas;
 use super::waits::Lever;
-use super::{placement, unseen};
+use super::{placement, torch, unseen, workers};
 use crate::os::lock::Lock;
 
 /// Each array has a runtime at its place in the table.
@@ -37,6 +38,7 @@ fn is_running(loaded: &Loaded) -> bool {
 /// Gives each call of a BLAS this width. Returns the most threads that any pool could use, unless the
 /// runtimes are held.
 pub fn follow(for_a_call: Width) -> Option<u32> {
+    torch::follow(for_a_call);
     let may_change = unless_held(|controls| {
         controls.running_mkl().is_some_and(|(_, mkl)| mkl.is_following())
             || controls
@@ -77,12 +79,14 @@ pub fn set_waits(waits: Waits) -> bool {
 /// Puts everything back as the runtimes had it.
 pub fn release() {
     placement::release();
-    let is_narrow = |(loaded, blas): (_, &mut OpenBlas)| blas.would_change(loaded, u32::MAX);
+    let cpus = Some(workers::cpus().count()).filter(|cpus| *cpus > 0).unwrap_or(MOST_THREADS);
+    torch::follow(Width { threads: cpus, reason: Reason::Idle });
+    let is_narrow = |(loaded, blas): (_, &mut OpenBlas)| blas.would_change(loaded, cpus);
     if unless_held(|controls| controls.running_openblas().any(is_narrow)) == Some(true) {
         unseen::check_imports();
     }
     unless_held(|controls| {
-        controls.running_openblas().for_each(|(loaded, blas)| blas.release(loaded));
+        controls.running_openblas().for_each(|(loaded, blas)| blas.release(loaded, cpus));
         controls.running_mkl().inspect(|(loaded, mkl)| mkl.release(loaded));
     });
     set_waits(Waits::Usual);
@@ -121,6 +125,6 @@ impl Controls {
         let widest_team = teams.map(|(_, team)| team.workers.load(Relaxed) + 1).max();
         let mkl = self.running_mkl().map(|(loaded, mkl)| mkl.reach(loaded));
         let openblas = self.running_openblas().map(|(loaded, blas)| blas.reach(loaded));
-        openblas.chain(mkl).chain(widest_team).max().unwrap_or(1)
+        openblas.chain(mkl).chain(widest_team).chain(torch::reach()).max().unwrap_or(1)
     }
 }

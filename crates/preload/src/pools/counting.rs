@@ -1,107 +1,30 @@
-//! Finds out whether a program may count on OpenMP's default team having a thread for each CPU.
+//! Keeps OpenMP's default team and the program's count of CPUs equal.
 //!
-//! Such a program cuts its work into a part for each CPU, and with a smaller team it skips parts or
-//! hangs. So its team is not narrowed. Whatever counts CPUs only after that is given the team's size.
+//! Some programs cut their work into a part for each CPU. With a smaller team they skip parts or hang, and
+//! with a larger one they overrun their arrays. So the team of a program that may do that has as many threads
+//! as the program is told of. Whatever counts CPUs only after a team has been narrowed is given its size.
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
-use fit::story::{Reason, Runtime, Width};
+use fit::story::{Reason, Width};
 
-use super::unseen;
+use super::imports::{self, Uses, is_runtime};
+use super::{loaded, unseen};
+use crate::os::cpus::Cpus;
 use crate::os::elf::{self, Object};
 use crate::os::environment::{self, Environment};
 use crate::os::libc;
 use crate::peers::limits::Limits;
+use crate::peers::{budget, start};
 
 /// Whether CPUs have been counted by code that uses OpenMP, and by other code, which may pass that on.
 static BY_OPENMP_CODE: AtomicBool = AtomicBool::new(false);
 static BY_OTHER_CODE: AtomicBool = AtomicBool::new(false);
+/// Whether code that uses OpenMP has been told the truth, in spite of a budget.
+static PAST_THE_BUDGET: AtomicBool = AtomicBool::new(false);
 /// The size of the smallest default team that we have made.
 static NARROWED_TO: AtomicU32 = AtomicU32::new(u32::MAX);
-
-/// What an object's imports say of it.
-#[derive(Clone, Copy, Default)]
-struct Uses {
-    openmp: bool,
-    /// It asks OpenMP for the default width, a team's size, a thread's number, and the number of CPUs.
-    width: bool,
-    team_size: bool,
-    thread_number: bool,
-    processors: bool,
-    sets_width: bool,
-    /// It can ask the C library how many CPUs there are, and which.
-    cpu_count: bool,
-    cpu_mask: bool,
-    /// It names CPUs by their numbers, so it must be told of them all.
-    cpu_numbers: bool,
-    variables: bool,
-}
-
-impl Uses {
-    fn of(object: &Object) -> Self {
-        let mut uses = Self::default();
-        for name in object.imports() {
-            uses.openmp |=
-                ["GOMP_", "__kmpc_", "omp_"].iter().any(|start| name.starts_with(start.as_bytes()));
-            // Fortran's names end in an underscore.
-            match name.strip_suffix(b"_").unwrap_or(name) {
-                b"omp_get_max_threads" => uses.width = true,
-                b"omp_set_num_threads" => uses.sets_width = true,
-                b"omp_get_num_threads" => uses.team_size = true,
-                b"omp_get_thread_num" => uses.thread_number = true,
-                b"omp_get_num_procs" => uses.processors = true,
-                b"sysconf" | b"get_nprocs" | b"get_nprocs_conf" => uses.cpu_count = true,
-                // C++'s `hardware_concurrency` counts for its caller out of our sight, and so can a command.
-                b"_ZNSt6thread20hardware_concurrencyEv" | b"popen" => uses.cpu_mask = true,
-                b"getenv" | b"secure_getenv" | b"_gfortran_get_environment_variable_i4" => {
-                    uses.variables = true
-                }
-                b"sched_getaffinity" | b"pthread_getaffinity_np" => uses.cpu_mask = true,
-                b"sched_setaffinity" | b"pthread_setaffinity_np" | b"sched_getcpu" => {
-                    uses.cpu_numbers = true
-                }
-                _ => {}
-            }
-        }
-        uses
-    }
-
-    /// Whether it can count CPUs, and could not be given a team's size instead.
-    fn needs_true_count(self) -> bool {
-        self.cpu_mask || self.cpu_count && self.cpu_numbers
-    }
-}
-
-/// OpenMP and the BLAS libraries count CPUs, and work with a team of any size.
-fn is_runtime(object: &Object) -> bool {
-    unseen::is_part_of_mkl(object) || Runtime::suggested_by(object.path()).is_some()
-}
-
-/// Whether it has the name of a file that lists the CPUs.
-fn names_cpu_list(object: &Object) -> bool {
-    let begins_name = |text: &[u8]| {
-        text.starts_with(b"/proc/cpuinfo") || text.starts_with(b"/sys/devices/system/cpu")
-    };
-    object.constants(libc::segments_of(object)).any(|bytes| {
-        bytes
-            .iter()
-            .enumerate()
-            .any(|(at, byte)| *byte == b'/' && bytes.get(at..).is_some_and(begins_name))
-    })
-}
-
-/// The code at this address counts CPUs. Returns the most that it should be told of, if there is a limit.
-pub fn note(caller: usize) -> Option<u32> {
-    environment::sizes_pools().then_some(())?;
-    let object = libc::object_at(caller);
-    if object.is_some_and(is_runtime) {
-        return None;
-    }
-    let uses = object.map(Uses::of).unwrap_or_default();
-    if uses.openmp { &BY_OPENMP_CODE } else { &BY_OTHER_CODE }.store(true, Relaxed);
-    narrowed_to().filter(|_| uses.openmp && !uses.needs_true_count())
-}
 
 /// Whether the program has been handed this number, as `$(nproc)` would do: in an argument, or if it
 /// `reads_variables`, in one whose name suggests that.
@@ -113,6 +36,7 @@ fn is_handed(count: u32, reads_variables: bool) -> bool {
     };
     let in_variable = |entry: &[u8]| {
         after_equals(entry)
+            && !entry.starts_with(fit::settings::XDIST_WORKERS.as_bytes())
             && ["CPU", "PROC", "CORE", "THREAD", "JOBS", "WORKERS"]
                 .iter()
                 .any(|sign| unseen::has(entry, sign))
@@ -121,17 +45,76 @@ fn is_handed(count: u32, reads_variables: bool) -> bool {
         || reads_variables && Environment::ours().entries().any(in_variable)
 }
 
+/// Gives the budget up if this OpenMP code could meet a team or a count that is not within it.
+fn check_budget(object: &Object, uses: Uses) {
+    /// The object that passed last, since that takes a search of its constants.
+    static PASSED: core::sync::atomic::AtomicUsize = core::sync::atomic::AtomicUsize::new(0);
+    let address = core::ptr::from_ref(object) as usize;
+    let is_open = |_: &_| !uses.is_trusted(object) && PASSED.swap(address, Relaxed) != address;
+    let Some(budget) = budget::of_command().filter(is_open) else { return };
+    let asked = loaded::width_from(&["OMP_NUM_THREADS"]).map(|asked| asked.threads);
+    if asked.is_some_and(|asked| Some(asked) > budget::count())
+        || loaded::binds() && budget.share.is_none()
+        || is_handed(budget.cpus(), uses.variables)
+        || uses.counts_unseen(object)
+    {
+        budget::give_up();
+    }
+}
+
+/// The budget's count, unless this object must be told the truth. One that asks which CPU it is on may use
+/// that number as an index. Python does not, and is asked on behalf of its scripts.
+pub fn budget_for(object: &Object, uses: Uses) -> Option<u32> {
+    let may_index = || uses.own_cpu && object.defines(b"Py_Initialize").is_none();
+    budget::of_command().filter(|_| !is_runtime(object) && !may_index())?;
+    budget::count()
+}
+
+/// What is asked about the CPUs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Question {
+    /// How many are online, or which of them a thread may use.
+    Usable,
+    /// How many there could be, which programs size their tables by.
+    Possible,
+    /// By a system call, which always gets the truth.
+    Direct,
+}
+
+/// The code at this address counts CPUs. Returns the most that it should be told of, if there is a limit.
+pub fn note(caller: usize, question: Question) -> Option<u32> {
+    environment::sizes_pools().then_some(())?;
+    let Some(object) = libc::object_at(caller) else {
+        BY_OTHER_CODE.store(true, Relaxed);
+        return None;
+    };
+    (!is_runtime(object)).then_some(())?;
+    let uses = Uses::of(object);
+    if !uses.openmp {
+        BY_OTHER_CODE.store(true, Relaxed);
+        return budget_for(object, uses).filter(|_| question == Question::Usable);
+    }
+    BY_OPENMP_CODE.store(true, Relaxed);
+    check_budget(object, uses);
+    let narrowed = narrowed_to().filter(|_| !uses.needs_lasting_count());
+    let told = budget_for(object, uses);
+    PAST_THE_BUDGET.fetch_or(told.is_none() || question == Question::Direct, Relaxed);
+    told.into_iter().chain(narrowed).min()
+}
+
+/// The code at this address is about to read a command's output, which may be a count of CPUs.
+pub fn note_command(caller: usize) -> Option<()> {
+    let object = budget::of_command().and_then(|_| libc::object_at(caller))?;
+    let uses = Uses::of(object);
+    (uses.openmp && !is_runtime(object)).then(|| check_budget(object, uses))
+}
+
 pub fn narrowed_to() -> Option<u32> {
     Some(NARROWED_TO.load(Relaxed)).filter(|threads| *threads < u32::MAX)
 }
 
 pub fn note_narrowed(threads: u32) {
     NARROWED_TO.fetch_min(threads, Relaxed);
-}
-
-/// The width of a team that may not be narrowed.
-pub fn full_width(limits: &Limits) -> Width {
-    Width { threads: limits.cpus.count(), reason: Reason::Counted }
 }
 
 /// How a runtime comes to be sized.
@@ -145,36 +128,77 @@ pub enum Moment {
     Unknown,
 }
 
-/// Whether the default team may be smaller than the number of CPUs. Call it with no lock of ours held.
-pub fn allows_narrowing(moment: Moment, limits: &Limits) -> bool {
-    let (mut is_allowed, mut any, mut program) = (false, Uses::default(), false);
-    libc::with_objects_locked(&mut |_| {
-        is_allowed = elf::objects().enumerate().all(|(at, object)| {
-            let (uses, is_program) = (Uses::of(object), at == 0);
-            any.width |= uses.width;
-            if !uses.openmp || is_runtime(object) {
-                return true;
+/// What all the code that uses OpenMP, other than the runtimes, may do.
+#[derive(Default)]
+struct Survey {
+    any: Uses,
+    /// Some of it is in the program itself.
+    is_in_program: bool,
+    /// It may yet count CPUs, in a way that a narrowed team's size could not answer.
+    may_count_later: bool,
+    /// It is asking OpenMP itself, and will get the truth.
+    may_be_asking: bool,
+}
+
+impl Survey {
+    fn take(moment: Moment) -> Self {
+        let mut survey = Self::default();
+        libc::with_objects_locked(&mut |_| {
+            for object in elf::objects() {
+                let (uses, any) = (Uses::of(object), &mut survey.any);
+                any.width |= uses.width;
+                if !uses.openmp || is_runtime(object) {
+                    continue;
+                }
+                check_budget(object, uses);
+                any.thread_number |= uses.thread_number;
+                any.team_size |= uses.team_size || uses.width;
+                any.cpu_count |= uses.cpu_count || uses.cpu_mask || uses.processors;
+                any.variables |= uses.variables;
+                survey.is_in_program |= object.path().is_empty();
+                survey.may_be_asking |= uses.processors && moment == Moment::Unknown;
+                survey.may_count_later = survey.may_count_later
+                    || !uses.is_trusted(object)
+                        && (uses.needs_lasting_count() || imports::names_cpu_list(object));
             }
-            any.thread_number |= uses.thread_number;
-            any.team_size |= uses.team_size || uses.width;
-            any.variables |= uses.variables;
-            program |= is_program;
-            // A library that both reads and sets the width goes by that.
-            let is_trusted = !is_program && uses.width && uses.sets_width;
-            let may_count_later =
-                !is_trusted && (uses.needs_true_count() || names_cpu_list(object));
-            !(may_count_later || uses.processors && moment == Moment::Unknown)
         });
-    });
-    let is_counted = BY_OTHER_CODE.load(Relaxed) || is_handed(limits.cpus.count(), any.variables);
+        survey
+    }
+}
+
+/// The width that the default team must have, or `None` if the load may choose. Call it with no lock of ours
+/// held.
+pub fn required_width(moment: Moment, limits: &Limits) -> Option<Width> {
+    let Survey { any, is_in_program, may_count_later, may_be_asking } = Survey::take(moment);
+    let told = budget::count();
+    let counts = [Some(limits.cpus.count()), told, budget::share()];
+    let handed = counts.into_iter().flatten().find(|count| is_handed(*count, any.variables));
+    let has_given_up = told.is_none() && environment::variable(fit::settings::BUDGET).is_some();
+    let is_handed_all = has_given_up && is_handed(Cpus::of(0).count(), any.variables);
+    let is_counted = BY_OTHER_CODE.load(Relaxed) || handed.is_some() || is_handed_all;
     // A library's caller can count at any time, so the library must be one that asks for the width.
     let may_be_given_a_count = match moment {
-        _ if program => is_counted,
+        _ if is_in_program => is_counted,
         Moment::Asks => false,
         Moment::Starts => is_counted || !any.width,
         Moment::Unknown => !any.width,
     };
     // Threads that go by their numbers, and never ask how many they are, have that from elsewhere.
     let assumes_size = any.thread_number && !any.team_size;
-    is_allowed && !BY_OPENMP_CODE.load(Relaxed) && !may_be_given_a_count && !assumes_size
+    let has_counted = BY_OPENMP_CODE.load(Relaxed);
+    if !(may_count_later || may_be_asking || has_counted || may_be_given_a_count || assumes_size) {
+        return None;
+    }
+    if assumes_size && !(any.cpu_count || is_counted) {
+        budget::give_up();
+    }
+    let is_past = may_be_asking || PAST_THE_BUDGET.load(Relaxed);
+    let within_budget = budget::count().filter(|_| !is_past).map(|told| handed.unwrap_or(told));
+    let all = || limits.cpus.with(Cpus::of(0)).count();
+    Some(Width { threads: within_budget.unwrap_or_else(all), reason: Reason::Counted })
+}
+
+/// The width for a default team, given what is [required](required_width). It may wait to see a crowd last.
+pub fn team_width(required: Option<Width>, limits: &Limits) -> Width {
+    required.unwrap_or_else(|| budget::limit(start::team_width(limits)))
 }

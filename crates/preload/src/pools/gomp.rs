@@ -9,8 +9,8 @@ use fit::story::{Reason, Runtime, Width};
 use super::counting::{self, Moment};
 use super::loaded::Waits;
 use super::loaded::{self, Loaded};
+use crate::peers::budget;
 use crate::peers::limits::Limits;
-use crate::peers::start;
 
 /// How often it spins before it sleeps: usually, and when it knows that it has too many threads.
 const USUAL_SPINS: u64 = 300_000;
@@ -35,9 +35,9 @@ pub fn start(
     if !is_fixed && wait().is_some() {
         return None;
     }
-    let width = match is_fixed || counting::allows_narrowing(Moment::Unknown, limits) {
+    let width = match is_fixed {
         true => loaded::width_for_life(mode, limits),
-        false => counting::full_width(limits),
+        false => counting::team_width(counting::required_width(Moment::Unknown, limits), limits),
     };
     gomp.set_width(Some(width));
     counting::note_narrowed(width.threads);
@@ -45,24 +45,25 @@ pub fn start(
 }
 
 /// Call at its first use, with the address of `omp_get_max_threads`.
-pub fn size(gomp: &Loaded, getter: usize, limits: &Limits, may_narrow: bool) {
+pub fn size(gomp: &Loaded, getter: usize, limits: &Limits, required: Option<Width>) {
     // SAFETY: this is the function's published signature.
     let get =
         || unsafe { core::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(getter)() } as u32;
     let full = Width { threads: get(), reason: Reason::Alone };
-    let width = if may_narrow { start::width(limits) } else { counting::full_width(limits) };
-    let is_narrowed =
-        may_narrow && width.threads < full.threads && narrow(gomp, width.threads, get).is_some();
-    if is_narrowed {
-        counting::note_narrowed(width.threads);
+    let width = counting::team_width(required, limits);
+    let is_changed =
+        width.threads != full.threads && set_default(gomp, width.threads, get).is_some();
+    // A job that has a share may be given more CPUs, which `omp_get_num_procs` would then count.
+    if is_changed && width.threads < full.threads || budget::share().is_some() {
+        counting::note_narrowed(get());
     }
-    gomp.set_width(Some(if is_narrowed || width.threads == full.threads { width } else { full }));
+    gomp.set_width(Some(if is_changed || width.threads == full.threads { width } else { full }));
 }
 
 /// The public setter acts on one thread only, and all must agree. So this writes the runtime's own
 /// default: the one word that has the width, and is followed by the default schedule, or by another
 /// schedule and no limit on threads. It is put back unless the getter then gives the new width.
-fn narrow(gomp: &Loaded, threads: u32, get: impl Fn() -> u32) -> Option<()> {
+fn set_default(gomp: &Loaded, threads: u32, get: impl Fn() -> u32) -> Option<()> {
     const DYNAMIC_IN_CHUNKS_OF_ONE: u64 = 1 << 32 | 2;
     let before = u64::from(get());
     let is_default = |words: &&[AtomicU64; 3]| {
@@ -84,13 +85,13 @@ fn narrow(gomp: &Loaded, threads: u32, get: impl Fn() -> u32) -> Option<()> {
 }
 
 /// Its two counts of spins, which have no public setter. This takes the one word of its data that has
-/// the usual count, and only if the other count is next to it. So a count that the user has chosen
+/// the usual count, and only if the other count is within two words of it. So a count that the user has chosen
 /// stays, and so does a build that is laid out otherwise.
 pub fn spins(gomp: &Loaded) -> Option<[&'static AtomicU64; 2]> {
-    let triples = gomp.object().data().flat_map(|words| words.array_windows());
-    let mut found = triples.filter(|[_, word, _]| word.load(Relaxed) == USUAL_SPINS);
-    let [before, usual, after] = found.next().filter(|_| found.next().is_none())?;
-    let mut few = [before, after].into_iter().filter(|other| other.load(Relaxed) == FEW_SPINS);
+    let runs = gomp.object().data().flat_map(|words| words.array_windows());
+    let mut found = runs.filter(|[_, _, word, _, _]| word.load(Relaxed) == USUAL_SPINS);
+    let near @ [_, _, usual, _, _] = found.next().filter(|_| found.next().is_none())?;
+    let mut few = near.iter().filter(|other| other.load(Relaxed) == FEW_SPINS);
     Some([usual, few.next().filter(|_| few.next().is_none())?])
 }
 

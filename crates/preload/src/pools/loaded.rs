@@ -11,7 +11,7 @@ use crate::os::elf::Object;
 use crate::os::environment::variable;
 use crate::os::libc;
 use crate::peers::limits::Limits;
-use crate::peers::start;
+use crate::peers::{budget, start};
 
 /// Any further runtimes of one process are left as they are.
 pub const MOST: usize = 16;
@@ -64,7 +64,7 @@ impl Loaded {
         self.is(Runtime::OpenMpi) || self.is(Runtime::Mpich)
     }
 
-    /// Whether it has threads that may wait. MKL's are its OpenMP's.
+    /// Whether it has threads that may wait. MKL's are its OpenMP's, and PyTorch is never counted any.
     pub fn has_waiters(&self) -> bool {
         self.is_mpi() || !self.is(Runtime::Mkl) && self.workers.load(Relaxed) > 0
     }
@@ -145,7 +145,7 @@ pub fn forget_unloaded() {
 pub fn width_for_life(mode: Mode, limits: &Limits) -> Width {
     match mode {
         Mode::Threads(threads) => Width { threads, reason: Reason::Fixed },
-        Mode::Follow | Mode::Steady => start::width(limits),
+        Mode::Follow | Mode::Steady => budget::limit(start::width(limits)),
         Mode::Calm => Width { threads: limits.cpus.count(), reason: Reason::Alone },
     }
 }
@@ -159,17 +159,21 @@ pub fn width_from(variables: &[&str]) -> Option<Width> {
     Some(Width { threads: count.min(MOST_CPUS.into()) as u32, reason: Reason::Asked })
 }
 
-/// The width of an OpenMP that binds its threads. Narrowed, every process would take the same first CPUs.
-pub fn width_if_bound(limits: &Limits) -> Option<Width> {
+/// Whether OpenMP has been told to bind its threads.
+pub fn binds() -> bool {
     let says = |name, off: &[&str]| {
         variable(name)
             .is_some_and(|how| !off.iter().any(|off| how.eq_ignore_ascii_case(off.as_bytes())))
     };
-    let binds = says("OMP_PROC_BIND", &["false"])
+    says("OMP_PROC_BIND", &["false"])
         || says("KMP_AFFINITY", &["none", "disabled"])
         || says("OMP_PLACES", &[])
-        || says("GOMP_CPU_AFFINITY", &[]);
-    binds.then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound })
+        || says("GOMP_CPU_AFFINITY", &[])
+}
+
+/// The width of an OpenMP that does. Narrowed, every process would take the same first CPUs.
+pub fn width_if_bound(limits: &Limits) -> Option<Width> {
+    binds().then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound })
 }
 
 /// How a runtime's threads are to wait.

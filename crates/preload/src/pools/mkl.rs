@@ -11,6 +11,7 @@ use super::unseen;
 use crate::os::elf::Object;
 use crate::os::environment::variable;
 use crate::os::sys;
+use crate::peers::budget;
 use crate::peers::limits::Limits;
 
 /// Its getter, and its setters for all threads and for the calling one.
@@ -46,7 +47,7 @@ impl Mkl {
             && mode == Mode::Follow
             && variable("MKL_DOMAIN_NUM_THREADS").is_none()
             && dense::watch(mkl.object(), get, local).is_some();
-        self.widest = limits.widest().threads;
+        self.widest = budget::reach(limits);
         mkl.set_width(theirs);
     }
 

@@ -13,6 +13,7 @@ use super::unseen;
 use super::waits::Lever;
 use crate::os::environment::variable;
 use crate::os::file::Path;
+use crate::peers::budget;
 use crate::peers::limits::Limits;
 
 pub const SETTER: &[u8] = b"kmp_set_defaults";
@@ -30,18 +31,24 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         omp.set_width(asked.or(Some(theirs)));
         return None;
     }
-    let room = loaded::width_for_life(mode, limits);
-    let is_too_few = ![Reason::Alone, Reason::Fixed].contains(&room.reason);
-    let counted = || {
-        (is_too_few && !counting::allows_narrowing(Moment::Unknown, limits))
-            .then(|| counting::full_width(limits))
+    let room = || match mode {
+        Mode::Threads(_) => loaded::width_for_life(mode, limits),
+        _ => {
+            let room = counting::team_width(None, limits);
+            let may_matter = room.reason != Reason::Alone || budget::of_command().is_some();
+            let required = may_matter.then(|| counting::required_width(Moment::Unknown, limits));
+            required.flatten().unwrap_or(room)
+        }
     };
-    let asked = asked.or_else(counted);
-    omp.set_width(asked.or(Some(room)));
+    let width = asked.unwrap_or_else(room);
+    omp.set_width(Some(width));
     let mut settings = Path::EMPTY;
-    if asked.is_none() && room.reason != Reason::Alone {
-        write!(settings, "OMP_NUM_THREADS={}|", room.threads).ok()?;
-        counting::note_narrowed(room.threads);
+    let is_its_own = width.threads == limits.cpus.count()
+        && width.reason != Reason::Fixed
+        && variable(fit::settings::BUDGET).is_none();
+    if asked.is_none() && !is_its_own {
+        write!(settings, "OMP_NUM_THREADS={}|", width.threads).ok()?;
+        counting::note_narrowed(width.threads);
     }
     let setter = omp.object().defines(SETTER).filter(|_| !settings.bytes().is_empty())?;
     // SAFETY: the function takes a text that ends in a zero, as a `Path` does.

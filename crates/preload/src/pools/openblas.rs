@@ -14,6 +14,7 @@ use super::unseen;
 use crate::os::elf::Object;
 use crate::os::file::Path;
 use crate::os::sys;
+use crate::peers::budget;
 use crate::peers::limits::Limits;
 
 /// One OpenBLAS's public getter and setter, and what has been done with them.
@@ -156,7 +157,7 @@ impl OpenBlas {
     }
 
     /// Call as it is loaded, with its place in the table. Returns the number of CPUs that it is to be
-    /// told of, unless that is the truth. It never has more threads than CPUs.
+    /// told of, unless that is the truth. It never has more threads than the command has CPUs.
     pub fn start(
         &mut self,
         place: usize,
@@ -182,6 +183,9 @@ impl OpenBlas {
         width.threads = width.threads.min(limits.cpus.count());
         blas.set_width(Some(width));
         let variable = width_of_faulty_release(blas.object()).filter(|_| theirs.is_none());
+        if self.follows && variable.is_none() {
+            width.threads = budget::reach(limits);
+        }
         let start = &FULL_STARTS[place % MOST];
         self.given = width.threads as i32;
         start.full.store(0, Relaxed);
@@ -254,14 +258,16 @@ impl OpenBlas {
         }
     }
 
-    /// Puts back the width that it had.
-    pub fn release(&mut self, blas: &Loaded) {
+    /// Puts back the width that it had, as far as the process has `cpus` for that.
+    pub fn release(&mut self, blas: &Loaded, cpus: u32) {
         if self.narrowed.is_some() {
             self.yield_to_program(blas);
         }
-        if self.narrowed.take().is_some() {
-            self.give(self.widest);
-            blas.set_width(Some(Width { threads: self.widest as u32, reason: Reason::Idle }));
+        if self.narrowed.is_some() {
+            let count = self.widest.min(cpus as i32);
+            self.give(count);
+            self.narrowed = (count < self.widest).then_some(count);
+            blas.set_width(Some(Width { threads: count as u32, reason: Reason::Idle }));
         }
     }
 

@@ -1,7 +1,7 @@
 //! Keeps the settings that the watcher needs, and tells the user whenever a width changes.
 
 use fit::settings;
-use fit::story::Change;
+use fit::story::{Change, Runtime, Width};
 
 use super::loaded;
 use crate::os::file::{self, File, Path};
@@ -22,6 +22,9 @@ pub struct Settings {
 struct Teller {
     settings: Settings,
     told: usize,
+    /// As in a [`Change`].
+    pools: u16,
+    other: Option<Width>,
     /// Without its time and name.
     last: Option<Change>,
 }
@@ -35,6 +38,8 @@ static TELLER: Lock<Teller> = Lock::new(Teller {
         calms: false,
     },
     told: 0,
+    pools: 0,
+    other: None,
     last: None,
 });
 
@@ -54,16 +59,41 @@ pub fn settings() -> Settings {
     TELLER.with(|teller| teller.settings)
 }
 
+/// Tells of the runtime at this row of [`fit::pools::POOLS`].
+pub fn note_pool(row: usize, width: Width) {
+    TELLER.with(|teller| {
+        let was_another = teller.pools & !(1 << row) != 0;
+        teller.other = wider(teller.other.filter(|_| was_another), Some(width));
+        teller.pools |= 1 << row;
+    });
+    tell();
+}
+
+fn wider(one: Option<Width>, other: Option<Width>) -> Option<Width> {
+    core::cmp::max_by_key(one, other, |width| width.map(|width| width.threads))
+}
+
 /// Says nothing if nothing has changed.
 pub fn tell() {
     let mut change = Change { pid: sys::pid(), ..Change::default() };
+    let mut torch = None;
     for (_, loaded) in loaded::all() {
-        let widest = if loaded.is_openmp() { &mut change.openmp } else { &mut change.blas };
-        *widest = core::cmp::max_by_key(loaded.width(), *widest, |width| width.map(|w| w.threads));
+        let widest = match loaded.runtime() {
+            Runtime::PyTorch => &mut torch,
+            Runtime::Gomp | Runtime::Omp => &mut change.openmp,
+            _ => &mut change.blas,
+        };
+        *widest = wider(loaded.width(), *widest);
         change.runtimes |= loaded.bit();
         change.passive |= loaded.passive.load(core::sync::atomic::Ordering::Relaxed);
     }
+    // PyTorch sets the width of its OpenMP, and of its MKL.
+    if torch.is_some() {
+        let has_mkl = change.runtimes().any(|runtime| runtime == Runtime::Mkl);
+        (change.openmp, change.blas) = (torch, if has_mkl { torch } else { change.blas });
+    }
     TELLER.with(|teller| {
+        (change.pools, change.other) = (teller.pools, teller.other);
         if !teller.settings.fits || teller.last.replace(change) == Some(change) {
             return;
         }

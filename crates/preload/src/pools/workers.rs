@@ -70,6 +70,8 @@ pub fn largest_team() -> u32 {
 pub struct Spent {
     pub team: u64,
     pub blas: u64,
+    /// How many of them have run at all.
+    pub active: u32,
 }
 
 /// Measures their CPU time.
@@ -84,7 +86,11 @@ impl Meter {
         for ((clock, place), last) in clocks().zip(&PLACES).zip(&mut self.0) {
             let sum = if is_openmp(place) { &mut spent.team } else { &mut spent.blas };
             match Some(clock.load(Relaxed)).filter(|clock| *clock != 0).map(sys::clock) {
-                Some(Some(time)) => *sum += time.saturating_sub(core::mem::replace(last, time)),
+                Some(Some(time)) => {
+                    let more = time.saturating_sub(core::mem::replace(last, time));
+                    *sum += more;
+                    spent.active += u32::from(more > 0);
+                }
                 Some(None) => {
                     clock.store(0, Relaxed);
                     count_out(place.load(Relaxed).into());

@@ -5,6 +5,7 @@ mod others;
 mod pinning;
 mod room;
 mod shortage;
+mod squeeze;
 pub mod thread;
 mod usage;
 mod watch;

@@ -3,9 +3,9 @@
 //! Two programs that pin their teams alike have their first threads on the same CPU. While both read their
 //! input, say, the other CPUs would be idle.
 
-use super::usage::{LOOK_MICROS, Look};
+use super::usage::{LOOK_MICROS, Look, first_threads_times};
 use crate::os::cpus::Cpus;
-use crate::os::{file, sys};
+use crate::os::sys;
 use crate::peers::limits::Limits;
 
 /// A thread that waits for one part in so many of the time has a rival.
@@ -20,13 +20,6 @@ pub struct Pinning {
     loose_until: u64,
 }
 
-/// In microseconds.
-fn first_threads_wait() -> Option<u64> {
-    let mut buffer = [0; 64];
-    let times = file::read(&[b"/proc/self/schedstat"], &mut buffer)?;
-    Some(fit::kernel::number(times.split(|byte| *byte == b' ').nth(1)?)? / 1000)
-}
-
 impl Pinning {
     /// Whether the first thread is to have all of its team's CPUs.
     pub fn is_in_the_way(&mut self, look: &Look, limits: &Limits) -> bool {
@@ -34,7 +27,7 @@ impl Pinning {
         if look.team_has_run {
             self.loose_until = 0;
         } else if look.now >= self.loose_until && Cpus::of(sys::pid()) != limits.cpus {
-            self.waited = first_threads_wait().map(|waited| (look.now, waited));
+            self.waited = first_threads_times().map(|[_, waited, _]| (look.now, waited));
             if let Some(((then, old), (now, new))) = before.zip(self.waited)
                 && new.saturating_sub(old) * WAITING > now - then
             {

@@ -13,7 +13,7 @@ const LACKING: u32 = 250;
 pub struct Shortage(Others);
 
 impl Shortage {
-    /// `threads` is the size of the process's largest team, and `used` what it has used lately.
+    /// `threads` is how many its pools keep busy, and `used` what it has used lately.
     pub fn look(&mut self, look: &Look, limits: &Limits, threads: u32, used: u32) -> bool {
         // The watcher is runnable too.
         let runnable = || limits::runnable().map_or(0, |all| all - 1);

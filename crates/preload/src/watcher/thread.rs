@@ -13,7 +13,7 @@ use crate::os::libc::call_next;
 use crate::os::lock::Lock;
 use crate::os::{elf, file, sys};
 use crate::pools::controls::{self, CONTROLS};
-use crate::pools::{loaded, workers};
+use crate::pools::{loaded, torch, workers};
 
 const NONE: usize = 0;
 const STARTING: usize = 1;
@@ -105,7 +105,7 @@ pub fn ban() {
 
 /// Lifts one ban. The watcher comes back if some pool is running.
 pub fn allow() {
-    let running = loaded::all().any(|(_, loaded)| loaded.has_waiters());
+    let running = loaded::all().any(|(_, loaded)| loaded.has_waiters()) || torch::is_following();
     // A handler that is registered during a fork can be called after it alone.
     if BANS.fetch_update(SeqCst, SeqCst, |bans| bans.checked_sub(1)) == Ok(1) && running {
         start();

@@ -1,6 +1,6 @@
 //! Measures this process's use of CPUs.
 
-use crate::os::sys;
+use crate::os::{file, sys};
 use crate::pools::workers::{self, Spent};
 
 pub const LOOK_MICROS: u64 = 25_000;
@@ -18,6 +18,8 @@ pub struct Look {
     pub used: u32,
     /// Whether OpenMP's threads have run since the last look.
     pub team_has_run: bool,
+    /// How many threads of all the pools have.
+    pub active: u32,
 }
 
 /// Use is counted in thousandths of a CPU.
@@ -36,7 +38,8 @@ impl Use {
         Self { workers: workers::Meter::NEW, last: None, all: [1000; 4], own: [0; 4] };
 
     pub fn look(&mut self) -> Look {
-        let (Spent { team, blas }, cpu_time, now) = (self.workers.spent(), cpu_time(), sys::now());
+        let (Spent { team, blas, active }, cpu_time, now) =
+            (self.workers.spent(), cpu_time(), sys::now());
         if let Some((then, before)) = self.last.replace((now, cpu_time)) {
             let rate =
                 |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS / 2)) as u32;
@@ -45,7 +48,7 @@ impl Use {
             self.own =
                 [rate(spent.saturating_sub(team + blas)), self.own[0], self.own[1], self.own[2]];
         }
-        Look { now, cpu_time, used: self.all[0], team_has_run: team > 0 }
+        Look { now, cpu_time, used: self.all[0], team_has_run: team > 0, active }
     }
 
     pub fn used(&self) -> u32 {
@@ -61,4 +64,12 @@ impl Use {
 /// The process's CPU time without the calling thread's, in microseconds.
 pub fn cpu_time_of_other_threads() -> Option<u64> {
     Some(cpu_time().saturating_sub(sys::clock(sys::THREAD_CLOCK)?))
+}
+
+/// What the first thread has done: the microseconds that it has run and has waited for a CPU, and its runs.
+pub fn first_threads_times() -> Option<[u64; 3]> {
+    let mut buffer = [0; 64];
+    let text = file::read(&[b"/proc/self/schedstat"], &mut buffer)?;
+    let mut numbers = text.split(|byte| *byte == b' ').map(fit::kernel::number);
+    Some([numbers.next()?? / 1000, numbers.next()?? / 1000, numbers.next()??])
 }

@@ -8,6 +8,7 @@ use super::alarm;
 use super::pinning::Pinning;
 use super::room::Room;
 use super::shortage::Shortage;
+use super::squeeze::Squeeze;
 use super::usage::{LOOK_MICROS, Look, Use, cpu_time_of_other_threads};
 use crate::os::cpus::Cpus;
 use crate::os::sys;
@@ -33,11 +34,14 @@ struct Watch {
     room: Room,
     shortage: Shortage,
     pinning: Pinning,
+    squeeze: Squeeze,
     peers: Peers,
     /// The CPUs that it had at the last look, and the most threads that a pool of its could use.
     given: u32,
     reach: u32,
     is_placed: bool,
+    /// Its CPUs when it was last not placed.
+    own_cpus: Cpus,
 }
 
 impl Watch {
@@ -67,7 +71,9 @@ impl Watch {
         if settings.fits {
             self.fit(&look, limits, settings, leased == Some(false));
         }
-        let (threads, used) = (workers::largest_team(), self.usage.used());
+        // Pools that take turns within a process spin through each other's turns.
+        let threads = workers::largest_team().max(look.active + 1);
+        let used = self.usage.used();
         let is_short = match leased {
             _ if !settings.calms => false,
             Some(is_calm) => {
@@ -82,9 +88,16 @@ impl Watch {
             false => Waits::Usual,
         });
         let may_loosen = settings.calms && leased != Some(false);
+        let may_squeeze = settings.fits && leased.is_none() && can_share && is_short;
+        if !self.is_placed {
+            self.own_cpus = limits.cpus;
+        }
         let wanted = match cpus.flatten() {
             Some(cpus) if can_share && is_short => Wanted::Leased(cpus),
             Some(_) if settings.calms && !is_short => Wanted::Spread,
+            None if may_squeeze && self.squeeze.is_due(&look, limits, threads, used) => {
+                Wanted::Leased(self.own_cpus.only(sys::pid() as usize))
+            }
             _ if may_loosen && self.pinning.is_in_the_way(&look, limits) => Wanted::Unpinned,
             _ => Wanted::Own,
         };
@@ -110,10 +123,12 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
         room: Room::default(),
         shortage: Shortage::default(),
         pinning: Pinning::default(),
+        squeeze: Squeeze::default(),
         peers: Peers::NONE,
         given: 1,
         reach: fit::settings::MOST_CPUS,
         is_placed: false,
+        own_cpus: Cpus::NONE,
     };
     let settings = teller::settings();
     loop {

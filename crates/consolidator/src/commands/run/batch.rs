@@ -229,6 +229,7 @@ impl<'a> Batch<'a> {
         };
         self.starter.note_end(wall);
         let retried = self.judge(lane.job, Outcome { code, wall, cut }, !end.is_stray);
+        self.starter.hand_on_cpus(&mut self.running);
         let is_plain = |job: &Job| {
             job.registration.weight.is_none() && job.registration.progress_file.is_none()
         };
@@ -321,11 +322,12 @@ impl<'a> Batch<'a> {
         if !late.is_empty() {
             self.hold_to_save(late);
         }
+        let look_at = self.starter.watch_shares(&self.jobs, &mut self.running);
         let times = self
             .running
             .iter()
             .flat_map(|lane| [deadline(lane), settle_at(lane), lane.shift.kill_at]);
-        times.chain([self.unhold_at]).flatten().fold(self.poll_at, Instant::min)
+        times.chain([self.unhold_at, look_at]).flatten().fold(self.poll_at, Instant::min)
     }
 
     fn tally(&self) -> Tally {

@@ -12,6 +12,7 @@ use nix::sys::signal::Signal;
 use super::appetite::Appetite;
 use super::jobs::Job;
 use super::liaison::Liaison;
+use super::shares::Share;
 use crate::base::paths::proc_root;
 use crate::formats::results::Cut;
 use crate::helpers::keeper::handle::Keeper;
@@ -38,6 +39,7 @@ pub struct Shift {
     pub started: bool,
     pub settled: bool,
     pub appetite: Appetite,
+    pub share: Option<Share>,
     /// How long the user has had it suspended, and the daemon paused.
     pub suspended: Duration,
     pub paused: Duration,
@@ -47,8 +49,19 @@ pub struct Shift {
 
 impl Default for Shift {
     fn default() -> Self {
-        let (started, settled, appetite, suspended, paused, cut, kill_at) = Default::default();
-        Self { began: Instant::now(), started, settled, appetite, suspended, paused, cut, kill_at }
+        let (started, settled, appetite, share, suspended, paused, cut, kill_at) =
+            Default::default();
+        Self {
+            began: Instant::now(),
+            started,
+            settled,
+            appetite,
+            share,
+            suspended,
+            paused,
+            cut,
+            kill_at,
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use super::liaison::Liaison;
 use super::memory::{Guard, LOOK_EVERY};
 use super::output::Output;
 use super::pace::Pace;
+use super::shares::{Share, Shares};
 use super::shell::Shell;
 use crate::base::paths::proc_root;
 use crate::fitting::environment::Variables;
@@ -52,6 +53,9 @@ pub struct Starter<'a> {
     /// Some job has had to wait for room.
     pub has_held_back: bool,
     memory: Option<Guard>,
+    /// Only fitted jobs have them.
+    shares: Option<Shares>,
+    shares_look_at: Instant,
     look_at: Instant,
     retry_at: Instant,
 }
@@ -59,6 +63,11 @@ pub struct Starter<'a> {
 /// Whether the machine is short of something that a job's end would give back.
 pub fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM))
+}
+
+/// The time between two looks at jobs of which the youngest has this age.
+fn pause_at(age: Duration) -> Duration {
+    (age / 8).clamp(LOOK_EVERY, LOOK_EVERY * 10)
 }
 
 impl<'a> Starter<'a> {
@@ -73,10 +82,14 @@ impl<'a> Starter<'a> {
         let (capacity, now) =
             (host::cpus(proc_root()).map_or(1.0, |(_, cpus)| cpus.0), Instant::now());
         let guarded = args.min_free.is_some() || jobs.iter().any(|job| job.paced);
+        let fits = fits && !variables.is_empty();
+        let at_once = usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)).min(jobs.len());
         Self {
             args,
             shell,
-            pace: Pace::new(capacity, fits && !variables.is_empty(), now),
+            pace: Pace::new(capacity, fits, now),
+            shares: fits.then(|| Shares::new(at_once)).flatten(),
+            shares_look_at: now,
             variables,
             output,
             directory: std::env::current_dir().ok(),
@@ -129,6 +142,37 @@ impl<'a> Starter<'a> {
     pub fn note_end(&mut self, wall: Duration) {
         self.retry_at = Instant::now();
         self.pace.note_end(self.retry_at, wall);
+        self.shares.iter_mut().for_each(|shares| shares.note_end(wall));
+    }
+
+    /// Call when a job has ended. If no other is to have its CPUs, those that still run do.
+    pub fn hand_on_cpus(&mut self, running: &mut [Lane]) {
+        let Some(shares) = self.shares.as_ref().filter(|_| self.is_done()) else { return };
+        for Lane { keeper, shift, .. } in running {
+            let confined = shift.share.iter_mut().filter(|share| share.needs_looks());
+            confined.for_each(|share| shares.let_go(share, &keeper.tree()));
+        }
+        self.shares_look_at = Instant::now() + LOOK_EVERY;
+    }
+
+    /// Lets go of the jobs that suffer on their shares. Returns when to call it again.
+    pub fn watch_shares(&mut self, jobs: &[Job], running: &mut [Lane]) -> Option<Instant> {
+        let (shares, began) = (self.shares.as_mut()?, Instant::now());
+        let is_watched =
+            |lane: &&mut Lane| lane.shift.share.as_ref().is_some_and(Share::needs_looks);
+        let watched = Vec::from_iter(running.iter_mut().filter(is_watched));
+        let youngest = watched.iter().map(|lane| began - lane.shift.began).min()?;
+        if began >= self.shares_look_at {
+            let (have_idled, mut is_urgent) = (shares.has_idled(), false);
+            for Lane { keeper, shift, job, .. } in watched {
+                let Some(share) = shift.share.as_mut().filter(|_| shift.started) else { continue };
+                shares.look(share, &jobs[*job].text(), &keeper.tree(), have_idled);
+                is_urgent |= share.is_suffering();
+            }
+            let pause = if is_urgent { LOOK_EVERY } else { pause_at(youngest) };
+            self.shares_look_at = Instant::now() + pause.max(began.elapsed() * THRIFT);
+        }
+        Some(self.shares_look_at)
     }
 
     fn measure(&mut self, running: &mut [Lane]) {
@@ -144,8 +188,7 @@ impl<'a> Starter<'a> {
         self.pace.note_activity(began, each.fold(Activity::default(), Activity::plus));
         let youngest =
             running.iter().map(|lane| began - lane.shift.began).min().unwrap_or_default();
-        let pause = (youngest / 8).clamp(LOOK_EVERY, LOOK_EVERY * 10);
-        self.look_at = Instant::now() + pause.max(began.elapsed() * THRIFT);
+        self.look_at = Instant::now() + pause_at(youngest).max(began.elapsed() * THRIFT);
     }
 
     /// Whether this job may start now. If not, an error may say when to ask again.
@@ -188,8 +231,17 @@ impl<'a> Starter<'a> {
         Ok(())
     }
 
-    fn go(&self, mut lane: Lane, jobs: &mut [Job], running: &mut Vec<Lane>) {
+    fn go(&mut self, mut lane: Lane, jobs: &mut [Job], running: &mut Vec<Lane>) {
         let job = &mut jobs[lane.job];
+        let others = running.iter().map(|lane| &lane.shift);
+        let others =
+            Vec::from_iter(others.filter_map(|it| Some((it.share.as_ref()?, it.appetite.cpus))));
+        let left = 1 + self.ready.len() + self.queue.len();
+        let share = self.shares.as_ref().map(|shares| shares.give(&job.text(), &others, left));
+        let settings = self.shares.as_ref().zip(share.as_ref());
+        let (cpus, variables) =
+            settings.map(|(all, one)| all.settings(one, others.is_empty())).unwrap_or_default();
+        self.shares_look_at = self.shares_look_at.min(Instant::now() + LOOK_EVERY);
         job.attempts += 1;
         let entry = |dir| Entry {
             dir,
@@ -204,10 +256,12 @@ impl<'a> Starter<'a> {
                 .output
                 .routes(self.args.tag.then(|| job.label.as_deref().unwrap_or(job.name()))),
             entry: job.folder.clone().map(entry),
+            cpus,
+            variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         };
         lane.keeper
             .start(Task { command: self.shell.command(&job.command), place: Place::Batch(batch) });
-        lane.shift = Shift::default();
+        lane.shift = Shift { share, ..Shift::default() };
         running.push(lane);
     }
 
@@ -269,9 +323,12 @@ impl<'a> Starter<'a> {
             true => self.cpus.saturating_sub(running.len()).min(self.ready.len()),
             false => self.ready.len(),
         };
-        let wave: Vec<Lane> = self.ready.drain(..count).collect();
-        liaison.hold(wave.iter().filter_map(|lane| lane.group.clone()).collect(), false);
-        wave.into_iter().for_each(|lane| self.go(lane, jobs, running));
+        let wave = self.ready.iter().take(count).filter_map(|lane| lane.group.clone());
+        liaison.hold(wave.collect(), false);
+        for _ in 0..count {
+            let Some(lane) = self.ready.pop_front() else { break };
+            self.go(lane, jobs, running);
+        }
         admitted.map_or_else(|again| again, |_| Some(Instant::now()))
     }
 }

@@ -65,8 +65,15 @@ impl Job {
             }
             (Some(_), None) => {}
         }
-        // SAFETY: between fork and exec this only calls pthread_sigmask, which is async-signal-safe.
-        unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
+        command.envs(batch.iter().flat_map(|batch| batch.variables.clone()));
+        let cpus = batch.as_ref().and_then(|batch| batch.cpus.as_ref()).map(host::affinity_mask);
+        let prepare = move || {
+            // A CPU may have been taken from us, and the job does better without a share than not at all.
+            cpus.iter().for_each(|cpus| _ = rustix::thread::sched_setaffinity(None, cpus));
+            Ok(SigSet::empty().thread_set_mask()?)
+        };
+        // SAFETY: between fork and exec this only makes system calls.
+        unsafe { command.pre_exec(prepare) };
         let attempt = Attempt::begin(entry);
         let pid = command.process_group(group).spawn()?.id() as i32;
         attempt.entry.iter().for_each(|entry| entry.note_running(&[pid]));

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use engine::CpuSet;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use serde::de::DeserializeOwned;
@@ -35,6 +36,9 @@ pub struct Batch {
     /// How the relay carries its stdout and its stderr, if it does.
     pub routes: [Option<Route>; 2],
     pub entry: Option<Entry>,
+    /// The CPUs that it starts on, unless those are the keeper's, and what it has in its environment besides.
+    pub cpus: Option<CpuSet>,
+    pub variables: Vec<(String, OsString)>,
 }
 
 #[derive(Serialize, Deserialize)]
