@@ -68,7 +68,7 @@ SCORED: dict[str, Mix] = {
 }
 
 # These programs collapse on plain Linux, so they are sized by their time with one thread each.
-NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate", "torch-pool")
+NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate", "torch-pool", "two-pools")
 
 FIT_MIXES: dict[str, Mix] = {
     **{program: together(program) for program in NESTED},

@@ -46,3 +46,50 @@ fn sixty_four_groups_take_turns_within_their_pause_limit_and_every_ring_is_mappe
     let longest = pauses.into_iter().fold(0.0, f64::max);
     note(&format!("{rings} rings, {descriptors} descriptors, longest pause {longest:.1} s"));
 }
+
+/// Mounts the disk of runtimes, and returns a command that works with these of them.
+fn pools(environment: &str, libraries: &str) -> String {
+    sh("mountpoint -q /mnt || mount LABEL=runtimes /mnt");
+    format!(
+        "cd /mnt; export SECONDS_EACH=4; consolidator fit {environment}/bin/python pools.py {libraries}"
+    )
+}
+
+/// The output of a script that runs under a quota of four CPUs.
+fn under_quota(script: &str) -> String {
+    std::fs::write("/tmp/script", script).unwrap();
+    let output = sh("systemd-run --quiet --scope -p CPUQuota=400% bash /tmp/script");
+    note(&output);
+    output
+}
+
+#[test]
+fn each_runtime_keeps_four_threads_busy_under_a_quota_of_four() {
+    Machine::install();
+    let counts = "consolidator fit sh -c 'nproc; python3 -c \"import os; print(os.cpu_count())\"'";
+    assert_eq!(under_quota(counts), "4\n4");
+    let libraries =
+        [("wheels", "numpy onnx opencv numexpr numba lightgbm jax"), ("conda", "numpy torch")];
+    let output =
+        libraries.map(|(environment, names)| under_quota(&pools(environment, names))).join("\n");
+    // One host thread emulates all the CPUs, so the threads' times are uneven, and the idlest may not count.
+    assert!(output.lines().all(|line| line.ends_with(" 4") || line.ends_with(" 3")), "{output}");
+    let llama = "cd /mnt; consolidator fit llama/bin/llama-batched-bench -m layers.gguf -c 64 -npp 2 -npl 1 -ntg 2 2>&1";
+    assert!(under_quota(llama).contains("n_threads = 4,"));
+}
+
+#[test]
+fn jobs_of_a_batch_divide_a_quota_or_the_nodes() {
+    Machine::install();
+    let job = pools("wheels", "numpy onnx opencv numexpr").replace("consolidator fit ", "");
+    let output = under_quota(&format!("consolidator run --fit '{job}' '{job}'"));
+    assert!(
+        output.lines().count() == 8 && output.lines().all(|line| line.ends_with(" 2")),
+        "{output}"
+    );
+    let job = "grep Cpus_allowed_list /proc/self/status | cut -f2; : >/tmp/began{}; until [ $(ls /tmp/began* | wc -l) = 4 ]; do sleep 1; done";
+    assert_eq!(
+        sh(&format!("consolidator run --fit '{job}' ::: 1 2 3 4 | sort -n")),
+        "0-15\n16-31\n32-47\n48-63"
+    );
+}

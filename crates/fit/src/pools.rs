@@ -27,8 +27,12 @@ const fn spinning(name: &'static str, variable: &'static str) -> Pool {
     Pool { name, variable, spins: true, counts_cores: true, flags: &[] }
 }
 
+/// The row of the one runtime here that has no variable, and is reached in another way.
+pub const LIGHTGBM: usize = 0;
+
 /// There is room for 16.
 pub const POOLS: &[Pool] = &[
+    spinning("LightGBM", ""),
     spinning("ONNX Runtime", "ORT_INTRA_OP_NUM_THREADS"),
     Pool { flags: &["-t", "--threads"], ..spinning("llama.cpp", "LLAMA_ARG_THREADS") },
     sleeping("JAX", "PJRT_NPROC"),

@@ -2,9 +2,11 @@
 
 mod answers;
 mod asked;
+mod budget;
 mod command;
 mod harmless;
 mod libraries;
+mod runtimes;
 mod suites;
 pub mod support;
 mod unnoticed;

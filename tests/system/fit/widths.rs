@@ -250,6 +250,5 @@ fn a_quota_on_a_parent_cgroup_is_the_budget() {
             "width 1\nthreads 1"
         );
         assert_eq!(said(&sandbox, &quota.run("$C fit ./blas set 2 product width")), "width 2");
-        assert_eq!(said(&sandbox, &quota.run("$C fit printenv ORT_INTRA_OP_NUM_THREADS")), "1");
     }
 }

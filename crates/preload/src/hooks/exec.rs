@@ -4,8 +4,8 @@ use core::ffi::CStr;
 
 use fit::settings::{LIBRARY, preloads};
 
-use super::sandbox;
 use super::trampoline::{Call, trampoline};
+use super::{lightgbm, sandbox};
 use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::{self, Path};
@@ -52,10 +52,9 @@ fn check(call: &Call, arguments: Option<usize>, environment: Option<usize>) {
     placement::hide();
     // SAFETY: each hook below gives the places that its function has.
     let at = |place| unsafe { Environment::at(call.argument(place)) };
-    drop_if_noticed(
-        environment.map_or(Environment::ours(), at),
-        arguments.map_or(Environment::NONE, at),
-    );
+    let arguments = arguments.map_or(Environment::NONE, at);
+    arguments.entries().take(1).for_each(lightgbm::note_program);
+    drop_if_noticed(environment.map_or(Environment::ours(), at), arguments);
 }
 
 macro_rules! hooks {

@@ -7,6 +7,7 @@ mod exec;
 mod first_use;
 mod inherit;
 mod life;
+mod lightgbm;
 mod portable;
 mod ranks;
 mod sandbox;

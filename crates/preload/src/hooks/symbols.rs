@@ -4,7 +4,7 @@
 use core::ffi::{CStr, c_char};
 
 use super::trampoline::{Call, trampoline};
-use super::{discover, torch};
+use super::{discover, lightgbm, torch};
 use crate::os::environment;
 use crate::os::libc::{self, ENOSYS, call_next};
 use crate::pools::controls::CONTROLS;
@@ -86,8 +86,10 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     }
     // SAFETY: the name ends in a zero.
     let text = unsafe { CStr::from_ptr(name as *const c_char) }.to_bytes();
-    if text == torch::MODULE {
-        torch::meet();
+    match text {
+        torch::MODULE => _ = torch::meet(),
+        lightgbm::FIRST_NAME => _ = lightgbm::meet(),
+        _ => {}
     }
     if !(unseen::has(text, "_threads") || unseen::has(text, "openblas_"))
         || !environment::sizes_pools()

@@ -23,7 +23,9 @@ static ANSWERS: [AtomicU64; POOLS.len()] = [const { AtomicU64::new(0) }; POOLS.l
 fn is_named(name: *const c_char, pool: &Pool) -> bool {
     let wanted = pool.variable.bytes().chain([0]);
     // SAFETY: nothing is read past the name's closing zero.
-    !name.is_null() && wanted.enumerate().all(|(at, byte)| unsafe { *name.add(at) } as u8 == byte)
+    !name.is_null()
+        && !pool.variable.is_empty()
+        && wanted.enumerate().all(|(at, byte)| unsafe { *name.add(at) } as u8 == byte)
 }
 
 fn is_chosen(pool: &Pool) -> bool {

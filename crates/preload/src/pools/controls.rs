@@ -38,7 +38,6 @@ fn is_running(loaded: &Loaded) -> bool {
 /// Gives each call of a BLAS this width. Returns the most threads that any pool could use, unless the
 /// runtimes are held.
 pub fn follow(for_a_call: Width) -> Option<u32> {
-    torch::follow(for_a_call);
     let may_change = unless_held(|controls| {
         controls.running_mkl().is_some_and(|(_, mkl)| mkl.is_following())
             || controls

@@ -16,8 +16,8 @@ const CALM_LOOKS: u32 = 4;
 #[derive(Default)]
 pub struct Room {
     outside: Others,
-    /// How many threads of other processes were runnable at the last look.
-    others: u32,
+    /// How many threads of other processes were runnable at the last looks, newest first.
+    others: [u32; 5],
     calm: u32,
 }
 
@@ -27,7 +27,28 @@ impl Room {
     fn surely_free(&mut self, look: &Look, widest: u32) -> u32 {
         let ours = 1 + ((look.used + 500) / 1000).max(1);
         let others = limits::runnable().map_or(u32::MAX, |all| all.saturating_sub(ours));
-        widest.saturating_sub(core::mem::replace(&mut self.others, others).max(others))
+        self.others.rotate_right(1);
+        self.others[0] = others;
+        widest.saturating_sub(others.max(self.others[1]))
+    }
+
+    /// For a runtime whose calls are short, so that a passing load cannot slow a long one. It also leaves
+    /// room for the threads that were runnable at most of the last looks, before the gauge can show them and
+    /// through their pauses. Call it with the answer of [`Self::look`].
+    pub fn for_short_calls(&self, room: Width, limits: &Limits, peers: &Peers) -> Width {
+        let Others { on_cpus, machine_cpus, .. } = &self.outside;
+        // The count is of the whole machine, and includes work of low priority.
+        let is_telling = *machine_cpus == Some(limits.cpus.count())
+            && peers.wishes().is_empty()
+            && (!on_cpus.is_ready() || on_cpus.used() >= share::WORTH_A_CPU / 2);
+        let mut others = self.others;
+        others.sort_unstable();
+        match limits.cpus.count().saturating_sub(others[2]).max(1) {
+            threads if is_telling && others[2] < u32::MAX && threads < room.threads => {
+                Width { threads, reason: Reason::Outside }
+            }
+            _ => room,
+        }
     }
 
     pub fn look(&mut self, look: &Look, limits: &Limits, peers: &Peers) -> Width {

@@ -18,7 +18,7 @@ use crate::peers::limits::Limits;
 use crate::pools::loaded::Waits;
 use crate::pools::placement::Wanted;
 use crate::pools::teller::{self, Settings};
-use crate::pools::{controls, placement, workers};
+use crate::pools::{controls, placement, torch, workers};
 
 /// A process that ends sooner than this pays for no look, and leaves no seat behind.
 const FIRST_LOOK_MICROS: u64 = 2000;
@@ -61,6 +61,10 @@ impl Watch {
             threads if threads < ours.threads => Width { threads, reason: Reason::Callers },
             _ => ours,
         };
+        torch::follow(match has_turns {
+            true => for_a_call,
+            false => self.room.for_short_calls(for_a_call, limits, &self.peers),
+        });
         self.given = ours.threads;
         self.reach = controls::follow(for_a_call).unwrap_or(self.reach);
     }
