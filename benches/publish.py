@@ -16,13 +16,12 @@ from batch import CPUS, PROGRAMS, ROOT, install
 
 PAGE = ROOT / "docs/benchmarks.md"
 SPINNING = "2-lammps-literal 2-gromacs 2-numpy llvm-mkl 2-mpich"
-PAIRS = "2-lammps 2-gromacs 2-numpy"
 CASES = "pool pytest make quota-numpy tail late-arrivals alternate"
 BENCH = "benches/bench.py --seconds 4 --limit 3.5 --parts"
 # By the name that marks its place in the page: the command that prints a block of tables.
 HEADLINE = {
     "score": "benches/score.py --rivals serial no-spin linux --minutes 14",
-    "score-fit": f"benches/score.py --ours run-fit --minutes 3 --cases {PAIRS}",
+    "score-fit": "benches/score.py --ours fitted --rivals serial no-spin one-thread linux --minutes 24",
     "fit": f"{BENCH} fit --cases {CASES}",
 }
 REST = {

@@ -49,10 +49,10 @@ fn sixty_four_groups_take_turns_within_their_pause_limit_and_every_ring_is_mappe
 
 /// Mounts the disk of runtimes, and returns a command that works with these of them.
 fn pools(environment: &str, libraries: &str) -> String {
-    sh("mountpoint -q /mnt || mount LABEL=runtimes /mnt");
-    format!(
-        "cd /mnt; export SECONDS_EACH=4; consolidator fit {environment}/bin/python pools.py {libraries}"
-    )
+    sh("mountpoint -q /mnt || { mount LABEL=runtimes /mnt && cp /mnt/libgomp.so.1 /usr/lib; }");
+    // In one process, a pool would still be spinning while the next was counted.
+    let work = format!("consolidator fit {environment}/bin/python pools.py $name");
+    format!("cd /mnt; for name in {libraries}; do SECONDS_EACH=4 {work} || exit; done")
 }
 
 /// The output of a script that runs under a quota of four CPUs.

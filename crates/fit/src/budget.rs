@@ -11,13 +11,29 @@ use crate::settings::MOST_CPUS;
 /// A set of CPUs, in the kernel's layout.
 pub type Mask = [u64; MOST_CPUS as usize / 64];
 
-/// It is written as its two numbers and then the words of its mask in hexadecimal, with commas between.
+/// Stands for a set of CPUs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Share {
+    /// How many there are.
+    pub count: u32,
+    hash: u32,
+}
+
+impl Share {
+    /// For these CPUs.
+    pub fn of(mask: &Mask) -> Self {
+        let mix = |hash: u32, cpu: u32| (hash ^ cpu).wrapping_mul(0x0100_0193);
+        Self { count: cpus_of(mask).count() as u32, hash: cpus_of(mask).fold(0x811c_9dc5, mix) }
+    }
+}
+
+/// It is written as three numbers and then the words of its mask in hexadecimal, with commas between.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
     /// The most CPUs that a count gives: the quota, or a job's part of that.
     pub most: u32,
-    /// How many CPUs a job of a batch was started on. It may have been given more since.
-    pub share: Option<u32>,
+    /// The CPUs that a job of a batch was started on. It may have been given more since.
+    pub share: Option<Share>,
     /// The CPUs of the whole command.
     pub all: Mask,
 }
@@ -44,11 +60,12 @@ impl Budget {
     pub fn parse(text: &[u8]) -> Option<Self> {
         let mut parts = text.split(|byte| *byte == b',');
         let mut count = || u32::try_from(number(parts.next()?)?).ok();
-        let (most, share, mut all) = (count().filter(|most| *most > 0)?, count()?, [0; _]);
+        let most = count().filter(|most| *most > 0)?;
+        let (share, mut all) = (Share { count: count()?, hash: count()? }, [0; _]);
         for (word, part) in all.iter_mut().zip(parts) {
             *word = u64::from_str_radix(core::str::from_utf8(part).ok()?, 16).ok()?;
         }
-        (all != [0; _]).then_some(Self { most, share: (share > 0).then_some(share), all })
+        (all != [0; _]).then_some(Self { most, share: (share.count > 0).then_some(share), all })
     }
 
     /// How many CPUs the whole command has.
@@ -56,38 +73,46 @@ impl Budget {
         self.all.iter().map(|word| word.count_ones()).sum()
     }
 
-    /// A program that is told of `count` CPUs is told of the first so many. Each of those stands for a
-    /// *stripe*, which is every `count`th CPU from there on. So threads that it pins to different CPUs stay
-    /// apart, and do not pile up with those of other programs that were told the same.
-    ///
-    /// Returns the stripes of these CPUs, or `None` if it was not told of them all.
-    pub fn stripes(&self, told: &Mask, count: u32) -> Option<Mask> {
-        let first = mask_of(cpus_of(&self.all).take(count as usize));
-        told.iter().zip(first).all(|(told, first)| told & !first == 0).then_some(())?;
-        let is_chosen = |cpu: u32| told.get(cpu as usize / 64).map(|word| word >> (cpu % 64) & 1);
-        let chosen = mask_of(
-            (0..).zip(cpus_of(&first)).filter(|it| is_chosen(it.1) == Some(1)).map(|it| it.0),
-        );
-        let has = |at: u32| chosen.get(at as usize / 64).is_some_and(|w| w >> (at % 64) & 1 == 1);
-        let striped = (0..).zip(cpus_of(&self.all)).filter(|(at, _)| has(at % count.max(1)));
-        Some(mask_of(striped.map(|(_, cpu)| cpu)))
+    /// Whether these are just the CPUs that the job was started on.
+    pub fn is_share(&self, mask: &Mask) -> bool {
+        self.share == Some(Share::of(mask))
     }
+}
 
-    /// What such a program is told of a thread that may run on these CPUs. Unless it `has_pinned` some thread
-    /// to stripes, a set that looks like one is someone else's choice.
-    pub fn told(&self, real: &Mask, count: u32, has_pinned: bool) -> Mask {
-        let mut heads = mask_of(cpus_of(&self.all).take(count as usize));
-        heads.iter_mut().zip(real).for_each(|(head, real)| *head &= real);
-        match has_pinned && self.stripes(&heads, count).as_ref() == Some(real) {
-            true => heads,
-            false => mask_of(cpus_of(real).take(count as usize)),
-        }
+fn has(mask: &Mask, cpu: u32) -> bool {
+    mask.get(cpu as usize / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
+}
+
+/// A program that has the CPUs `own` and is told of `count` is told of the first so many. Each of those stands
+/// for a *stripe*, which is every `count`th of its CPUs from there on. So threads that it pins to different
+/// CPUs stay apart, and do not pile up with those of other programs that were told the same.
+///
+/// Returns the stripes for the CPUs that it has `asked` for. It may also have taken its CPUs to be numbered from
+/// zero. `None` if it means others.
+pub fn stripes(own: &Mask, count: u32, asked: &Mask) -> Option<Mask> {
+    let first = mask_of(cpus_of(own).take(count as usize));
+    let places = match cpus_of(asked).all(|cpu| has(&first, cpu)) {
+        true => mask_of((0..).zip(cpus_of(&first)).filter(|it| has(asked, it.1)).map(|it| it.0)),
+        false => Some(*asked).filter(|asked| cpus_of(asked).all(|cpu| cpu < count))?,
+    };
+    let striped = (0..).zip(cpus_of(own)).filter(|(at, _)| has(&places, at % count.max(1)));
+    Some(mask_of(striped.map(|(_, cpu)| cpu))).filter(|stripes| *stripes != [0; _])
+}
+
+/// What such a program is told of a thread that may run on the CPUs `real`. Unless it `has_pinned` some thread
+/// to stripes, a set that looks like one is someone else's choice.
+pub fn told(own: &Mask, count: u32, real: &Mask, has_pinned: bool) -> Mask {
+    let heads = mask_of(cpus_of(own).take(count as usize).filter(|cpu| has(real, *cpu)));
+    match has_pinned && stripes(own, count, &heads).as_ref() == Some(real) {
+        true => heads,
+        false => mask_of(cpus_of(real).take(count as usize)),
     }
 }
 
 impl fmt::Display for Budget {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{},{}", self.most, self.share.unwrap_or(0))?;
+        let Share { count, hash } = self.share.unwrap_or(Share { count: 0, hash: 0 });
+        write!(out, "{},{count},{hash}", self.most)?;
         let length = self.all.iter().rposition(|word| *word != 0).map_or(0, |last| last + 1);
         self.all.iter().take(length).try_for_each(|word| write!(out, ",{word:x}"))
     }
@@ -103,10 +128,11 @@ mod tests {
 
     #[test]
     fn a_budget_reads_back_as_it_was_written() {
-        let budget = Budget { most: 4, share: Some(2), all: mask(&[1, 5, 130]) };
-        assert_eq!(budget.to_string(), "4,2,22,0,4");
-        assert_eq!(Budget::parse(b"4,2,22,0,4"), Some(budget));
-        for text in ["", "0,0,3", "2,0", "2,0,0", "x,0,3", "2,0,3,g"] {
+        let share = mask(&[1, 130]);
+        let budget = Budget { most: 4, share: Some(Share::of(&share)), all: mask(&[1, 5, 130]) };
+        assert_eq!(Budget::parse(budget.to_string().as_bytes()), Some(budget));
+        assert!(budget.is_share(&share) && !budget.is_share(&mask(&[1, 5])));
+        for text in ["", "0,0,0,3", "2,0,0", "2,0,0,0", "x,0,0,3", "2,0,0,3,g"] {
             assert_eq!(Budget::parse(text.as_bytes()), None, "{text}");
         }
     }
@@ -114,15 +140,16 @@ mod tests {
     #[test]
     fn pins_by_the_told_cpus_stay_apart_cover_all_and_read_back() {
         let all = [2, 3, 6, 7, 8, 70, 71];
-        let budget = Budget { most: 3, share: None, all: mask(&all) };
-        assert_eq!(budget.told(&budget.all, 3, false), mask(&[2, 3, 6]));
-        let stripes: [(&[u32], &[u32]); 4] =
+        let own = mask(&all);
+        assert_eq!(told(&own, 3, &own, false), mask(&[2, 3, 6]));
+        let pins: [(&[u32], &[u32]); 4] =
             [(&[2], &[2, 7, 71]), (&[3], &[3, 8]), (&[6], &[6, 70]), (&[2, 3, 6], &all)];
-        for (told, real) in stripes {
-            assert_eq!(budget.stripes(&mask(told), 3), Some(mask(real)));
-            assert_eq!(budget.told(&mask(real), 3, true), mask(told));
+        for (asked, real) in pins {
+            assert_eq!(stripes(&own, 3, &mask(asked)), Some(mask(real)));
+            assert_eq!(told(&own, 3, &mask(real), true), mask(asked));
         }
-        assert_eq!(budget.stripes(&mask(&[2, 7]), 3), None);
-        assert_eq!(budget.told(&mask(&[3, 8]), 3, false), mask(&[3, 8]));
+        assert_eq!(stripes(&own, 3, &mask(&[1])), Some(mask(&[3, 8])));
+        assert_eq!([&[2, 7][..], &[]].map(|asked| stripes(&own, 3, &mask(asked))), [None; 2]);
+        assert_eq!(told(&own, 3, &mask(&[3, 8]), false), mask(&[3, 8]));
     }
 }

@@ -17,14 +17,16 @@ pub struct Pool {
     pub counts_cores: bool,
     /// With one of these arguments the user has chosen, and the program would warn of the variable.
     pub flags: &'static [&'static str],
+    /// Other variables by which the user can choose, and which that one would override.
+    pub rivals: &'static [&'static str],
 }
 
 const fn sleeping(name: &'static str, variable: &'static str) -> Pool {
-    Pool { name, variable, spins: false, counts_cores: false, flags: &[] }
+    Pool { name, variable, spins: false, counts_cores: false, flags: &[], rivals: &[] }
 }
 
 const fn spinning(name: &'static str, variable: &'static str) -> Pool {
-    Pool { name, variable, spins: true, counts_cores: true, flags: &[] }
+    Pool { name, variable, spins: true, counts_cores: true, flags: &[], rivals: &[] }
 }
 
 /// The row of the one runtime here that has no variable, and is reached in another way.
@@ -35,10 +37,13 @@ pub const POOLS: &[Pool] = &[
     spinning("LightGBM", ""),
     spinning("ONNX Runtime", "ORT_INTRA_OP_NUM_THREADS"),
     Pool { flags: &["-t", "--threads"], ..spinning("llama.cpp", "LLAMA_ARG_THREADS") },
-    sleeping("JAX", "PJRT_NPROC"),
+    Pool { rivals: &["NPROC"], ..sleeping("JAX", "PJRT_NPROC") },
     sleeping("TensorFlow", "TF_NUM_INTRAOP_THREADS"),
     sleeping("OpenCV", "OPENCV_FOR_THREADS_NUM"),
-    sleeping("data.table", "R_DATATABLE_NUM_THREADS"),
+    Pool {
+        rivals: &["R_DATATABLE_NUM_PROCS_PERCENT"],
+        ..sleeping("data.table", "R_DATATABLE_NUM_THREADS")
+    },
 ];
 
 const _: () = assert!(POOLS.len() <= u16::BITS as usize);

@@ -8,6 +8,13 @@ pub const LEDGER: &str = "CONSOLIDATOR_FIT_LEDGER";
 pub const BUDGET: &str = "CONSOLIDATOR_FIT_BUDGET";
 /// The workers of `pytest -n auto`, which may count the machine's cores in a way that nothing else reaches.
 pub const XDIST_WORKERS: &str = "PYTEST_XDIST_AUTO_NUM_WORKERS";
+/// The variables by which OpenMP binds its threads, each with the values that mean it does not.
+pub const BINDINGS: [(&str, &[&str]); 4] = [
+    ("OMP_PROC_BIND", &["false"]),
+    ("KMP_AFFINITY", &["none", "disabled"]),
+    ("OMP_PLACES", &[]),
+    ("GOMP_CPU_AFFINITY", &[]),
+];
 /// Names a file to which every change of width is appended.
 pub const LOG: &str = "CONSOLIDATOR_FIT_LOG";
 /// Names the file of a daemon's [leases](crate::lease).

@@ -83,6 +83,8 @@ fn each_job_of_a_fitted_batch_starts_on_its_own_share_and_counts_that() {
         shares.extend(lines(output)[0].parse::<CpuSet>().unwrap().iter());
     }
     assert_eq!(shares, allowed(0));
+    let pinned = stdout(&sandbox.ok("run --fit 'nproc # taskset' 'OMP_PROC_BIND=true nproc'"));
+    assert_eq!(pinned, format!("{cpus}\n{cpus}\n"));
     for flags in ["--fit -j1", "--no-fit"] {
         let counts = stdout(&sandbox.ok(&format!("run {flags} nproc nproc")));
         assert_eq!(counts, format!("{cpus}\n{cpus}\n"), "{flags}");
@@ -102,11 +104,12 @@ fn a_program_that_counts_cpus_has_a_thread_for_each_on_a_share_too() {
             if !builds(&sandbox, &build) {
                 return;
             }
-            work += &format!("./{at}{runtime} {}\n", if *count == "given" { cpus } else { 0 });
+            let job = format!("./{at}{runtime} {}\n", if *count == "given" { cpus } else { 0 });
+            work += &format!("{job}OMP_PROC_BIND=true {job}");
         }
     }
     for output in on_shares(&sandbox, cpus, &work) {
-        assert_eq!(lines(&output), ["1200"; 10]);
+        assert_eq!(lines(&output), ["1200"; 20]);
     }
 }
 
@@ -150,4 +153,54 @@ fn a_blas_that_began_on_a_share_and_a_later_program_use_the_cpus_that_come_free(
     sandbox.write("end", "");
     assert!(sandbox.wait(run).success());
     assert_eq!(sandbox.read("count"), format!("{cpus}\n"));
+}
+
+#[test]
+fn a_team_matches_a_count_that_was_made_in_an_odd_way() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    let (Some(cpus), Some(quota)) = (several_cpus(), Quota::new()) else { return };
+    sandbox.write(
+        "odd.c",
+        "#define _GNU_SOURCE\n#include <sched.h>\n#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>
+        long possible(void);
+        int main(int words, char **word) {
+            cpu_set_t set; int count = 0, team = 0; (void)words; (void)word;
+            STEPS;
+            _Pragma(\"omp parallel reduction(+ : team)\") team++;
+            puts(count == team ? \"equal\" : \"unequal\"); }",
+    );
+    sandbox.write(
+        "helper.c",
+        "#include <unistd.h>\nlong possible(void) { return sysconf(_SC_NPROCESSORS_CONF); }",
+    );
+    let ways = [
+        // It pins its first thread after it has counted.
+        (
+            "count = sysconf(_SC_NPROCESSORS_ONLN); CPU_ZERO(&set); CPU_SET(0, &set); sched_setaffinity(0, sizeof set, &set)",
+            "",
+        ),
+        // It looks through its mask as far as the count.
+        (
+            "sched_getaffinity(0, sizeof set, &set); for (int at = 0; at < sysconf(_SC_NPROCESSORS_ONLN); at++) count += CPU_ISSET(at, &set)",
+            "",
+        ),
+        ("count = atoi(word[1]); if (words > 9) popen(word[2], word[3])", "$(nproc)"),
+        ("count = possible()", ""),
+    ];
+    for (steps, argument) in ways {
+        let build = format!(
+            "gcc -shared -fPIC helper.c -o helper.so && gcc -fopenmp '-DSTEPS={steps}' odd.c $PWD/helper.so -o odd"
+        );
+        if !builds(&sandbox, &build) {
+            return;
+        }
+        let job = format!("./odd {argument}");
+        assert_eq!(said(&sandbox, &format!("$C fit sh -c '{job}'")), "equal", "{steps}");
+        assert_eq!(
+            said(&sandbox, &quota.run(&format!("$C fit sh -c '{job}'"))),
+            "equal",
+            "{steps}"
+        );
+        assert!(on_shares(&sandbox, cpus, &job).iter().all(|out| out == "equal\n"), "{steps}");
+    }
 }

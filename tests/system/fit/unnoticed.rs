@@ -223,3 +223,21 @@ fn a_kernel_that_is_built_for_thousands_of_cpus_is_no_obstacle() {
         }
     }
 }
+
+#[test]
+fn a_resolver_can_read_a_variable_before_the_library_is_relocated() {
+    let (_machine, sandbox) = (share_machine(), Sandbox::new());
+    sandbox.write(
+        "choose.c",
+        "#include <stdlib.h>\nstatic int plain(void) { return 0; }
+        static void *resolve(void) { return getenv(\"NO_SUCH_VARIABLE\") ? NULL : plain; }
+        static int chosen(void) __attribute__((ifunc(\"resolve\")));
+        int work(void) { return chosen(); }",
+    );
+    sandbox.write("main.c", "int work(void);\nint main(void) { return work(); }");
+    let build =
+        "gcc -shared -fPIC -Wl,-z,now choose.c -o choose.so && gcc main.c $PWD/choose.so -o main";
+    if builds(&sandbox, build) {
+        assert_unchanged(&sandbox, "FIT ./main");
+    }
+}

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
 use engine::{CpuSet, Cpus};
-use fit::budget::{Budget, mask_of};
+use fit::budget::{Budget, Share, mask_of};
 use fit::settings::{BUDGET, XDIST_WORKERS};
 
 use crate::base::paths::proc_root;
@@ -29,16 +29,14 @@ pub fn cpus() -> Option<(CpuSet, u32)> {
     Some((set, inherited().map_or(most, |outer| most.min(outer.most))))
 }
 
-/// For programs that are to count `most` of `all`, or fewer while they are kept on a `share` of so many.
-pub fn variables(all: &CpuSet, most: u32, share: Option<u32>) -> Variables {
+/// For programs that are to count `most` of `all`, or fewer while they are kept on a `share`.
+pub fn variables(all: &CpuSet, most: u32, share: Option<&CpuSet>) -> Variables {
+    let share = share.map(|cpus| Share::of(&mask_of(cpus.iter())));
+    let workers = |it: Budget| it.share.map_or(it.most, |share| share.count).to_string();
     let budget = Budget { most, share, all: mask_of(all.iter()) };
     let mut variables = Variables::from([(BUDGET, budget.to_string().into())]);
-    let is_ours = inherited().is_some_and(|outer| {
-        var_os(XDIST_WORKERS)
-            .is_some_and(|it| *it == *outer.share.unwrap_or(outer.most).to_string())
-    });
-    if var_os(XDIST_WORKERS).is_none() || is_ours {
-        variables.insert(XDIST_WORKERS, share.unwrap_or(most).to_string().into());
+    if var_os(XDIST_WORKERS).is_none_or(|set| inherited().is_some_and(|it| *set == *workers(it))) {
+        variables.insert(XDIST_WORKERS, workers(budget).into());
     }
     if NO_BINDING.iter().all(|name| var_os(name).is_none()) {
         variables.extend(NO_BINDING.map(|name| (name, "none".into())));

@@ -49,14 +49,14 @@ fn first_answer(object: &Object, code: usize, runtime: Runtime) -> Option<u32> {
 /// A thread is named by its `pthread_t` if it `is_handle`, and otherwise by an id, which may be of any process.
 fn answer_program(call: &mut Call, next: usize, is_handle: bool) -> Option<usize> {
     let [thread, size, mask] = call.first();
-    let most = counting::note(call.caller, Question::Usable);
+    let most = counting::note(call.caller, Question::Mask);
     // SAFETY: the function has those three arguments.
     let status = placement::hidden(|| unsafe { call.make(next) });
     let is_ours = || is_handle || thread as u32 == 0 || sys::has_thread(thread as u32);
     if let Some(most) = most.filter(|_| status as i32 == 0 && is_ours()) {
         // SAFETY: the call has just filled in a mask of this size.
         let mask = unsafe { core::slice::from_raw_parts_mut(mask as *mut u8, size) };
-        pins::told(&Cpus::from_bytes(mask), most).inspect(|told| told.write_to(mask));
+        pins::told(&Cpus::from_bytes(mask), most).write_to(mask);
     }
     call.answer(status)
 }
@@ -68,6 +68,9 @@ fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usiz
         return answer_program(call, next?, runtime == Runtime::Gomp);
     };
     let ([_, size, mask], next) = (call.first(), next?);
+    if runtime == Runtime::Gomp {
+        counting::before_binding();
+    }
     // SAFETY: the function has those three arguments.
     let status = placement::hidden(|| unsafe { call.make(next) }) as i32;
     // A mask can be too small for the kernel. libgomp then asks again, and OpenBLAS does not.

@@ -82,11 +82,12 @@ static STAND_INS: [[extern "C" fn(); FUNCTIONS.len()]; COPIES] = stand_ins!(0 1 
 
 fn size(gomp: &Loaded, copy: usize, moment: Moment) {
     let Some(limits) = Limits::on(Cpus::of(0)) else { return gomp.unread.store(false, Release) };
-    let required = counting::required_width(moment, &limits);
+    let getter = MOVES[copy][COUNTERS].from();
+    let required = counting::required_width(moment, gomp::default_width(getter));
     let has_sized = SIZING.with(|()| {
         let is_first = gomp.unread.load(Acquire);
         if is_first {
-            gomp::size(gomp, MOVES[copy][COUNTERS].from(), &limits, required);
+            gomp::size(gomp, getter, &limits, required);
         }
         gomp.unread.store(false, Release);
         is_first

@@ -10,7 +10,7 @@ use fit::story::{Reason, Width};
 use super::discover;
 use crate::os::cpus::Cpus;
 use crate::os::redirect::Memory;
-use crate::os::{elf, libc};
+use crate::os::{elf, environment, libc};
 use crate::peers::limits::{self, Limits};
 use crate::pools::{counting, loaded, placement, teller};
 
@@ -56,7 +56,7 @@ extern "C" fn set(mut threads: i32) {
 
 pub fn meet() -> Option<()> {
     let is_chosen = loaded::width_from(&["OMP_NUM_THREADS", "LOKY_MAX_CPU_COUNT"]).is_some();
-    (REAL.load(Relaxed) == 0 && !is_chosen && !loaded::binds()).then_some(())?;
+    (REAL.load(Relaxed) == 0 && !is_chosen && !environment::binds()).then_some(())?;
     discover::arrive().filter(|mode| *mode != Mode::Calm)?;
     let mut found = None;
     libc::with_objects_locked(&mut |_| {

@@ -91,6 +91,15 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
         lightgbm::FIRST_NAME => _ = lightgbm::meet(),
         _ => {}
     }
+    // Python makes these calls between PyTorch's operations.
+    let is_ctypes =
+        || libc::object_at(call.caller).is_some_and(|it| it.file().starts_with(b"_ctypes"));
+    if pools::torch::is_following() && (text.starts_with(b"PyInit_") || is_ctypes()) {
+        match text.starts_with(b"omp_") || unseen::has(text, "mkl_") {
+            true => pools::torch::settle(),
+            false => pools::torch::note_library(),
+        }
+    }
     if !(unseen::has(text, "_threads") || unseen::has(text, "openblas_"))
         || !environment::sizes_pools()
         || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)

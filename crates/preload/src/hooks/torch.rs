@@ -32,15 +32,15 @@ extern "C" fn unlock() -> usize {
             IS_JUST_FORKED.store(false, Relaxed);
             thread::start();
         }
-        torch::before_operation();
     }
+    torch::before_operation();
     // SAFETY: this is the call that the program made.
     unsafe { core::mem::transmute::<usize, extern "C" fn() -> usize>(REAL_UNLOCK.load(Relaxed))() }
 }
 
 extern "C" fn get() -> i32 {
     if !IS_JUST_FORKED.swap(false, Relaxed) {
-        torch::stop_following();
+        torch::settle();
     }
     torch::get()
 }
@@ -57,7 +57,7 @@ extern "C" fn after_fork() {
 /// Call as Python looks up [`MODULE`], which other packages have too.
 pub fn meet() -> Option<()> {
     let is_chosen = loaded::width_from(&["OMP_NUM_THREADS", "MKL_NUM_THREADS"]).is_some();
-    (environment::mode()? == Mode::Follow && !is_chosen && !loaded::binds()).then_some(())?;
+    (environment::mode()? == Mode::Follow && !is_chosen && !environment::binds()).then_some(())?;
     let mut found = None;
     libc::with_objects_locked(&mut |_| {
         let module = elf::objects().find(|it| it.file().starts_with(b"libtorch_python"));

@@ -91,3 +91,11 @@ pub fn mode() -> Option<Mode> {
 pub fn sizes_pools() -> bool {
     mode().is_some_and(|mode| mode != Mode::Calm)
 }
+
+/// Whether OpenMP has been told to bind its threads.
+pub fn binds() -> bool {
+    settings::BINDINGS.into_iter().any(|(name, off)| {
+        variable(name)
+            .is_some_and(|how| !off.iter().any(|off| how.eq_ignore_ascii_case(off.as_bytes())))
+    })
+}

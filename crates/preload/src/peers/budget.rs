@@ -3,10 +3,10 @@
 //! That is settled when it is first needed, and then stays, since a program may count several times and in
 //! several ways.
 
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use fit::budget::Budget;
+use fit::budget::{Budget, Mask};
 use fit::settings::{BUDGET, Mode};
 use fit::story::{Reason, Width};
 
@@ -15,44 +15,69 @@ use crate::os::cpus::Cpus;
 use crate::os::environment::{self, Environment, variable};
 use crate::os::sys;
 
-const UNSETTLED: u32 = 0;
-const TRUTH: u32 = u32::MAX;
+/// It is zero until it is settled.
+static COUNT: AtomicU32 = AtomicU32::new(0);
+/// The CPUs that the process had then.
+static OWN: [AtomicU64; size_of::<Mask>() / 8] = [const { AtomicU64::new(0) }; _];
+/// Whether the program has been given the count.
+static IS_TOLD: AtomicBool = AtomicBool::new(false);
+static IS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 
-static COUNT: AtomicU32 = AtomicU32::new(UNSETTLED);
-
+/// A team that binds its threads is never narrowed, so it is within a budget only on a share.
 pub fn of_command() -> Option<Budget> {
     let text = variable(BUDGET)?;
-    matches!(environment::mode()?, Mode::Follow | Mode::Steady).then(|| Budget::parse(text))?
+    matches!(environment::mode()?, Mode::Follow | Mode::Steady).then_some(())?;
+    Budget::parse(text).filter(|budget| budget.share.is_some() || !environment::binds())
 }
 
 /// How many CPUs its job was started on, if that was given a share.
 pub fn share() -> Option<u32> {
-    of_command()?.share
+    Some(of_command()?.share?.count)
 }
 
-/// `None` if it is told the truth.
+/// `None` if it has no budget.
 pub fn count() -> Option<u32> {
-    if COUNT.load(Relaxed) == UNSETTLED {
-        let budget = of_command()?;
-        let own = budget.share.map(|share| match Cpus::of(0).count() {
-            0 => share,
-            now => now,
-        });
-        let count = own.map_or(budget.most, |own| own.min(budget.most));
-        let _ = COUNT.compare_exchange(UNSETTLED, count, Relaxed, Relaxed);
+    let budget = of_command()?;
+    if COUNT.load(Acquire) == 0 {
+        let own = Cpus::of(0);
+        OWN.iter().zip(own.0).for_each(|(word, cpus)| word.store(cpus, Relaxed));
+        // In a sandbox its CPUs cannot be read.
+        let on_share = |share| if own == Cpus::NONE { share } else { own.count() };
+        let count = budget.share.map_or(budget.most, |it| on_share(it.count).min(budget.most));
+        let _ = COUNT.compare_exchange(0, count, Release, Relaxed);
     }
-    Some(COUNT.load(Relaxed)).filter(|count| *count != TRUTH)
+    Some(COUNT.load(Acquire))
 }
 
-/// For a process that may count CPUs in a way that we cannot answer. From now on it is as it would be without
-/// a budget, and so are the programs that it starts.
+/// The CPUs that it had when its [`count`] was settled.
+pub fn own_cpus() -> Cpus {
+    Cpus(OWN.each_ref().map(|word| word.load(Relaxed)))
+}
+
+pub fn note_told() {
+    IS_TOLD.store(true, Relaxed);
+}
+
+pub fn is_told() -> bool {
+    IS_TOLD.load(Relaxed)
+}
+
+/// For a process whose OpenMP code may count CPUs in a way that we cannot answer. It leaves its share, and that
+/// code is as it would be without a budget. So is all else, and each program that it starts, unless it has
+/// been told a count already.
 pub fn give_up() {
     let Some(budget) = of_command() else { return };
-    COUNT.store(TRUTH, Relaxed);
-    if budget.share == Some(Cpus::of(0).count()) {
-        [0, sys::pid()].into_iter().for_each(|thread| Cpus(budget.all).give_to(thread));
+    IS_GIVEN_UP.store(true, Relaxed);
+    for thread in [0, sys::pid()].into_iter().filter(|it| budget.is_share(&Cpus::of(*it).0)) {
+        Cpus(budget.all).give_to(thread);
     }
-    keep_from_children();
+    if !is_told() {
+        keep_from_children();
+    }
+}
+
+pub fn is_given_up() -> bool {
+    IS_GIVEN_UP.load(Relaxed)
 }
 
 /// Spoils the variable where it is, which allocates nothing.
@@ -64,7 +89,7 @@ pub fn keep_from_children() {
 
 /// The most threads that a pool could come to use. A job is given the CPUs of others as they end.
 pub fn reach(limits: &Limits) -> u32 {
-    let is_on_its_share = |budget: &Budget| budget.share == Some(limits.cpus.count());
+    let is_on_its_share = |budget: &Budget| budget.is_share(&limits.cpus.0);
     of_command().filter(is_on_its_share).map_or(limits.widest().threads, |budget| budget.most)
 }
 

@@ -141,7 +141,8 @@ fn choose(limits: &Limits, can_be_calmed: bool) -> Width {
     if among_peers.reason == Reason::Peers && start.ledger.as_ref().is_some_and(trusted) {
         return among_peers;
     }
-    start.with_outside = with_outside && budget::share() != Some(limits.cpus.count());
+    start.with_outside =
+        with_outside && !budget::of_command().is_some_and(|it| it.is_share(&limits.cpus.0));
     let first = start.look();
     let mut width = if first == widest { first } else { start.lasting(first) };
     if let Some(ledger) = start.ledger.as_ref().filter(|_| width.reason == Reason::Peers) {

@@ -5,7 +5,7 @@
 //! as the program is told of. Whatever counts CPUs only after a team has been narrowed is given its size.
 
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU32};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize};
 
 use fit::story::{Reason, Width};
 
@@ -14,15 +14,16 @@ use super::{loaded, unseen};
 use crate::os::cpus::Cpus;
 use crate::os::elf::{self, Object};
 use crate::os::environment::{self, Environment};
-use crate::os::libc;
+use crate::os::{file, libc};
 use crate::peers::limits::Limits;
 use crate::peers::{budget, start};
 
 /// Whether CPUs have been counted by code that uses OpenMP, and by other code, which may pass that on.
 static BY_OPENMP_CODE: AtomicBool = AtomicBool::new(false);
 static BY_OTHER_CODE: AtomicBool = AtomicBool::new(false);
-/// Whether code that uses OpenMP has been told the truth, in spite of a budget.
-static PAST_THE_BUDGET: AtomicBool = AtomicBool::new(false);
+/// The same for counts that were the machine's own, in spite of a budget.
+static TRULY_BY_OPENMP_CODE: AtomicBool = AtomicBool::new(false);
+static TRULY_BY_OTHER_CODE: AtomicBool = AtomicBool::new(false);
 /// The size of the smallest default team that we have made.
 static NARROWED_TO: AtomicU32 = AtomicU32::new(u32::MAX);
 
@@ -41,40 +42,90 @@ fn is_handed(count: u32, reads_variables: bool) -> bool {
                 .iter()
                 .any(|sign| unseen::has(entry, sign))
     };
-    Environment::arguments().entries().skip(1).any(in_argument)
+    // A runtime that the program is linked to starts before we have been given the arguments.
+    let in_early_argument = || {
+        let mut buffer = [0; 4096];
+        let words = file::read(&[b"/proc/self/cmdline"], &mut buffer).unwrap_or_default();
+        words.split(|byte| *byte == 0).skip(1).any(in_argument)
+    };
+    let mut arguments = Environment::arguments().entries();
+    arguments.next().map_or_else(in_early_argument, |_| arguments.any(in_argument))
         || reads_variables && Environment::ours().entries().any(in_variable)
 }
 
-/// Gives the budget up if this OpenMP code could meet a team or a count that is not within it.
-fn check_budget(object: &Object, uses: Uses) {
-    /// The object that passed last, since that takes a search of its constants.
-    static PASSED: core::sync::atomic::AtomicUsize = core::sync::atomic::AtomicUsize::new(0);
+/// Whether this object is met for the first time, as far as there is room to remember.
+fn is_new(object: &Object) -> bool {
+    static MET: [AtomicUsize; 64] = [const { AtomicUsize::new(0) }; 64];
     let address = core::ptr::from_ref(object) as usize;
-    let is_open = |_: &_| !uses.is_trusted(object) && PASSED.swap(address, Relaxed) != address;
-    let Some(budget) = budget::of_command().filter(is_open) else { return };
-    let asked = loaded::width_from(&["OMP_NUM_THREADS"]).map(|asked| asked.threads);
-    if asked.is_some_and(|asked| Some(asked) > budget::count())
-        || loaded::binds() && budget.share.is_none()
-        || is_handed(budget.cpus(), uses.variables)
-        || uses.counts_unseen(object)
-    {
-        budget::give_up();
+    let mut before = MET.iter().map(|met| met.compare_exchange(0, address, Relaxed, Relaxed));
+    before.find(|before| before.is_ok() || *before == Err(address)) != Some(Err(address))
+}
+
+/// Whether a loop from zero up to the budget's count would miss CPUs of the mask that it is told.
+fn has_higher_numbers(count: u32) -> bool {
+    fit::budget::cpus_of(&budget::own_cpus().0).take(count as usize).any(|cpu| cpu >= count)
+}
+
+/// Gives the budget up if this OpenMP code could meet a team or a count that is not within it.
+fn check_budget(object: &Object, uses: Uses) -> Option<()> {
+    let budget = budget::of_command().filter(|_| !uses.is_trusted(object) && is_new(object))?;
+    let (count, asked) = (budget::count()?, loaded::width_from(&["OMP_NUM_THREADS"]));
+    // A program that has been handed the count most likely goes by that.
+    let may_count_unseen = !is_handed(count, uses.variables)
+        && (uses.commands
+            || uses.own_cpu && (uses.cpu_count || uses.cpu_mask)
+            || uses.cpu_count && uses.cpu_mask && has_higher_numbers(count));
+    let is_past = may_count_unseen
+        || asked.is_some_and(|asked| asked.threads > count)
+        || count < budget.cpus() && is_handed(budget.cpus(), uses.variables)
+        || imports::names_cpu_list(object);
+    is_past.then(budget::give_up)
+}
+
+/// Call before an OpenMP reads its CPUs. If it binds its threads to those, it is never sized afterwards.
+pub fn before_binding() {
+    if environment::binds() && budget::share().is_some() {
+        Survey::take(Moment::Unknown);
     }
 }
 
-/// The budget's count, unless this object must be told the truth. One that asks which CPU it is on may use
-/// that number as an index. Python does not, and is asked on behalf of its scripts.
+fn is_python(object: &Object) -> bool {
+    object.defines(b"Py_Initialize").is_some()
+}
+
+/// Code that asks which CPU it is on may use that number as an index. Python does not, and is asked on behalf
+/// of its scripts.
+fn may_index(object: &Object, uses: Uses) -> bool {
+    uses.own_cpu && !is_python(object)
+}
+
+/// The same for the program itself, which may count through any library.
+fn program_may_index() -> bool {
+    static ANSWER: AtomicU8 = AtomicU8::new(u8::MAX);
+    if ANSWER.load(Relaxed) == u8::MAX {
+        let program = elf::objects().next();
+        ANSWER.store(program.is_some_and(|it| may_index(it, Uses::of(it))).into(), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 1
+}
+
+/// The budget's count, unless this object must be told the truth.
 pub fn budget_for(object: &Object, uses: Uses) -> Option<u32> {
-    let may_index = || uses.own_cpu && object.defines(b"Py_Initialize").is_none();
-    budget::of_command().filter(|_| !is_runtime(object) && !may_index())?;
-    budget::count()
+    budget::of_command()?;
+    let needs_truth = is_runtime(object)
+        || may_index(object, uses)
+        || program_may_index()
+        || uses.openmp && budget::is_given_up();
+    (!needs_truth).then(budget::count)?
 }
 
 /// What is asked about the CPUs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Question {
-    /// How many are online, or which of them a thread may use.
-    Usable,
+    /// How many are online.
+    Online,
+    /// Which of them a thread may use.
+    Mask,
     /// How many there could be, which programs size their tables by.
     Possible,
     /// By a system call, which always gets the truth.
@@ -85,28 +136,35 @@ pub enum Question {
 pub fn note(caller: usize, question: Question) -> Option<u32> {
     environment::sizes_pools().then_some(())?;
     let Some(object) = libc::object_at(caller) else {
-        BY_OTHER_CODE.store(true, Relaxed);
+        [&BY_OTHER_CODE, &TRULY_BY_OTHER_CODE].into_iter().for_each(|by| by.store(true, Relaxed));
         return None;
     };
     (!is_runtime(object)).then_some(())?;
     let uses = Uses::of(object);
-    if !uses.openmp {
-        BY_OTHER_CODE.store(true, Relaxed);
-        return budget_for(object, uses).filter(|_| question == Question::Usable);
+    if uses.openmp {
+        check_budget(object, uses);
     }
-    BY_OPENMP_CODE.store(true, Relaxed);
-    check_budget(object, uses);
-    let narrowed = narrowed_to().filter(|_| !uses.needs_lasting_count());
-    let told = budget_for(object, uses);
-    PAST_THE_BUDGET.fetch_or(told.is_none() || question == Question::Direct, Relaxed);
-    told.into_iter().chain(narrowed).min()
+    let is_for_a_team = uses.openmp && !uses.needs_lasting_count();
+    let told = budget_for(object, uses).filter(|count| match question {
+        Question::Online => !uses.cpu_mask || is_python(object) || !has_higher_numbers(*count),
+        Question::Mask => true,
+        Question::Possible => is_for_a_team,
+        Question::Direct => false,
+    });
+    let (by, truly) = match uses.openmp {
+        true => (&BY_OPENMP_CODE, &TRULY_BY_OPENMP_CODE),
+        false => (&BY_OTHER_CODE, &TRULY_BY_OTHER_CODE),
+    };
+    by.store(true, Relaxed);
+    told.map_or_else(|| truly.store(true, Relaxed), |_| budget::note_told());
+    told.into_iter().chain(narrowed_to().filter(|_| is_for_a_team)).min()
 }
 
 /// The code at this address is about to read a command's output, which may be a count of CPUs.
 pub fn note_command(caller: usize) -> Option<()> {
     let object = budget::of_command().and_then(|_| libc::object_at(caller))?;
     let uses = Uses::of(object);
-    (uses.openmp && !is_runtime(object)).then(|| check_budget(object, uses))
+    (uses.openmp && !is_runtime(object)).then(|| check_budget(object, uses))?
 }
 
 pub fn narrowed_to() -> Option<u32> {
@@ -166,15 +224,13 @@ impl Survey {
     }
 }
 
-/// The width that the default team must have, or `None` if the load may choose. Call it with no lock of ours
-/// held.
-pub fn required_width(moment: Moment, limits: &Limits) -> Option<Width> {
+/// The width that the default team must have, or `None` if the load may choose. The runtime would take `own`
+/// by itself. Call it with no lock of ours held.
+pub fn required_width(moment: Moment, own: u32) -> Option<Width> {
     let Survey { any, is_in_program, may_count_later, may_be_asking } = Survey::take(moment);
-    let told = budget::count();
-    let counts = [Some(limits.cpus.count()), told, budget::share()];
-    let handed = counts.into_iter().flatten().find(|count| is_handed(*count, any.variables));
-    let has_given_up = told.is_none() && environment::variable(fit::settings::BUDGET).is_some();
-    let is_handed_all = has_given_up && is_handed(Cpus::of(0).count(), any.variables);
+    let mut counts = [budget::count(), budget::share()].into_iter().flatten();
+    let handed = counts.find(|count| is_handed(*count, any.variables));
+    let is_handed_all = [own, Cpus::of(0).count()].iter().any(|all| is_handed(*all, any.variables));
     let is_counted = BY_OTHER_CODE.load(Relaxed) || handed.is_some() || is_handed_all;
     // A library's caller can count at any time, so the library must be one that asks for the width.
     let may_be_given_a_count = match moment {
@@ -189,13 +245,21 @@ pub fn required_width(moment: Moment, limits: &Limits) -> Option<Width> {
     if !(may_count_later || may_be_asking || has_counted || may_be_given_a_count || assumes_size) {
         return None;
     }
-    if assumes_size && !(any.cpu_count || is_counted) {
+    // What it has been told or handed stays true. Otherwise it may have the machine's count.
+    let may_have_the_truth = assumes_size && !(any.cpu_count || is_counted)
+        || may_be_asking && budget::count() < Some(own)
+        || TRULY_BY_OTHER_CODE.load(Relaxed)
+        || program_may_index();
+    if may_have_the_truth && !budget::is_told() && handed.is_none() {
         budget::give_up();
     }
-    let is_past = may_be_asking || PAST_THE_BUDGET.load(Relaxed);
-    let within_budget = budget::count().filter(|_| !is_past).map(|told| handed.unwrap_or(told));
-    let all = || limits.cpus.with(Cpus::of(0)).count();
-    Some(Width { threads: within_budget.unwrap_or_else(all), reason: Reason::Counted })
+    let threads = match budget::count() {
+        _ if budget::is_given_up() => own.max(Cpus::of(0).count()),
+        Some(_) if TRULY_BY_OPENMP_CODE.load(Relaxed) => own,
+        Some(count) => handed.filter(|_| !budget::is_told()).unwrap_or(count),
+        None => own,
+    };
+    Some(Width { threads, reason: Reason::Counted })
 }
 
 /// The width for a default team, given what is [required](required_width). It may wait to see a crowd last.

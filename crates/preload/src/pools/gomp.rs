@@ -37,25 +37,38 @@ pub fn start(
     }
     let width = match is_fixed {
         true => loaded::width_for_life(mode, limits),
-        false => counting::team_width(counting::required_width(Moment::Unknown, limits), limits),
+        false => counting::team_width(
+            counting::required_width(Moment::Unknown, limits.cpus.count()),
+            limits,
+        ),
     };
     gomp.set_width(Some(width));
     counting::note_narrowed(width.threads);
     Some(width.threads)
 }
 
-/// Call at its first use, with the address of `omp_get_max_threads`.
-pub fn size(gomp: &Loaded, getter: usize, limits: &Limits, required: Option<Width>) {
+/// Its default width, given the address of `omp_get_max_threads`.
+pub fn default_width(getter: usize) -> u32 {
     // SAFETY: this is the function's published signature.
-    let get =
-        || unsafe { core::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(getter)() } as u32;
+    unsafe { core::mem::transmute::<usize, unsafe extern "C" fn() -> i32>(getter)() as u32 }
+}
+
+/// Call at its first use, with that address.
+pub fn size(gomp: &Loaded, getter: usize, limits: &Limits, required: Option<Width>) {
+    let get = || default_width(getter);
     let full = Width { threads: get(), reason: Reason::Alone };
-    let width = counting::team_width(required, limits);
+    let mut width = counting::team_width(required, limits);
+    if required.is_none() && budget::share().is_none() {
+        width.threads = width.threads.min(full.threads);
+    }
     let is_changed =
         width.threads != full.threads && set_default(gomp, width.threads, get).is_some();
     // A job that has a share may be given more CPUs, which `omp_get_num_procs` would then count.
     if is_changed && width.threads < full.threads || budget::share().is_some() {
         counting::note_narrowed(get());
+    }
+    if get() > width.threads {
+        budget::give_up();
     }
     gomp.set_width(Some(if is_changed || width.threads == full.threads { width } else { full }));
 }

@@ -63,11 +63,6 @@ impl Uses {
     pub fn is_trusted(self, object: &Object) -> bool {
         !object.path().is_empty() && self.width && self.sets_width
     }
-
-    /// Whether it may come by the machine's own count, whatever we answer.
-    pub fn counts_unseen(self, object: &Object) -> bool {
-        self.commands || self.own_cpu && (self.cpu_count || self.cpu_mask) || names_cpu_list(object)
-    }
 }
 
 pub fn is_part_of_torch(object: &Object) -> bool {

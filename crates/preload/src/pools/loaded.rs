@@ -8,7 +8,7 @@ use fit::settings::{MOST_CPUS, Mode};
 use fit::story::{Reason, Runtime, Width};
 
 use crate::os::elf::Object;
-use crate::os::environment::variable;
+use crate::os::environment::{binds, variable};
 use crate::os::libc;
 use crate::peers::limits::Limits;
 use crate::peers::{budget, start};
@@ -159,19 +159,7 @@ pub fn width_from(variables: &[&str]) -> Option<Width> {
     Some(Width { threads: count.min(MOST_CPUS.into()) as u32, reason: Reason::Asked })
 }
 
-/// Whether OpenMP has been told to bind its threads.
-pub fn binds() -> bool {
-    let says = |name, off: &[&str]| {
-        variable(name)
-            .is_some_and(|how| !off.iter().any(|off| how.eq_ignore_ascii_case(off.as_bytes())))
-    };
-    says("OMP_PROC_BIND", &["false"])
-        || says("KMP_AFFINITY", &["none", "disabled"])
-        || says("OMP_PLACES", &[])
-        || says("GOMP_CPU_AFFINITY", &[])
-}
-
-/// The width of an OpenMP that does. Narrowed, every process would take the same first CPUs.
+/// The width of an OpenMP that binds its threads. Narrowed, every process would take the same first CPUs.
 pub fn width_if_bound(limits: &Limits) -> Option<Width> {
     binds().then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound })
 }

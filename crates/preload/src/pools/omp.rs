@@ -28,6 +28,10 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         .any(|name| variable(name).is_some());
     let lists = lists.then(|| Width { threads: limits.cpus.count(), reason: Reason::Asked });
     if let Some(theirs) = loaded::width_if_bound(limits).or(lists) {
+        match lists {
+            Some(_) => budget::give_up(),
+            None => counting::before_binding(),
+        }
         omp.set_width(asked.or(Some(theirs)));
         return None;
     }
@@ -36,7 +40,8 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
         _ => {
             let room = counting::team_width(None, limits);
             let may_matter = room.reason != Reason::Alone || budget::of_command().is_some();
-            let required = may_matter.then(|| counting::required_width(Moment::Unknown, limits));
+            let required =
+                may_matter.then(|| counting::required_width(Moment::Unknown, limits.cpus.count()));
             required.flatten().unwrap_or(room)
         }
     };

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use engine::{CpuSet, Topology};
+use fit::settings::BINDINGS;
 use procfs::{CurrentSI, KernelStats};
 
 use crate::base::paths::{proc_root, sys_root};
@@ -28,7 +29,8 @@ pub struct Share {
     began: Instant,
     /// It is still kept on those CPUs.
     is_confined: bool,
-    /// A process that is born just as the job is let go is missed, so the next look does that again.
+    /// Letting go misses a process that is just being born, and a thread that has been calmed onto a part of the
+    /// share. So later looks do it again. A thread on a share of one CPU may have pinned itself, and gets just one.
     may_have_stragglers: bool,
     strikes: u32,
     activity: Activity,
@@ -42,6 +44,8 @@ pub struct Shares {
     /// How many may be kept busy, and the most jobs that run at once.
     most: u32,
     at_once: usize,
+    /// The most that there was lately memory for.
+    pub room_for: Option<usize>,
     /// For each program that has outgrown a share, the threads that it kept busy.
     widths: BTreeMap<String, usize>,
     /// The jobs that have ended, and the sum of their times.
@@ -85,6 +89,14 @@ fn program(command: &str) -> String {
     command.replace(|letter: char| letter.is_ascii_digit() || letter == '.', "")
 }
 
+/// Whether a job would choose its own CPUs, or is to be left as it is.
+pub fn wants_no_share(command: &str) -> bool {
+    let is_set = |name: &str| std::env::var_os(name).is_some();
+    let signs = ["taskset", "numactl", "CONSOLIDATOR_FIT=off"];
+    signs.into_iter().any(|sign| command.contains(sign))
+        || BINDINGS.into_iter().any(|(name, _)| command.contains(name) || is_set(name))
+}
+
 impl Shares {
     /// `None` if there is nothing to divide.
     pub fn new(at_once: usize) -> Option<Self> {
@@ -95,7 +107,17 @@ impl Shares {
     fn on(topology: &Topology, all: CpuSet, most: u32, at_once: usize) -> Self {
         let online = topology.cores.iter().flat_map(|core| core.cpus.iter()).collect();
         let (widths, ended, idle) = Default::default();
-        Self { order: order(topology, &all), all, most, at_once, widths, ended, online, idle }
+        Self {
+            order: order(topology, &all),
+            all,
+            most,
+            at_once,
+            room_for: None,
+            widths,
+            ended,
+            online,
+            idle,
+        }
     }
 
     fn has_quota(&self) -> bool {
@@ -114,12 +136,13 @@ impl Shares {
     pub fn give(&self, command: &str, running: &[(&Share, f64)], left: usize) -> Share {
         let most = self.most as usize;
         // The last jobs take the CPUs of those that are about to end too.
-        let is_last_wave = left < most.min(self.at_once);
+        let at_once = self.room_for.filter(|room| running.len() < *room).unwrap_or(self.at_once);
+        let is_last_wave = left < most.min(at_once);
         let stay =
             running.iter().filter(|(share, _)| !(is_last_wave && self.is_nearly_done(share)));
         let stay = Vec::from_iter(stay);
         let taken: usize = stay.iter().map(|(share, _)| share.cpus.len()).sum();
-        let takers = left.min(self.at_once.saturating_sub(stay.len())).max(1);
+        let takers = left.min(at_once.saturating_sub(stay.len())).max(1);
         let known = self.widths.get(&program(command)).copied().unwrap_or(1);
         let count = (most.saturating_sub(taken) / takers).max(known).min(most);
         let load = |cpu| {
@@ -142,7 +165,7 @@ impl Shares {
         let variables = match self.has_quota() {
             _ if is_alone && count == self.most => Variables::new(),
             true => budget::variables(&self.all, count, None),
-            false => budget::variables(&self.all, self.most, Some(count)),
+            false => budget::variables(&self.all, self.most, Some(&share.cpus)),
         };
         (share.is_confined.then(|| share.cpus.clone()), variables)
     }
@@ -153,7 +176,8 @@ impl Shares {
 
     /// Gives all the CPUs to each thread of a job that has just its share. Any other has pinned itself.
     pub fn let_go(&self, share: &mut Share, tree: &Tree) {
-        share.may_have_stragglers = std::mem::take(&mut share.is_confined);
+        share.may_have_stragglers = std::mem::take(&mut share.is_confined) || share.cpus.len() > 1;
+        share.strikes = 0;
         for process in &tree.0 {
             host::replace_affinity(proc_root(), process.pid, &share.cpus, &self.all);
         }
@@ -244,6 +268,13 @@ mod tests {
             shares.note_end(Duration::from_secs(10));
             assert_eq!(start(&shares, &mut running, 1), cpus);
         }
+    }
+
+    #[test]
+    fn a_queue_that_memory_holds_back_has_wider_shares() {
+        let (mut shares, mut running) = (shares(512), Vec::new());
+        shares.room_for = Some(2);
+        assert_eq!(start(&shares, &mut running, 100), "0-3,8-11");
     }
 
     #[test]

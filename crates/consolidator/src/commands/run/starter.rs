@@ -13,7 +13,7 @@ use super::liaison::Liaison;
 use super::memory::{Guard, LOOK_EVERY};
 use super::output::Output;
 use super::pace::Pace;
-use super::shares::{Share, Shares};
+use super::shares::{Share, Shares, wants_no_share};
 use super::shell::Shell;
 use crate::base::paths::proc_root;
 use crate::fitting::environment::Variables;
@@ -223,7 +223,10 @@ impl<'a> Starter<'a> {
         if let Some(Err(reason)) =
             self.memory.as_mut().map(|guard| guard.admits(count, !self.spare.is_empty()))
         {
-            reason.into_iter().for_each(|reason| liaison.warn_once(reason));
+            if let Some(reason) = reason {
+                liaison.warn_once(reason);
+                self.shares.iter_mut().for_each(|shares| shares.room_for = Some(count));
+            }
             return Err(Some(now + LOOK_EVERY));
         }
         self.pace.note_start(Instant::now(), forced);
@@ -237,7 +240,11 @@ impl<'a> Starter<'a> {
         let others =
             Vec::from_iter(others.filter_map(|it| Some((it.share.as_ref()?, it.appetite.cpus))));
         let left = 1 + self.ready.len() + self.queue.len();
-        let share = self.shares.as_ref().map(|shares| shares.give(&job.text(), &others, left));
+        let share = self
+            .shares
+            .as_ref()
+            .filter(|_| !wants_no_share(&job.text()))
+            .map(|shares| shares.give(&job.text(), &others, left));
         let settings = self.shares.as_ref().zip(share.as_ref());
         let (cpus, variables) =
             settings.map(|(all, one)| all.settings(one, others.is_empty())).unwrap_or_default();
@@ -259,8 +266,10 @@ impl<'a> Starter<'a> {
             cpus,
             variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         };
-        lane.keeper
-            .start(Task { command: self.shell.command(&job.command), place: Place::Batch(batch) });
+        lane.keeper.start(Task {
+            command: self.shell.command(&job.command),
+            place: Place::Batch(batch.into()),
+        });
         lane.shift = Shift { share, ..Shift::default() };
         running.push(lane);
     }

@@ -54,7 +54,7 @@ impl Job {
         command.args(&task.command[1..]);
         let (group, batch) = match task.place {
             Place::Foreground(group) => (group, None),
-            Place::Batch(batch) => (0, Some(batch)),
+            Place::Batch(batch) => (0, Some(*batch)),
         };
         let entry = batch.as_ref().and_then(|batch| batch.entry.clone());
         let (claim, logs) = entry.as_ref().map(|entry| entry.begin()).transpose()?.unzip();

@@ -26,7 +26,7 @@ pub enum Place {
     /// The job joins this process group. It ends with its command, and the launcher signals it.
     Foreground(i32),
     /// The job has a process group of its own. It ends with its last process, and the keeper signals it.
-    Batch(Batch),
+    Batch(Box<Batch>),
 }
 
 #[derive(Default, Serialize, Deserialize)]
