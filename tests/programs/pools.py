@@ -78,7 +78,9 @@ def torch():
 
 
 def times():
+    """Without the thread that `fit` adds, whose looks are slow on an emulated machine."""
     tasks = Path("/proc/self/task").iterdir()
+    tasks = [task for task in tasks if (task / "comm").read_text() != "cons-fit\n"]
     return {task.name: int((task / "schedstat").read_text().split()[0]) for task in tasks}
 
 

@@ -14,7 +14,7 @@ pub struct Look {
     pub now: u64,
     /// All its CPU time so far, in microseconds.
     pub cpu_time: u64,
-    /// What it has used since the last look, in thousandths of a CPU.
+    /// What it has used since the last look, without the watcher, in thousandths of a CPU.
     pub used: u32,
     /// Whether OpenMP's threads have run since the last look.
     pub team_has_run: bool,
@@ -40,10 +40,11 @@ impl Use {
     pub fn look(&mut self) -> Look {
         let (Spent { team, blas, active }, cpu_time, now) =
             (self.workers.spent(), cpu_time(), sys::now());
-        if let Some((then, before)) = self.last.replace((now, cpu_time)) {
+        let programs = cpu_time.saturating_sub(sys::clock(sys::THREAD_CLOCK).unwrap_or(0));
+        if let Some((then, before)) = self.last.replace((now, programs)) {
             let rate =
                 |spent: u64| (spent * 1000 / now.saturating_sub(then).max(LOOK_MICROS / 2)) as u32;
-            let spent = cpu_time.saturating_sub(before);
+            let spent = programs.saturating_sub(before);
             self.all = [rate(spent), self.all[0], self.all[1], self.all[2]];
             self.own =
                 [rate(spent.saturating_sub(team + blas)), self.own[0], self.own[1], self.own[2]];
