@@ -68,7 +68,17 @@ SCORED: dict[str, Mix] = {
 }
 
 # These programs collapse on plain Linux, so they are sized by their time with one thread each.
-NESTED = ("pool", "threads", "pytest", "make", "forked-openmp", "tail", "alternate", "torch-pool", "two-pools")
+NESTED = (
+    "pool",
+    "threads",
+    "pytest",
+    "make",
+    "forked-openmp",
+    "tail",
+    "alternate",
+    "torch-pool",
+    "two-pools",
+)
 
 FIT_MIXES: dict[str, Mix] = {
     **{program: together(program) for program in NESTED},
@@ -89,7 +99,10 @@ def uneven(program: str) -> Mix:
 SCORED_FIT: dict[str, Mix] = {
     **{name: SCORED[name] for name in ("2-lammps", "2-gromacs", "2-numpy", "2-mpich")},
     **{f"2-{name}": together(f"{name} {name}") for name in RUNTIMES},
-    **{name: together(name) for name in ("pool", "pytest", "torch-pool", "torch-loader", "two-pools")},
+    **{
+        name: together(name)
+        for name in ("pool", "pytest", "torch-pool", "torch-loader", "two-pools")
+    },
     **{f"quota-{name}": Mix((Job(name, 0.7),), quota=True) for name in ("onnx", "llama", "lammps")},
     **{name: SCORED[name] for name in ("2-lammps-literal", "2-static", "everyday", "alone")},
     "alone-torch": together("torch"),

@@ -1,4 +1,5 @@
 """Writes small networks of random weights, for ONNX Runtime and for llama.cpp."""
+
 import gguf
 import numpy as np
 import onnx
@@ -16,7 +17,10 @@ nodes = [helper.make_node("MatMul", [f"x{at}", f"w{at}"], [f"x{at + 1}"]) for at
 ends = [[helper.make_tensor_value_info(name, 1, [96, 320])] for name in ("x0", "x6")]
 constants = [numpy_helper.from_array(weights(320, 320), f"w{at}") for at in layers]
 graph = helper.make_graph(nodes, "layers", *ends, constants)
-onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), "layers.onnx")
+onnx.save(
+    helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]),
+    "layers.onnx",
+)
 
 WIDTH, HIDDEN, WORDS = 256, 768, 512
 file = gguf.GGUFWriter("layers.gguf", "llama")

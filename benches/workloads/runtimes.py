@@ -1,4 +1,5 @@
 """Does a fixed amount of work with one library. Usage: runtimes.py LIBRARY UNITS"""
+
 import ctypes
 import multiprocessing
 import sys
@@ -17,7 +18,9 @@ def onnx(units):
 def network(width):
     from torch import nn
 
-    return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, width))
+    return nn.Sequential(
+        nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, width)
+    )
 
 
 def train(steps, rows=192, width=320):
@@ -47,7 +50,8 @@ def torch_loader(units):
             return units * 25
 
         def __getitem__(self, _):
-            return torch.tensor(sorted(str(n * 7919 % 10007) for n in range(6000)).count("1")).expand(192, 320).float()
+            words = sorted(str(n * 7919 % 10007) for n in range(6000))
+            return torch.full((192, 320), float(words.count("1")))
 
     model = network(320)
     for x in torch.utils.data.DataLoader(Rows(), batch_size=None, num_workers=2):
@@ -89,7 +93,9 @@ def opencv(units):
 
     image = np.random.default_rng(0).integers(0, 255, (900, 1200, 3), "uint8")
     for _ in range(units * 20):
-        cv2.resize(cv2.GaussianBlur(image, (15, 15), 0), (1800, 1350), interpolation=cv2.INTER_CUBIC)
+        cv2.resize(
+            cv2.GaussianBlur(image, (15, 15), 0), (1800, 1350), interpolation=cv2.INTER_CUBIC
+        )
 
 
 def lightgbm(units):
