@@ -40,7 +40,12 @@ fn barrier_jobs_get_slots_of_their_own_and_the_rest_share() {
 fn one_users_jobs_that_never_spin_take_no_turns_however_uneven_their_widths() {
     let simulation = two_cpus(&[(8.0, 0.0), TOLERANT, NARROW, BURSTY]);
     assert_eq!(simulation.schedule(), [[0, 1, 2, 3]]);
-    assert!(simulation.engine.explain().trials.iter().all(|trial| trial.schedule.len() == 1));
+    // The one trial is of plain Linux.
+    assert!(
+        simulation.engine.status().trial_rounds <= 1,
+        "{}",
+        simulation.engine.status().trial_rounds
+    );
 }
 
 #[test]

@@ -209,6 +209,8 @@ fn a_team_that_asks_for_more_than_its_default_spins_again_once_it_has_room() {
     let Some((mut sandbox, cpus)) = with(GOMP) else { return };
     let hogs = hogs(&mut sandbox);
     let team = sandbox.start(&format!("exec $C fit ./team {cpus}threads"));
+    // To ask for a status before it has been sized would add to the load.
+    until("its first team", || !sandbox.read("out").is_empty());
     reported(&sandbox, team, "narrowing", |now| {
         now["openmp"]["threads"] == 1 && now["passive_waits"] == true
     });

@@ -90,7 +90,9 @@ fn fitted_processes() -> Vec<Stat> {
 impl Census {
     /// Of what is running now.
     pub fn take() -> Self {
-        let (mut census, processes) = (Self::default(), fitted_processes());
+        // There is no ledger until something is fitted.
+        let processes = if ledger_path().exists() { fitted_processes() } else { Vec::new() };
+        let mut census = Self::default();
         if !processes.is_empty() {
             census.look(&processes);
             std::thread::sleep(GLANCE);

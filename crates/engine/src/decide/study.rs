@@ -245,7 +245,8 @@ impl Study {
     ) -> bool {
         let is_clear = |id: &GroupId| {
             let group = &known.scene.groups[id];
-            !group.shows_waiting() && !known.feels_company(id)
+            let is_hidden = group.may_spin() && known.is_blind_to(id);
+            !is_hidden && !group.shows_waiting() && !known.feels_company(id)
         };
         linux.windows > 0
             && !linux.assumed

@@ -192,7 +192,11 @@ impl Knowledge {
         match self.is_blind_to(id) {
             _ if !group.may_spin() || group.solo.steadiness == Steadiness::Tied => 0.0,
             true if group.is_sampled() && !group.shows_waiting() => 0.0,
-            true if group.fills_its_cpus(&self.scene.machine) => PRIOR_SPIN,
+            true if group
+                .fills_its_cpus(&self.scene.machine, Cpus(self.outside.background.mean)) =>
+            {
+                PRIOR_SPIN
+            }
             true => 0.0,
             false => {
                 self.account.spin(id).or_else(|| Some(self.lesson(id)?.spin)).unwrap_or(PRIOR_SPIN)

@@ -306,8 +306,9 @@ impl Group {
         self.solo.steadiness != Steadiness::Pending
     }
 
-    pub fn fills_its_cpus(&self, machine: &Machine) -> bool {
-        let room = machine.capacity.0.min(self.allowed.len() as f64);
+    /// `outside` is the load that is no group's, which takes its part of them.
+    pub fn fills_its_cpus(&self, machine: &Machine, outside: Cpus) -> bool {
+        let room = (machine.capacity.0 - outside.0).min(self.allowed.len() as f64);
         self.is_wide() && self.cpus().0 >= NEARLY_ALL * room
     }
 
