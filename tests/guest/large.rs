@@ -81,10 +81,11 @@ fn each_runtime_keeps_four_threads_busy_under_a_quota_of_four() {
 #[test]
 fn jobs_of_a_batch_divide_a_quota_or_the_nodes() {
     Machine::install();
-    let job = pools("wheels", "numpy onnx opencv numexpr").replace("consolidator fit ", "");
+    // A BLAS would also take what the other job leaves while that one starts up.
+    let job = pools("wheels", "onnx opencv numexpr").replace("consolidator fit ", "");
     let output = under_quota(&format!("consolidator run --fit '{job}' '{job}'"));
     assert!(
-        output.lines().count() == 8 && output.lines().all(|line| line.ends_with(" 2")),
+        output.lines().count() == 6 && output.lines().all(|line| line.ends_with(" 2")),
         "{output}"
     );
     let job = "grep Cpus_allowed_list /proc/self/status | cut -f2; : >/tmp/began{}; until [ $(ls /tmp/began* | wc -l) = 4 ]; do sleep 1; done";

@@ -29,7 +29,7 @@ fn is_named(name: *const c_char, pool: &Pool) -> bool {
     // SAFETY: nothing is read past the name's closing zero.
     !name.is_null()
         && !pool.variable.is_empty()
-        && wanted.enumerate().all(|(at, byte)| unsafe { *name.add(at) } as u8 == byte)
+        && wanted.enumerate().all(|(at, byte)| unsafe { *name.add(at).cast::<u8>() } == byte)
 }
 
 fn is_chosen(pool: &Pool) -> bool {
