@@ -89,6 +89,7 @@ FIT_MIXES: dict[str, Mix] = {
 }
 
 RUNTIMES = ("onnx", "llama", "torch", "jax", "numba", "numexpr", "opencv", "lightgbm", "data-table")
+REFITTED = ("onnx", "llama", "torch", "lightgbm", "forest")
 
 
 def uneven(program: str) -> Mix:
@@ -107,6 +108,9 @@ SCORED_FIT: dict[str, Mix] = {
     **{name: SCORED[name] for name in ("2-lammps-literal", "2-static", "everyday", "alone")},
     "alone-torch": together("torch"),
     **{name: FIT_MIXES[name] for name in ("tail", "late-arrivals", "alternate")},
+    "alternate-mkl": together("alternate-mkl", 2),
+    **{f"refit-{name}": together(f"refit-{name}", 2) for name in REFITTED},
+    "three-gemm": together("gemm gemm gemm", 0.7),
     **{f"uneven-{name}": uneven(name) for name in ("gemm", "gemm-mkl", "torch", "steps")},
     "late-torch": Mix((Job("torch", 1.5), Job("numpy", 0.3, 0.2), Job("numpy", 0.3, 0.9))),
 }

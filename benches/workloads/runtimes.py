@@ -1,7 +1,8 @@
-"""Does a fixed amount of work with one library. Usage: runtimes.py LIBRARY UNITS"""
+"""Does a fixed amount of work with one library. Usage: runtimes.py [refit-]LIBRARY UNITS"""
 
 import ctypes
 import multiprocessing
+import os
 import sys
 
 import numpy as np
@@ -105,6 +106,14 @@ def lightgbm(units):
     LGBMRegressor(n_estimators=units * 25, verbose=-1).fit(x, np.sin(x * 6).sum(axis=1))
 
 
+def forest(units):
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    x = np.random.default_rng(0).random((40_000, 40))
+    model = HistGradientBoostingRegressor(max_iter=units * 10, early_stopping=False)
+    model.fit(x, np.sin(x * 6).sum(axis=1))
+
+
 def two_pools(units):
     """A BLAS and an OpenMP of one process, each of which spins through the other's turn."""
     library, x = ctypes.CDLL("./stencil.so"), np.ones((350, 350))
@@ -114,4 +123,16 @@ def two_pools(units):
         library.main(3, words)
 
 
-globals()[sys.argv[1].replace("-", "_")](int(sys.argv[2]))
+def refit(work, units):
+    """As in a search for parameters: a pool does half of the work, and then the parent does the rest."""
+    tasks = 2 * os.cpu_count()
+    with multiprocessing.get_context("fork").Pool() as pool:
+        pool.map(work, [max(1, units // (2 * tasks))] * tasks, chunksize=1)
+    work(units // 2)
+
+
+name, units = sys.argv[1].replace("-", "_"), int(sys.argv[2])
+if name.startswith("refit_"):
+    refit(globals()[name.removeprefix("refit_")], units)
+else:
+    globals()[name](units)
