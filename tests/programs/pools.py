@@ -77,6 +77,13 @@ def torch():
     return lambda: (x @ x).exp()
 
 
+def tensorflow():
+    import tensorflow
+
+    x = tensorflow.ones((900, 900))
+    return lambda: (x @ x).numpy()
+
+
 def times():
     """Without the thread that `fit` adds, whose looks are slow on an emulated machine."""
     tasks = Path("/proc/self/task").iterdir()

@@ -79,7 +79,8 @@ impl Budget {
     }
 }
 
-fn has(mask: &Mask, cpu: u32) -> bool {
+/// Whether a mask has this CPU.
+pub fn has(mask: &Mask, cpu: u32) -> bool {
     mask.get(cpu as usize / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
 }
 

@@ -59,19 +59,22 @@ pub struct Seat {
     pub used: u32,
     /// The CPUs that it wishes for.
     pub wish: u32,
+    /// The thousandths of its work that only one thread can do. An older release writes zero.
+    pub serial: u32,
 }
 
 impl Seat {
     /// As it is stored.
     pub fn words(self) -> [u64; 4] {
-        [self.at, self.place, self.pid.into(), u64::from(self.used) << 32 | u64::from(self.wish)]
+        let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+        [self.at, self.place, pair(self.serial, self.pid), pair(self.used, self.wish)]
     }
 
     /// `None` if it is free. It may have been renewed since the reader took the time.
     pub fn read([at, place, pid, load]: [u64; 4], now: u64) -> Option<Self> {
         let (used, wish) = ((load >> 32) as u32, load as u32);
         let possible = (1..=MOST_CPUS).contains(&wish) && used <= MOST_CPUS * 1000;
-        let seat = Self { at, place, pid: pid as u32, used, wish };
+        let seat = Self { at, place, pid: pid as u32, used, wish, serial: (pid >> 32) as u32 };
         (possible && now.abs_diff(at) < STALE_MICROS).then_some(seat)
     }
 }
@@ -82,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_stale_or_impossible_seat_is_free() {
-        let seat = Seat { at: 1_000_000, place: 7, pid: 42, used: 1900, wish: 2 };
+        let seat = Seat { at: 1_000_000, place: 7, pid: 42, used: 1900, wish: 2, serial: 50 };
         assert_eq!(Seat::read(seat.words(), 1_050_000), Some(seat));
         assert_eq!([0, 1_200_000].map(|now| Seat::read(seat.words(), now)), [None; 2]);
         assert_eq!(Seat::read([seat.at, 7, 42, u64::MAX], seat.at), None);

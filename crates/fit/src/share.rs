@@ -1,4 +1,7 @@
-//! Divides CPUs equally among the processes that can use them.
+//! Divides CPUs among the processes that can use them.
+//!
+//! Each has one, and each further CPU goes to the process that it speeds up by the largest part, by Amdahl's
+//! law. So processes that scale alike get equal shares.
 //!
 //! Each process makes this calculation by itself, from the same ledger, so nobody waits for anybody.
 //! CPU use is counted in thousandths of a CPU.
@@ -14,16 +17,46 @@ pub fn cpus_for(used: u32) -> u32 {
 /// A busy process's wish for CPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Wish {
-    /// CPUs that do not divide equally go to the lowest.
+    /// Of two that would gain alike by a CPU, the lower gets it.
     pub pid: u32,
     /// The most that it could use.
     pub cpus: u32,
+    /// The thousandths of its work that only one thread can do.
+    pub serial: u32,
 }
 
-/// What a process wishes for. If it fills most of what it was `given`, it could probably use the
-/// `most` threads that it has. Otherwise the rest is better given to others.
-pub fn wish(used: u32, given: u32, most: u32) -> u32 {
-    if used >= given.min(most) * 700 {
+impl Wish {
+    /// Orders its claims to a first CPU, a second and so on among those of others. The `nth` speeds it up by one
+    /// part in so many thousandths.
+    fn rank(self, nth: u32) -> (u64, u32) {
+        let (nth, serial) = (u64::from(nth), u64::from(self.serial.min(999)));
+        let parallel = 1000 - serial;
+        ((nth - 1) * (serial * nth + parallel) * 1000 / parallel, self.pid)
+    }
+}
+
+/// The greatest number up to `most` that `holds`, or zero. It must hold for all smaller ones too.
+fn greatest(most: u32, holds: impl Fn(u32) -> bool) -> u32 {
+    let bits = (0..u32::BITS - most.leading_zeros()).rev();
+    bits.fold(0, |found, bit| {
+        let more = found | 1 << bit;
+        if more <= most && holds(more) { more } else { found }
+    })
+}
+
+/// The serial part of a process's work, in thousandths, if each call of its pool had `width` threads. Its threads
+/// have `used` so much in all, and its `own`, which call the pool, so much. One thread shows nothing, and counts as none.
+pub fn serial_part(used: u32, own: u32, width: u32) -> u32 {
+    let [used, own, width] = [used, own, width].map(u64::from);
+    let part =
+        (1000 * (own * width).saturating_sub(used)).checked_div(used * width.saturating_sub(1));
+    part.unwrap_or(0).min(1000) as u32
+}
+
+/// What a process wishes for. If it fills most of what it was `given`, or its pool does real work beside its
+/// `own` threads, it could probably use the `most` threads that it has. Otherwise the rest is better given to others.
+pub fn wish(used: u32, own: u32, given: u32, most: u32) -> u32 {
+    if used >= given.min(most) * 700 || used >= own + 1000 {
         most
     } else {
         used.saturating_sub(250).div_ceil(1000).max(1)
@@ -32,12 +65,11 @@ pub fn wish(used: u32, given: u32, most: u32) -> u32 {
 
 /// The CPUs that `ours` gets from the `budget`. It is never less than one.
 pub fn share(budget: u32, ours: Wish, others: &[Wish]) -> u32 {
-    let needed_for =
-        |level: u32| -> u32 { others.iter().chain([&ours]).map(|wish| wish.cpus.min(level)).sum() };
-    let level = (1..=ours.cpus).take_while(|level| needed_for(*level) <= budget).last();
-    let Some(level) = level else { return 1 };
-    let ahead = others.iter().filter(|other| other.cpus > level && other.pid < ours.pid).count();
-    (level + u32::from(budget - needed_for(level) > ahead as u32)).min(ours.cpus)
+    let fits = |count: u32| {
+        let ahead = |other: &Wish| greatest(other.cpus, |nth| other.rank(nth) < ours.rank(count));
+        count + others.iter().map(ahead).sum::<u32>() <= budget
+    };
+    greatest(ours.cpus, fits).max(1)
 }
 
 /// The fewest threads that a team may be narrowed to, from a thread for each of its `cpus`, beside this many
@@ -54,7 +86,11 @@ mod tests {
     use super::*;
 
     fn shares(budget: u32, wishes: &[u32]) -> Vec<u32> {
-        let all: Vec<Wish> = (0..).zip(wishes).map(|(pid, &cpus)| Wish { pid, cpus }).collect();
+        let all = (0..).zip(wishes).map(|(pid, &cpus)| Wish { pid, cpus, serial: 0 });
+        divide(budget, &Vec::from_iter(all))
+    }
+
+    fn divide(budget: u32, all: &[Wish]) -> Vec<u32> {
         let others = |ours: &Wish| all.iter().copied().filter(|w| w != ours).collect::<Vec<_>>();
         all.iter().map(|ours| share(budget, *ours, &others(ours))).collect()
     }
@@ -91,8 +127,35 @@ mod tests {
     #[test]
     fn only_a_process_that_fills_its_share_wishes_for_more() {
         assert_eq!(
-            [wish(3900, 4, 8), wish(1000, 4, 8), wish(950, 1, 8), wish(10, 4, 8)],
+            [(3900, 4), (1000, 4), (950, 1), (10, 4)].map(|(used, given)| wish(
+                used,
+                used.min(1000),
+                given,
+                8
+            )),
             [8, 1, 8, 1]
         );
+    }
+
+    /// Each process obeys Amdahl's law, and is measured at the width that it was last given.
+    fn settle(budget: u32, serial_parts: &[f64]) -> Vec<u32> {
+        let mut widths = vec![1; serial_parts.len()];
+        for _ in 0..10 {
+            let measure = |(pid, (serial, width)): (u32, (&f64, &u32))| {
+                let used = (1000.0 / (serial + (1.0 - serial) / f64::from(*width))).round() as u32;
+                let cpus = wish(used, 1000, *width, budget);
+                Wish { pid, cpus, serial: serial_part(used, 1000, *width) }
+            };
+            let wishes = (0..).zip(serial_parts.iter().zip(&widths)).map(measure);
+            widths = divide(budget, &Vec::from_iter(wishes));
+        }
+        widths
+    }
+
+    #[test]
+    fn spare_cpus_go_to_whoever_gains_by_them() {
+        assert_eq!(settle(64, &[0.05, 0.05]), [32, 32]);
+        assert_eq!(settle(64, &[0.05, 0.0]), [21, 43]);
+        assert_eq!(settle(16, &[0.0, 0.3, 0.0]), [7, 3, 6]);
     }
 }

@@ -51,6 +51,18 @@ pub struct Topology {
 }
 
 impl Topology {
+    /// These CPUs in an order in which neighbours share a core, and then a cache, and then a node. Each comes
+    /// with its node and its cache. Those of no known core come last.
+    pub fn in_order(&self, cpus: &CpuSet) -> Vec<(u32, [u32; 2])> {
+        let mut cores = Vec::from_iter(&self.cores);
+        cores.sort_by_key(|core| (core.node, core.cache));
+        let known: CpuSet = cores.iter().flat_map(|core| core.cpus.iter()).collect();
+        let places =
+            cores.iter().flat_map(|it| it.cpus.iter().map(|cpu| (cpu, [it.node, it.cache])));
+        let unknown = cpus.iter().filter(|cpu| !known.contains(*cpu)).map(|cpu| (cpu, [0; 2]));
+        places.filter(|(cpu, _)| cpus.contains(*cpu)).chain(unknown).collect()
+    }
+
     /// The cores that lie wholly within `cpus`, and share no CPU with an earlier one.
     pub fn whole_cores(&self, cpus: &CpuSet) -> Vec<Core> {
         if self.cores.is_empty() {

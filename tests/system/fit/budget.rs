@@ -114,6 +114,55 @@ fn a_program_that_counts_cpus_has_a_thread_for_each_on_a_share_too() {
 }
 
 #[test]
+fn a_team_that_the_library_cannot_reach_leaves_its_share_unless_it_is_handed_the_count() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    let Some(cpus) = several_cpus() else { return };
+    let build = "gcc -fopenmp -DCOUNT=ONLINE -c $P/bands.c && gcc -fopenmp bands.o -o dynamic &&
+        gcc -fopenmp -static -s bands.o -o static 2>&1 && gcc -fopenmp -static $P/bands.c -o given 2>&1 &&
+        gcc -fopenmp -static $P/team.c -o team 2>&1";
+    if !builds(&sandbox, build) {
+        return;
+    }
+    let work =
+        "./static; PATH=$PWD:$PATH env static; env -i ./dynamic; CONSOLIDATOR_FIT=off ./dynamic
+        /usr/bin/python3 -c 'import subprocess; subprocess.run([\"./dynamic\"], env={})'
+        ./given $(nproc); CORES=$(nproc) ./team; nproc";
+    for output in on_shares(&sandbox, cpus, work) {
+        assert_eq!(lines(&output), [&["1200"; 6][..], &["1 1", "1"]].concat());
+    }
+}
+
+#[test]
+fn open_mpi_is_told_not_to_bind_unless_the_users_file_says_how() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    let (Some(_), Some(quota)) = (several_cpus(), Quota::new()) else { return };
+    let policy = || {
+        let echo = "env HOME=$PWD $C fit sh -c 'echo x$OMPI_MCA_hwloc_base_binding_policy'";
+        said(&sandbox, &quota.run(echo))
+    };
+    assert_eq!(policy(), "xnone");
+    said(
+        &sandbox,
+        "mkdir .openmpi; echo hwloc_base_binding_policy = core >.openmpi/mca-params.conf",
+    );
+    assert_eq!(policy(), "x");
+}
+
+#[test]
+fn a_job_that_shares_its_cpu_while_another_has_its_own_is_let_go() {
+    let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
+    let Some(cpus) = several_cpus() else { return };
+    let jobs = format!(" 'nproc >>counts; echo $$ >>pids; {BUSY}'").repeat(cpus as usize + 1);
+    sandbox.start(&format!("exec $C run --fit{jobs}"));
+    until("all to start", || sandbox.read("pids").lines().count() > cpus as usize);
+    let pids = Vec::from_iter(sandbox.read("pids").lines().map(|pid| pid.parse().unwrap()));
+    until("two to be let go", || {
+        pids.iter().filter(|pid| allowed(**pid) == allowed(0)).count() >= 2
+    });
+    assert_eq!(sandbox.read("counts"), "1\n".repeat(pids.len()));
+}
+
+#[test]
 fn a_job_gets_every_cpu_when_it_outgrows_its_share_or_others_end_or_idle() {
     let _machine = own_machine();
     let Some(cpus) = several_cpus() else { return };

@@ -59,6 +59,8 @@ fn each_runtime_keeps_to_a_quota_and_those_that_spin_make_room_without_one() {
     has_threads(said(&sandbox, &quota.run(&format!("$C fit {llama} -t 3"))), 3);
     let r = "R_DATATABLE_NUM_PROCS_PERCENT=100 $C fit Rscript -e 'cat(data.table::getDTthreads())'";
     assert_eq!(said(&sandbox, &quota.run(&format!("env {r}"))), "1");
+    let r = "$C fit Rscript -e 'data.table::getDTthreads(verbose = TRUE)' | tr -s ' '";
+    assert!(said(&sandbox, &quota.run(r)).contains(" R_DATATABLE_NUM_THREADS 1\n"));
 
     hogs(&mut sandbox);
     has_threads(said(&sandbox, &format!("$C fit {llama}")), 1);

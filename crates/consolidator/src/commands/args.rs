@@ -9,7 +9,8 @@ use fit::settings::{self, Mode};
 use host::Gate;
 
 use crate::base::output::{Format, warn};
-use crate::fitting::environment::{self, Purpose, Variables};
+use crate::fitting::budget::Variables;
+use crate::fitting::environment::{self, Purpose};
 use crate::formats::preferences::Preferences;
 
 #[derive(Args, Default)]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::env::var_os;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use engine::{CpuSet, Cpus};
 use fit::budget::{Budget, Share, mask_of};
@@ -11,11 +12,26 @@ use fit::settings::{BUDGET, XDIST_WORKERS};
 
 use crate::base::paths::proc_root;
 
-type Variables = BTreeMap<&'static str, OsString>;
+/// What is added to a command's environment.
+pub type Variables = BTreeMap<&'static str, OsString>;
 
 /// Open MPI 4 and 5 would bind the first rank of every job to the machine's first core, whatever CPUs the job has.
 const NO_BINDING: [&str; 2] =
     ["OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"];
+
+/// Whether the user has told Open MPI how to bind ranks, by a variable or in a file that ours would override.
+fn has_chosen_binding() -> bool {
+    static CHOSEN: LazyLock<bool> = LazyLock::new(|| {
+        let home = std::env::home_dir().unwrap_or_default();
+        let own = [".openmpi", ".prte"].map(|dir| home.join(dir).join("mca-params.conf"));
+        let mut files = own.into_iter().chain(["/etc/openmpi/openmpi-mca-params.conf".into()]);
+        let binds =
+            |line: &str| line.split('#').next().is_some_and(|it| it.contains("binding_policy"));
+        NO_BINDING.iter().any(|name| var_os(name).is_some())
+            || files.any(|file| std::fs::read_to_string(file).is_ok_and(|it| it.lines().any(binds)))
+    });
+    *CHOSEN
+}
 
 /// That of a command of ours that this one runs in.
 fn inherited() -> Option<Budget> {
@@ -38,7 +54,7 @@ pub fn variables(all: &CpuSet, most: u32, share: Option<&CpuSet>) -> Variables {
     if var_os(XDIST_WORKERS).is_none_or(|set| inherited().is_some_and(|it| *set == *workers(it))) {
         variables.insert(XDIST_WORKERS, workers(budget).into());
     }
-    if NO_BINDING.iter().all(|name| var_os(name).is_none()) {
+    if !has_chosen_binding() {
         variables.extend(NO_BINDING.map(|name| (name, "none".into())));
     }
     variables

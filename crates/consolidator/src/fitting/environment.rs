@@ -1,6 +1,5 @@
 //! The variables that have the library calm a command, or fit it too.
 
-use std::collections::BTreeMap;
 use std::env::var_os;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -10,10 +9,9 @@ use std::path::{Path, PathBuf};
 
 use fit::settings::{self, ALIAS, LIBRARY, Mode, is_library, preloads};
 
+use super::budget::Variables;
 use super::{budget, library, seccomp};
 use crate::base::runtime;
-
-pub type Variables = BTreeMap<&'static str, OsString>;
 
 const ASAN_ACCEPTS_PRELOADS: &str = "verify_asan_link_order=0";
 

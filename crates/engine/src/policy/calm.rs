@@ -46,16 +46,7 @@ fn place(
         return Places::new();
     }
     let level = level(all.len() as f64, crowd);
-    // Neighbours in this order share a core, and then a cache.
-    let mut cores = Vec::from_iter(&topology.cores);
-    cores.sort_by_key(|core| (core.node, core.cache));
-    let known: CpuSet = cores.iter().flat_map(|core| core.cpus.iter()).collect();
-    let order = cores
-        .iter()
-        .flat_map(|core| core.cpus.iter())
-        .chain(all.iter().filter(|cpu| !known.contains(*cpu)));
-    let mut loads: Vec<(u32, f64)> =
-        order.filter(|cpu| all.contains(*cpu)).map(|cpu| (cpu, 0.0)).collect();
+    let mut loads = Vec::from_iter(topology.in_order(&all).into_iter().map(|(cpu, _)| (cpu, 0.0)));
     let (mut places, mut owed) = (Places::new(), 0.0);
     let share_of = |group: &Group| group.wants().min(level * group.stake);
     // A group that is not moved is somewhere on the CPUs that it has.

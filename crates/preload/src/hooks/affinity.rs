@@ -16,7 +16,7 @@ use crate::pools::counting::{self, Question};
 use crate::pools::loaded::MOST;
 use crate::pools::openblas::OpenBlas;
 use crate::pools::waits::Lever;
-use crate::pools::{gomp, pins, placement};
+use crate::pools::{gomp, pins, placement, team};
 
 trampoline!(pthread_getaffinity_np, |call, next| answer(call, next, Runtime::Gomp));
 trampoline!(sched_getaffinity, |call, next| answer(call, next, Runtime::OpenBlas));
@@ -69,7 +69,7 @@ fn answer(call: &mut Call, next: Option<usize>, runtime: Runtime) -> Option<usiz
     };
     let ([_, size, mask], next) = (call.first(), next?);
     if runtime == Runtime::Gomp {
-        counting::before_binding();
+        team::before_binding();
     }
     // SAFETY: the function has those three arguments.
     let status = placement::hidden(|| unsafe { call.make(next) }) as i32;

@@ -1,6 +1,6 @@
-//! Takes the library out of `LD_PRELOAD` when a program starts another that would notice it.
+//! The calls that start a program. The library is taken out of `LD_PRELOAD` if that would notice it.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_char};
 
 use fit::settings::{LIBRARY, preloads};
 
@@ -9,6 +9,7 @@ use super::{lightgbm, sandbox};
 use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::{self, Path};
+use crate::pools::unfitted::Program;
 use crate::pools::{counting, placement};
 
 /// `ldd` has the loader list a program's libraries, and people bundle what it lists.
@@ -46,49 +47,72 @@ fn drop_if_noticed(environment: Environment, arguments: Environment) -> Option<(
     Some(())
 }
 
+/// Which argument of a call has the program's file.
+#[derive(Clone, Copy)]
+enum Named {
+    Nowhere,
+    Path(usize),
+    /// A path, or a name to look for in `PATH`.
+    Searched(usize),
+}
+
 /// Looks at a call that has its array of arguments, and its environment, at these places. One that
 /// takes no environment passes ours on.
-fn check(call: &Call, arguments: Option<usize>, environment: Option<usize>) {
+fn check(call: &Call, file: Named, arguments: Option<usize>, environment: Option<usize>) {
     placement::hide();
     // SAFETY: each hook below gives the places that its function has.
     let at = |place| unsafe { Environment::at(call.argument(place)) };
-    let arguments = arguments.map_or(Environment::NONE, at);
-    arguments.entries().take(1).for_each(lightgbm::note_program);
-    drop_if_noticed(environment.map_or(Environment::ours(), at), arguments);
+    // SAFETY: as above, and a path ends in a zero.
+    let text = |place| unsafe {
+        let path = call.argument(place) as *const c_char;
+        (!path.is_null()).then(|| CStr::from_ptr(path).to_bytes())
+    };
+    let program = Program {
+        path: match file {
+            Named::Path(place) | Named::Searched(place) => text(place),
+            Named::Nowhere => None,
+        },
+        searches: matches!(file, Named::Searched(_)),
+        arguments: arguments.map_or(Environment::NONE, at),
+        environment: environment.map_or(Environment::ours(), at),
+    };
+    program.arguments.entries().take(1).for_each(lightgbm::note_program);
+    drop_if_noticed(program.environment, program.arguments);
+    program.leave_share_if_unfitted();
 }
 
 macro_rules! hooks {
-    ($($name:ident: $arguments:expr, $environment:expr;)*) => {$(
+    ($($name:ident: $file:expr, $arguments:expr, $environment:expr;)*) => {$(
         trampoline!($name, |call, next| {
-            check(call, $arguments, $environment);
+            check(call, $file, $arguments, $environment);
             next
         });
     )*};
 }
 
 hooks! {
-    execl: None, None;
-    execlp: None, None;
-    system: None, None;
-    execv: Some(1), None;
-    execvp: Some(1), None;
-    execve: Some(1), Some(2);
-    execvpe: Some(1), Some(2);
-    fexecve: Some(1), Some(2);
-    execveat: Some(2), Some(3);
-    posix_spawn: Some(4), Some(5);
-    posix_spawnp: Some(4), Some(5);
+    execl: Named::Path(0), None, None;
+    execlp: Named::Searched(0), None, None;
+    system: Named::Nowhere, None, None;
+    execv: Named::Path(0), Some(1), None;
+    execvp: Named::Searched(0), Some(1), None;
+    execve: Named::Path(0), Some(1), Some(2);
+    execvpe: Named::Searched(0), Some(1), Some(2);
+    fexecve: Named::Nowhere, Some(1), Some(2);
+    execveat: Named::Path(1), Some(2), Some(3);
+    posix_spawn: Named::Path(1), Some(4), Some(5);
+    posix_spawnp: Named::Searched(1), Some(4), Some(5);
 }
 
 trampoline!(popen, |call, next| {
     counting::note_command(call.caller);
-    check(call, None, None);
+    check(call, Named::Nowhere, None, None);
     next
 });
 
 trampoline!(execle, |call, next| {
     // SAFETY: its arguments end with a null pointer, and then comes the environment.
     let null = (1..).find(|at| unsafe { call.argument(*at) } == 0)?;
-    check(call, None, Some(null + 1));
+    check(call, Named::Path(0), None, Some(null + 1));
     next
 });

@@ -14,9 +14,10 @@ use crate::os::cpus::Cpus;
 use crate::os::lock::Lock;
 use crate::os::redirect::{Memory, Move};
 use crate::peers::limits::Limits;
-use crate::pools::counting::{self, Moment};
+use crate::pools::counting;
 use crate::pools::gomp;
 use crate::pools::loaded::{self, Loaded};
+use crate::pools::team::{self, Moment};
 
 /// Those that end in an underscore are Fortran's. A setter gives its thread a copy of the defaults. A
 /// team that is started in a way that is not listed has the full width, which then stays.
@@ -83,7 +84,7 @@ static STAND_INS: [[extern "C" fn(); FUNCTIONS.len()]; COPIES] = stand_ins!(0 1 
 fn size(gomp: &Loaded, copy: usize, moment: Moment) {
     let Some(limits) = Limits::on(Cpus::of(0)) else { return gomp.unread.store(false, Release) };
     let getter = MOVES[copy][COUNTERS].from();
-    let required = counting::required_width(moment, gomp::default_width(getter));
+    let required = team::required_width(moment, gomp::default_width(getter));
     let has_sized = SIZING.with(|()| {
         let is_first = gomp.unread.load(Acquire);
         if is_first {

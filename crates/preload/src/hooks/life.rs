@@ -10,6 +10,7 @@ use super::trampoline::trampoline;
 use super::{discover, portable};
 use crate::os::libc::{ENOSYS, call_next};
 use crate::os::{environment, sys};
+use crate::peers::budget;
 use crate::pools::controls::CONTROLS;
 use crate::pools::{loaded, openblas, placement, workers};
 use crate::watcher::thread;
@@ -27,6 +28,7 @@ static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_start(_count: i32, arguments: *mut *mut c_char) {
     environment::note_arguments(arguments);
+    budget::note_start();
     portable::choose_name();
     FIRST_THREAD.store(sys::thread_pointer(), Relaxed);
 }

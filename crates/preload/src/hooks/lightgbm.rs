@@ -12,7 +12,7 @@ use crate::os::cpus::Cpus;
 use crate::os::redirect::Memory;
 use crate::os::{elf, environment, libc};
 use crate::peers::limits::{self, Limits};
-use crate::pools::{counting, loaded, placement, teller};
+use crate::pools::{loaded, placement, team, teller};
 
 /// What its Python package looks up first.
 pub const FIRST_NAME: &[u8] = b"LGBM_GetLastError";
@@ -34,7 +34,7 @@ fn choose(asked: u32) -> Option<u32> {
     placement::hide();
     let width = match discover::arrive()? {
         Mode::Threads(threads) => Width { threads, reason: Reason::Fixed },
-        _ => counting::team_width(None, &Limits::on(Cpus::of(0))?),
+        _ => team::team_width(None, &Limits::on(Cpus::of(0))?),
     };
     let threads =
         if width.reason == Reason::Fixed { width.threads } else { width.threads.min(asked) };

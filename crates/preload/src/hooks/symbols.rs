@@ -94,8 +94,9 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     // Python makes these calls between PyTorch's operations.
     let is_ctypes =
         || libc::object_at(call.caller).is_some_and(|it| it.file().starts_with(b"_ctypes"));
+    let reaches_torchs_width = text.starts_with(b"omp_") || unseen::has(text, "mkl_");
     if pools::torch::is_following() && (text.starts_with(b"PyInit_") || is_ctypes()) {
-        match text.starts_with(b"omp_") || unseen::has(text, "mkl_") {
+        match reaches_torchs_width {
             true => pools::torch::settle(),
             false => pools::torch::note_library(),
         }
@@ -108,7 +109,8 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
     }
     unseen::note_seen(text);
     let is_runtimes = libc::object_at(call.caller).is_some_and(imports::is_runtime);
-    if !is_runtimes && (text.starts_with(b"omp_") || unseen::has(text, "mkl_")) {
+    // Other code may ask in the middle of an operation, when the width must not change.
+    if !is_runtimes && reaches_torchs_width {
         pools::torch::stop_following();
     }
     if DEFAULT_AND_NEXT.contains(&handle) {

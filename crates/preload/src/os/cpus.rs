@@ -37,7 +37,7 @@ impl Cpus {
     }
 
     pub fn has(&self, cpu: u32) -> bool {
-        self.0.get(cpu as usize / 64).is_some_and(|word| word >> (cpu % 64) & 1 == 1)
+        budget::has(&self.0, cpu)
     }
 
     /// Just the one at this place among them, counting round.

@@ -70,13 +70,16 @@ impl Environment {
             Some(entry.add(name.len() + 1))
         }
     }
+
+    pub fn value(self, name: &str) -> Option<&'static [u8]> {
+        // SAFETY: a value ends in a zero, and the C library never frees one.
+        Some(unsafe { CStr::from_ptr(self.find(name)?) }.to_bytes())
+    }
 }
 
 /// A variable's value, unless it is empty.
 pub fn variable(name: &str) -> Option<&'static [u8]> {
-    // SAFETY: a value ends in a zero, and the C library never frees one.
-    let value = unsafe { CStr::from_ptr(Environment::ours().find(name)?) }.to_bytes();
-    (!value.is_empty()).then_some(value)
+    Environment::ours().value(name).filter(|value| !value.is_empty())
 }
 
 pub fn path(name: &str) -> Path {

@@ -3,6 +3,7 @@
 pub mod cpus;
 pub mod elf;
 pub mod environment;
+pub mod executable;
 pub mod file;
 #[cfg(shared_object)]
 mod freestanding;

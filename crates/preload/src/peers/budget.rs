@@ -3,8 +3,10 @@
 //! That is settled when it is first needed, and then stays, since a program may count several times and in
 //! several ways.
 
+use core::ffi::{CStr, c_char};
+use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 use fit::budget::{Budget, Mask};
 use fit::settings::{BUDGET, Mode};
@@ -22,12 +24,25 @@ static OWN: [AtomicU64; size_of::<Mask>() / 8] = [const { AtomicU64::new(0) }; _
 /// Whether the program has been given the count.
 static IS_TOLD: AtomicBool = AtomicBool::new(false);
 static IS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+static FIRST_TEXT: AtomicPtr<c_char> = AtomicPtr::new(core::ptr::null_mut());
 
 /// A team that binds its threads is never narrowed, so it is within a budget only on a share.
 pub fn of_command() -> Option<Budget> {
     let text = variable(BUDGET)?;
     matches!(environment::mode()?, Mode::Follow | Mode::Steady).then_some(())?;
     Budget::parse(text).filter(|budget| budget.share.is_some() || !environment::binds())
+}
+
+/// Call as the library starts.
+pub fn note_start() {
+    FIRST_TEXT.store(Environment::ours().find(BUDGET).unwrap_or_default(), Relaxed);
+}
+
+/// The budget that the process started with. It may since have cleared its environment, as `env -i` does.
+pub fn at_start() -> Option<Budget> {
+    let text = NonNull::new(FIRST_TEXT.load(Relaxed))?;
+    // SAFETY: a value ends in a zero, and the first environment lasts as long as the process.
+    Budget::parse(unsafe { CStr::from_ptr(text.as_ptr()) }.to_bytes())
 }
 
 /// How many CPUs its job was started on, if that was given a share.

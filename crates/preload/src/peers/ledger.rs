@@ -23,7 +23,7 @@ pub struct Peers {
 
 impl Peers {
     pub const NONE: Self = Self {
-        wishes: [Wish { pid: 0, cpus: 0 }; SEATS.rows as usize],
+        wishes: [Wish { pid: 0, cpus: 0, serial: 0 }; SEATS.rows as usize],
         count: 0,
         used: 0,
         used_lightly: 0,
@@ -40,7 +40,7 @@ impl Peers {
     pub fn add(&mut self, seat: Seat) {
         match self.wishes.get_mut(self.count).filter(|_| seat.used >= WORTH_A_CPU) {
             Some(wish) => {
-                *wish = Wish { pid: seat.pid, cpus: seat.wish };
+                *wish = Wish { pid: seat.pid, cpus: seat.wish, serial: seat.serial };
                 (self.count, self.used) = (self.count + 1, self.used + seat.used);
             }
             None => self.used_lightly += seat.used,

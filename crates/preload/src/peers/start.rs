@@ -87,7 +87,7 @@ impl Start<'_> {
             self.fewest_outside.update(|fewest| fewest.min(outside));
         }
         let budget = self.limits.cpus.count().saturating_sub(outside).min(widest.threads);
-        let ours = Wish { pid: sys::pid(), cpus: widest.threads };
+        let ours = Wish { pid: sys::pid(), cpus: widest.threads, serial: 0 };
         match share::share(budget, ours, peers.wishes()) {
             threads if threads == widest.threads => widest,
             threads if peers.wishes().is_empty() => Width { threads, reason: Reason::Outside },

@@ -6,9 +6,10 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 use fit::settings::Mode;
 use fit::story::{Reason, Runtime, Width};
 
-use super::counting::{self, Moment};
+use super::counting;
 use super::loaded::Waits;
 use super::loaded::{self, Loaded};
+use super::team::{self, Moment};
 use crate::peers::budget;
 use crate::peers::limits::Limits;
 
@@ -37,10 +38,9 @@ pub fn start(
     }
     let width = match is_fixed {
         true => loaded::width_for_life(mode, limits),
-        false => counting::team_width(
-            counting::required_width(Moment::Unknown, limits.cpus.count()),
-            limits,
-        ),
+        false => {
+            team::team_width(team::required_width(Moment::Unknown, limits.cpus.count()), limits)
+        }
     };
     gomp.set_width(Some(width));
     counting::note_narrowed(width.threads);
@@ -57,7 +57,7 @@ pub fn default_width(getter: usize) -> u32 {
 pub fn size(gomp: &Loaded, getter: usize, limits: &Limits, required: Option<Width>) {
     let get = || default_width(getter);
     let full = Width { threads: get(), reason: Reason::Alone };
-    let mut width = counting::team_width(required, limits);
+    let mut width = team::team_width(required, limits);
     if required.is_none() && budget::share().is_none() {
         width.threads = width.threads.min(full.threads);
     }

@@ -7,8 +7,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use fit::settings::Mode;
 use fit::story::{Reason, Width};
 
-use super::counting::{self, Moment};
+use super::counting;
 use super::loaded::{self, Loaded};
+use super::team::{self, Moment};
 use super::unseen;
 use super::waits::Lever;
 use crate::os::environment::variable;
@@ -30,7 +31,7 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
     if let Some(theirs) = loaded::width_if_bound(limits).or(lists) {
         match lists {
             Some(_) => budget::give_up(),
-            None => counting::before_binding(),
+            None => team::before_binding(),
         }
         omp.set_width(asked.or(Some(theirs)));
         return None;
@@ -38,10 +39,10 @@ pub fn start(omp: &Loaded, mode: Mode, limits: &Limits) -> Option<()> {
     let room = || match mode {
         Mode::Threads(_) => loaded::width_for_life(mode, limits),
         _ => {
-            let room = counting::team_width(None, limits);
+            let room = team::team_width(None, limits);
             let may_matter = room.reason != Reason::Alone || budget::of_command().is_some();
             let required =
-                may_matter.then(|| counting::required_width(Moment::Unknown, limits.cpus.count()));
+                may_matter.then(|| team::required_width(Moment::Unknown, limits.cpus.count()));
             required.flatten().unwrap_or(room)
         }
     };

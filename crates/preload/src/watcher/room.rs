@@ -51,7 +51,7 @@ impl Room {
         }
     }
 
-    pub fn look(&mut self, look: &Look, limits: &Limits, peers: &Peers) -> Width {
+    pub fn look(&mut self, look: &Look, limits: &Limits, peers: &Peers, serial: u32) -> Width {
         let widest = limits.widest();
         let free = self.surely_free(look, widest.threads);
         self.calm = if free == widest.threads { self.calm.saturating_add(1) } else { 0 };
@@ -65,7 +65,7 @@ impl Room {
         };
         let budget = left(limits.cpus.count(), &self.outside.on_cpus)
             .min(left(widest.threads, &self.outside.of_quota));
-        let ours = Wish { pid: sys::pid(), cpus: widest.threads };
+        let ours = Wish { pid: sys::pid(), cpus: widest.threads, serial };
         match share::share(budget, ours, peers.wishes()).max(free) {
             threads if threads == widest.threads => widest,
             threads if peers.used + peers.used_lightly > 0 => {

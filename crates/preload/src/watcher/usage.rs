@@ -56,6 +56,11 @@ impl Use {
         (self.all[0] + self.all[1]) / 2
     }
 
+    /// The part of that which the program's own threads have used.
+    pub fn own(&self) -> u32 {
+        (self.own[0] + self.own[1]) / 2
+    }
+
     /// How many of the program's own threads are busy. A fifth of a CPU is allowed for noise.
     pub fn callers(&self) -> u32 {
         (self.own.iter().sum::<u32>() / 4).saturating_sub(200).div_ceil(1000).max(1)

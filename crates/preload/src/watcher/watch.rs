@@ -39,6 +39,8 @@ struct Watch {
     /// The CPUs that it had at the last look, and the most threads that a pool of its could use.
     given: u32,
     reach: u32,
+    /// The thousandths of its recent work that only one thread could do.
+    serial: u32,
     is_placed: bool,
     /// Its CPUs when it was last not placed.
     own_cpus: Cpus,
@@ -49,13 +51,20 @@ impl Watch {
     fn fit(&mut self, look: &Look, limits: &Limits, settings: &Settings, has_turns: bool) {
         let (used, callers) = (self.usage.used(), self.usage.callers());
         let most = self.reach.max(callers).min(limits.widest().threads);
-        let wish = share::wish(used, self.given, most);
-        let seat = Seat { at: look.now, place: limits.place(), pid: sys::pid(), used, wish };
+        let own = self.usage.own();
+        let wish = share::wish(used, own, self.given, most);
+        // One thread shows nothing, so it must not stay there by an old measure.
+        self.serial = match self.given.min(most) / callers {
+            0 | 1 => 0,
+            width => (3 * self.serial + share::serial_part(used, own, width)) / 4,
+        };
+        let (place, serial) = (limits.place(), self.serial);
+        let seat = Seat { at: look.now, place, pid: sys::pid(), used, wish, serial };
         self.peers.clear();
         Ledger::open(&settings.ledger).inspect(|ledger| ledger.sit(seat, &mut self.peers));
         let ours = match has_turns {
             true => limits.widest(),
-            false => self.room.look(look, limits, &self.peers),
+            false => self.room.look(look, limits, &self.peers, serial),
         };
         let for_a_call = match (ours.threads / callers).max(1) {
             threads if threads < ours.threads => Width { threads, reason: Reason::Callers },
@@ -131,6 +140,7 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
         peers: Peers::NONE,
         given: 1,
         reach: fit::settings::MOST_CPUS,
+        serial: 0,
         is_placed: false,
         own_cpus: Cpus::NONE,
     };

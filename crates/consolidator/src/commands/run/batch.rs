@@ -229,7 +229,9 @@ impl<'a> Batch<'a> {
         };
         self.starter.note_end(wall);
         let retried = self.judge(lane.job, Outcome { code, wall, cut }, !end.is_stray);
-        self.starter.hand_on_cpus(&mut self.running);
+        if self.starter.is_done() {
+            self.starter.shares.iter_mut().for_each(|shares| shares.let_all_go(&mut self.running));
+        }
         let is_plain = |job: &Job| {
             job.registration.weight.is_none() && job.registration.progress_file.is_none()
         };
@@ -322,7 +324,8 @@ impl<'a> Batch<'a> {
         if !late.is_empty() {
             self.hold_to_save(late);
         }
-        let look_at = self.starter.watch_shares(&self.jobs, &mut self.running);
+        let look_at =
+            self.starter.shares.as_mut().and_then(|it| it.watch(&self.jobs, &mut self.running));
         let times = self
             .running
             .iter()

@@ -12,7 +12,7 @@ use nix::sys::signal::Signal;
 use super::appetite::Appetite;
 use super::jobs::Job;
 use super::liaison::Liaison;
-use super::shares::Share;
+use super::share::Share;
 use crate::base::paths::proc_root;
 use crate::formats::results::Cut;
 use crate::helpers::keeper::handle::Keeper;

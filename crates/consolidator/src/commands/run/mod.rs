@@ -17,6 +17,7 @@ mod piped;
 mod progress;
 mod quoting;
 mod resume;
+mod share;
 mod shares;
 mod shell;
 mod starter;

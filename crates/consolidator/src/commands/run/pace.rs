@@ -8,6 +8,7 @@
 use std::time::{Duration, Instant};
 
 use super::appetite::Activity;
+use super::memory::LOOK_EVERY;
 
 /// A job starts when this much of a CPU is free.
 const ROOM: f64 = 0.6;
@@ -17,6 +18,15 @@ const POLLING: f64 = 0.2;
 const POLLING_PATIENCE: Duration = Duration::from_secs(2);
 const SILENT_PATIENCE: Duration = Duration::from_secs(15);
 const WRITING_PATIENCE: Duration = Duration::from_secs(600);
+
+/// Looking at the running jobs takes at most one part in so many of our time.
+const THRIFT: u32 = 20;
+
+/// When to look again at jobs of which the youngest has this age, after a look that `began` then.
+pub fn next_look(began: Instant, youngest: Duration) -> Instant {
+    let pause = (youngest / 8).clamp(LOOK_EVERY, LOOK_EVERY * 10);
+    Instant::now() + pause.max(began.elapsed() * THRIFT)
+}
 
 pub struct Pace {
     capacity: f64,

@@ -8,38 +8,22 @@ use std::time::{Duration, Instant};
 
 use engine::{CpuSet, Topology};
 use fit::settings::BINDINGS;
-use procfs::{CurrentSI, KernelStats};
+use host::IdleClock;
 
+use super::jobs::Job;
+use super::lane::Lane;
+use super::memory::LOOK_EVERY;
+use super::pace::next_look;
+use super::share::{SLACK, Share};
 use crate::base::paths::{proc_root, sys_root};
-use crate::fitting::activity::Activity;
-use crate::fitting::budget;
-use crate::fitting::environment::Variables;
-use crate::helpers::tree::Tree;
+use crate::fitting::budget::{self, Variables};
 
-/// A job's demand is taken to be that of its share if it is within this part of it.
-const SLACK: f64 = 0.25;
-/// A job is let go once it has suffered at so many looks in a row.
-const STRIKES: u32 = 3;
 /// A job whose age is within this part of the usual time is about to end.
 const NEARLY_DONE: f64 = 0.2;
 
-/// One job's.
-pub struct Share {
-    cpus: CpuSet,
-    began: Instant,
-    /// It is still kept on those CPUs.
-    is_confined: bool,
-    /// Letting go misses a process that is just being born, and a thread that has been calmed onto a part of the
-    /// share. So later looks do it again. A thread on a share of one CPU may have pinned itself, and gets just one.
-    may_have_stragglers: bool,
-    strikes: u32,
-    activity: Activity,
-}
-
 pub struct Shares {
     all: CpuSet,
-    /// The same in an order in which neighbours share a core, and then a cache, and then a node. Each comes with
-    /// its node and its cache.
+    /// The same in the order of [`Topology::in_order`], each with its node and its cache.
     order: Vec<(u32, [u32; 2])>,
     /// How many may be kept busy, and the most jobs that run at once.
     most: u32,
@@ -50,20 +34,9 @@ pub struct Shares {
     widths: BTreeMap<String, usize>,
     /// The jobs that have ended, and the sum of their times.
     ended: (u32, Duration),
-    /// The machine's CPUs.
-    online: CpuSet,
     /// When we last looked, and how long our CPUs had been idle then.
     idle: Option<(Instant, Duration)>,
-}
-
-fn order(topology: &Topology, all: &CpuSet) -> Vec<(u32, [u32; 2])> {
-    let place = |cpu: u32| {
-        let core = topology.cores.iter().position(|core| core.cpus.contains(cpu));
-        (core.map_or([0; 2], |at| [topology.cores[at].node, topology.cores[at].cache]), core, cpu)
-    };
-    let mut places = Vec::from_iter(all.iter().map(place));
-    places.sort();
-    places.into_iter().map(|(place, _, cpu)| (cpu, place)).collect()
+    look_at: Instant,
 }
 
 /// The `count` least loaded CPUs. If that costs nothing, they are all of one cache, or else of one node.
@@ -82,6 +55,12 @@ fn choose(order: &[(u32, [u32; 2])], load: impl Fn(u32) -> f64, count: usize) ->
             (chosen.iter().map(|at| loads[*at]).sum::<u64>(), std::cmp::Reverse(*depth))
         });
     best.into_iter().flat_map(|(_, chosen)| chosen).map(|at| order[at].0).collect()
+}
+
+/// How many threads a CPU has from these jobs, each with the CPUs that it wants.
+fn load(running: &[(&Share, f64)], cpu: u32) -> f64 {
+    let there = running.iter().filter(|(share, _)| share.cpus.contains(cpu));
+    there.map(|(share, wanted)| (wanted / share.cpus.len() as f64).clamp(0.1, 1.0)).sum()
 }
 
 /// Jobs are taken to run the same program if they differ only in their numbers.
@@ -105,19 +84,9 @@ impl Shares {
     }
 
     fn on(topology: &Topology, all: CpuSet, most: u32, at_once: usize) -> Self {
-        let online = topology.cores.iter().flat_map(|core| core.cpus.iter()).collect();
-        let (widths, ended, idle) = Default::default();
-        Self {
-            order: order(topology, &all),
-            all,
-            most,
-            at_once,
-            room_for: None,
-            widths,
-            ended,
-            online,
-            idle,
-        }
+        let (room_for, widths, ended, idle) = Default::default();
+        let (order, look_at) = (topology.in_order(&all), Instant::now());
+        Self { order, all, most, at_once, room_for, widths, ended, idle, look_at }
     }
 
     fn has_quota(&self) -> bool {
@@ -145,18 +114,12 @@ impl Shares {
         let takers = left.min(at_once.saturating_sub(stay.len())).max(1);
         let known = self.widths.get(&program(command)).copied().unwrap_or(1);
         let count = (most.saturating_sub(taken) / takers).max(known).min(most);
-        let load = |cpu| {
-            let there = running.iter().filter(|(share, _)| share.cpus.contains(cpu));
-            there.map(|(share, wanted)| (wanted / share.cpus.len() as f64).clamp(0.1, 1.0)).sum()
-        };
-        Share {
-            cpus: choose(&self.order, load, count),
-            began: Instant::now(),
-            is_confined: !self.has_quota() && count < most,
-            may_have_stragglers: false,
-            strikes: 0,
-            activity: Activity::default(),
-        }
+        let cpus = choose(&self.order, |cpu| load(running, cpu), count);
+        Share::new(cpus, !self.has_quota() && count < most)
+    }
+
+    pub fn note_start(&mut self) {
+        self.look_at = self.look_at.min(Instant::now() + LOOK_EVERY);
     }
 
     /// The CPUs to start its job on, unless that is all, and what to add to its environment.
@@ -174,54 +137,54 @@ impl Shares {
         self.ended = (self.ended.0 + 1, self.ended.1 + wall);
     }
 
-    /// Gives all the CPUs to each thread of a job that has just its share. Any other has pinned itself.
-    pub fn let_go(&self, share: &mut Share, tree: &Tree) {
-        share.may_have_stragglers = std::mem::take(&mut share.is_confined) || share.cpus.len() > 1;
-        share.strikes = 0;
-        for process in &tree.0 {
-            host::replace_affinity(proc_root(), process.pid, &share.cpus, &self.all);
+    /// Call when a job has ended and none is to have its CPUs, so that those that still run do.
+    pub fn let_all_go(&mut self, running: &mut [Lane]) {
+        for Lane { keeper, shift, .. } in running {
+            let confined = shift.share.iter_mut().filter(|share| share.needs_looks());
+            confined.for_each(|share| share.let_go(&keeper.tree(), &self.all));
         }
+        self.look_at = Instant::now() + LOOK_EVERY;
     }
 
     /// Whether our CPUs have had half of one's time to spare since this was last asked.
-    pub fn has_idled(&mut self) -> bool {
-        let times = KernelStats::current().map(|stats| stats.cpu_time).unwrap_or_default();
-        // Only those that are online are listed, in order.
-        let ours = self.online.iter().zip(times).filter(|(cpu, _)| self.all.contains(*cpu));
-        let millis = ours.map(|(_, time)| time.idle_ms() + time.iowait_ms().unwrap_or(0)).sum();
-        let (now, idle) = (Instant::now(), Duration::from_millis(millis));
+    fn has_idled(&mut self) -> bool {
+        let Some(idle) = IdleClock::new(proc_root()).read(&self.all) else { return false };
+        let now = Instant::now();
         let before = self.idle.replace((now, idle));
         before.is_some_and(|(then, was)| idle.saturating_sub(was) * 2 > now - then)
     }
 
-    /// Lets a job go if it keeps having more busy threads than its share, or wanting all of that while other
-    /// CPUs `have_idled`.
-    pub fn look(&mut self, share: &mut Share, command: &str, tree: &Tree, have_idled: bool) {
-        if share.may_have_stragglers {
-            return self.let_go(share, tree);
+    /// The CPUs that are in the shares of more busy jobs than some other CPU is.
+    fn overloaded(&self, running: &[Lane]) -> CpuSet {
+        let shares = running.iter().filter_map(|lane| lane.shift.share.as_ref());
+        let shares = Vec::from_iter(shares.map(|share| (share, share.wanted)));
+        let loads = Vec::from_iter(self.all.iter().map(|cpu| (cpu, load(&shares, cpu))));
+        let least = loads.iter().map(|(_, load)| *load).fold(f64::INFINITY, f64::min).max(1.0);
+        loads.into_iter().filter(|(_, load)| *load > least + 1.0 - SLACK).map(|it| it.0).collect()
+    }
+
+    /// Lets go of the jobs that suffer on their shares. Returns when to call it again.
+    pub fn watch(&mut self, jobs: &[Job], running: &mut [Lane]) -> Option<Instant> {
+        let is_watched = |lane: &Lane| lane.shift.share.as_ref().is_some_and(Share::needs_looks);
+        let began = Instant::now();
+        let ages = running.iter().filter(|lane| is_watched(lane)).map(|it| began - it.shift.began);
+        let mut youngest = ages.min()?;
+        if began < self.look_at {
+            return Some(self.look_at);
         }
-        let Some(threads) = share.activity.look(&tree.0).map(|busy| busy.concat()) else { return };
-        let wanted: f64 = threads.iter().sum();
-        let size = share.cpus.len() as f64;
-        let is_wider = wanted > size + (size + 1.0) * SLACK;
-        let suffers = is_wider || have_idled && wanted > size * (1.0 - SLACK);
-        share.strikes = if suffers { share.strikes + 1 } else { 0 };
-        if share.strikes >= STRIKES {
-            if is_wider {
-                self.widths.insert(program(command), wanted.round() as usize);
+        let (have_idled, overloaded) = (self.has_idled(), self.overloaded(running));
+        for Lane { keeper, shift, job, .. } in running.iter_mut().filter(|lane| is_watched(lane)) {
+            let Some(share) = shift.share.as_mut().filter(|_| shift.started) else { continue };
+            let are_idler = have_idled || share.cpus.iter().any(|cpu| overloaded.contains(cpu));
+            if let Some(width) = share.look(&keeper.tree(), &self.all, are_idler) {
+                self.widths.insert(program(&jobs[*job].text()), width);
             }
-            self.let_go(share, tree);
+            if share.is_suffering() {
+                youngest = Duration::ZERO;
+            }
         }
-    }
-}
-
-impl Share {
-    pub fn is_suffering(&self) -> bool {
-        self.strikes > 0
-    }
-
-    pub fn needs_looks(&self) -> bool {
-        self.is_confined || self.may_have_stragglers
+        self.look_at = next_look(began, youngest);
+        Some(self.look_at)
     }
 }
 

@@ -12,11 +12,11 @@ use super::lane::{Lane, Shift};
 use super::liaison::Liaison;
 use super::memory::{Guard, LOOK_EVERY};
 use super::output::Output;
-use super::pace::Pace;
-use super::shares::{Share, Shares, wants_no_share};
+use super::pace::{Pace, next_look};
+use super::shares::{Shares, wants_no_share};
 use super::shell::Shell;
 use crate::base::paths::proc_root;
-use crate::fitting::environment::Variables;
+use crate::fitting::budget::Variables;
 use crate::formats::results::Entry;
 use crate::helpers::keeper::handle::Keeper;
 use crate::helpers::keeper::wire::{Batch, Place, Task};
@@ -24,8 +24,6 @@ use crate::helpers::keeper::wire::{Batch, Place, Task};
 /// Jobs that start together are all registered first, since once they run we compete with them for the
 /// CPUs. If that takes longer than this, as many as there are CPUs go ahead.
 const MUSTER: Duration = Duration::from_millis(250);
-/// Looking at the running jobs takes at most one part in so many of our time.
-const THRIFT: u32 = 20;
 /// After the machine has refused a process or a descriptor, we try again this much later.
 const RESPITE: Duration = Duration::from_millis(250);
 /// A keeper, a shell, and a program or two.
@@ -54,8 +52,7 @@ pub struct Starter<'a> {
     pub has_held_back: bool,
     memory: Option<Guard>,
     /// Only fitted jobs have them.
-    shares: Option<Shares>,
-    shares_look_at: Instant,
+    pub shares: Option<Shares>,
     look_at: Instant,
     retry_at: Instant,
 }
@@ -63,11 +60,6 @@ pub struct Starter<'a> {
 /// Whether the machine is short of something that a job's end would give back.
 pub fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM))
-}
-
-/// The time between two looks at jobs of which the youngest has this age.
-fn pause_at(age: Duration) -> Duration {
-    (age / 8).clamp(LOOK_EVERY, LOOK_EVERY * 10)
 }
 
 impl<'a> Starter<'a> {
@@ -89,7 +81,6 @@ impl<'a> Starter<'a> {
             shell,
             pace: Pace::new(capacity, fits, now),
             shares: fits.then(|| Shares::new(at_once)).flatten(),
-            shares_look_at: now,
             variables,
             output,
             directory: std::env::current_dir().ok(),
@@ -145,36 +136,6 @@ impl<'a> Starter<'a> {
         self.shares.iter_mut().for_each(|shares| shares.note_end(wall));
     }
 
-    /// Call when a job has ended. If no other is to have its CPUs, those that still run do.
-    pub fn hand_on_cpus(&mut self, running: &mut [Lane]) {
-        let Some(shares) = self.shares.as_ref().filter(|_| self.is_done()) else { return };
-        for Lane { keeper, shift, .. } in running {
-            let confined = shift.share.iter_mut().filter(|share| share.needs_looks());
-            confined.for_each(|share| shares.let_go(share, &keeper.tree()));
-        }
-        self.shares_look_at = Instant::now() + LOOK_EVERY;
-    }
-
-    /// Lets go of the jobs that suffer on their shares. Returns when to call it again.
-    pub fn watch_shares(&mut self, jobs: &[Job], running: &mut [Lane]) -> Option<Instant> {
-        let (shares, began) = (self.shares.as_mut()?, Instant::now());
-        let is_watched =
-            |lane: &&mut Lane| lane.shift.share.as_ref().is_some_and(Share::needs_looks);
-        let watched = Vec::from_iter(running.iter_mut().filter(is_watched));
-        let youngest = watched.iter().map(|lane| began - lane.shift.began).min()?;
-        if began >= self.shares_look_at {
-            let (have_idled, mut is_urgent) = (shares.has_idled(), false);
-            for Lane { keeper, shift, job, .. } in watched {
-                let Some(share) = shift.share.as_mut().filter(|_| shift.started) else { continue };
-                shares.look(share, &jobs[*job].text(), &keeper.tree(), have_idled);
-                is_urgent |= share.is_suffering();
-            }
-            let pause = if is_urgent { LOOK_EVERY } else { pause_at(youngest) };
-            self.shares_look_at = Instant::now() + pause.max(began.elapsed() * THRIFT);
-        }
-        Some(self.shares_look_at)
-    }
-
     fn measure(&mut self, running: &mut [Lane]) {
         let began = Instant::now();
         if began < self.look_at {
@@ -188,7 +149,7 @@ impl<'a> Starter<'a> {
         self.pace.note_activity(began, each.fold(Activity::default(), Activity::plus));
         let youngest =
             running.iter().map(|lane| began - lane.shift.began).min().unwrap_or_default();
-        self.look_at = Instant::now() + pause_at(youngest).max(began.elapsed() * THRIFT);
+        self.look_at = next_look(began, youngest);
     }
 
     /// Whether this job may start now. If not, an error may say when to ask again.
@@ -248,7 +209,7 @@ impl<'a> Starter<'a> {
         let settings = self.shares.as_ref().zip(share.as_ref());
         let (cpus, variables) =
             settings.map(|(all, one)| all.settings(one, others.is_empty())).unwrap_or_default();
-        self.shares_look_at = self.shares_look_at.min(Instant::now() + LOOK_EVERY);
+        self.shares.iter_mut().for_each(Shares::note_start);
         job.attempts += 1;
         let entry = |dir| Entry {
             dir,
