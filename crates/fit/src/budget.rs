@@ -6,7 +6,7 @@
 use core::fmt;
 
 use crate::kernel::number;
-use crate::settings::MOST_CPUS;
+use crate::settings::{MOST_CPUS, XDIST_WORKERS};
 
 /// A set of CPUs, in the kernel's layout.
 pub type Mask = [u64; MOST_CPUS as usize / 64];
@@ -27,15 +27,27 @@ impl Share {
     }
 }
 
-/// It is written as three numbers and then the words of its mask in hexadecimal, with commas between.
+/// It is written as four numbers and then the words of its mask in hexadecimal, with commas between.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
     /// The most CPUs that a count gives: the quota, or a job's part of that.
     pub most: u32,
     /// The CPUs that a job of a batch was started on. It may have been given more since.
     pub share: Option<Share>,
+    /// How many variables [held](holds_count) its [first count](Self::first_count) before anything had been
+    /// told that, and so by chance.
+    pub inherited: u32,
     /// The CPUs of the whole command.
     pub all: Mask,
+}
+
+/// Whether a variable has this value, and a name which suggests that it was set by `$(nproc)`.
+pub fn holds_count(name: &[u8], value: &[u8], count: u32) -> bool {
+    let has =
+        |sign: &str| name.windows(sign.len()).any(|it| it.eq_ignore_ascii_case(sign.as_bytes()));
+    number(value) == Some(count.into())
+        && name != XDIST_WORKERS.as_bytes()
+        && ["CPU", "PROC", "CORE", "THREAD", "JOBS", "WORKERS"].into_iter().any(has)
 }
 
 /// The CPUs of a mask, lowest first.
@@ -62,10 +74,17 @@ impl Budget {
         let mut count = || u32::try_from(number(parts.next()?)?).ok();
         let most = count().filter(|most| *most > 0)?;
         let (share, mut all) = (Share { count: count()?, hash: count()? }, [0; _]);
+        let inherited = count()?;
         for (word, part) in all.iter_mut().zip(parts) {
             *word = u64::from_str_radix(core::str::from_utf8(part).ok()?, 16).ok()?;
         }
-        (all != [0; _]).then_some(Self { most, share: (share.count > 0).then_some(share), all })
+        let share = (share.count > 0).then_some(share);
+        (all != [0; _]).then_some(Self { most, share, inherited, all })
+    }
+
+    /// What a count of CPUs gives as the command or the job starts.
+    pub fn first_count(&self) -> u32 {
+        self.share.map_or(self.most, |share| share.count)
     }
 
     /// How many CPUs the whole command has.
@@ -113,7 +132,7 @@ pub fn told(own: &Mask, count: u32, real: &Mask, has_pinned: bool) -> Mask {
 impl fmt::Display for Budget {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Share { count, hash } = self.share.unwrap_or(Share { count: 0, hash: 0 });
-        write!(out, "{},{count},{hash}", self.most)?;
+        write!(out, "{},{count},{hash},{}", self.most, self.inherited)?;
         let length = self.all.iter().rposition(|word| *word != 0).map_or(0, |last| last + 1);
         self.all.iter().take(length).try_for_each(|word| write!(out, ",{word:x}"))
     }
@@ -130,10 +149,11 @@ mod tests {
     #[test]
     fn a_budget_reads_back_as_it_was_written() {
         let share = mask(&[1, 130]);
-        let budget = Budget { most: 4, share: Some(Share::of(&share)), all: mask(&[1, 5, 130]) };
+        let all = mask(&[1, 5, 130]);
+        let budget = Budget { most: 4, share: Some(Share::of(&share)), inherited: 1, all };
         assert_eq!(Budget::parse(budget.to_string().as_bytes()), Some(budget));
         assert!(budget.is_share(&share) && !budget.is_share(&mask(&[1, 5])));
-        for text in ["", "0,0,0,3", "2,0,0", "2,0,0,0", "x,0,0,3", "2,0,0,3,g"] {
+        for text in ["", "0,0,0,0,3", "2,0,0,0", "2,0,0,0,0", "x,0,0,0,3", "2,0,0,0,3,g"] {
             assert_eq!(Budget::parse(text.as_bytes()), None, "{text}");
         }
     }

@@ -62,7 +62,8 @@ print(open('/proc/self/status').read().split('Cpus_allowed_list:')[1].split()[0]
 fn on_shares(sandbox: &Sandbox, cpus: u64, work: &str) -> Vec<String> {
     let wait = format!("until [ $(ls done.* | wc -l) = {cpus} ]; do sleep 0.05; done");
     sandbox.write("job", format!("{{ {work}\n}} >out.$1; : >done.$1; {wait}"));
-    sandbox.ok(&format!("run --fit 'sh job {{}}' ::: $(seq {cpus})"));
+    // A variable that was there before the share is no count of it.
+    said(sandbox, &format!("CPU_TYPE=1 $C run --fit 'sh job {{}}' ::: $(seq {cpus}) 2>summary"));
     sandbox.shell("rm done.*").output().unwrap();
     (1..=cpus).map(|job| sandbox.read(&format!("out.{job}"))).collect()
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
 use engine::{CpuSet, Cpus};
-use fit::budget::{Budget, Share, mask_of};
+use fit::budget::{Budget, Share, holds_count, mask_of};
 use fit::settings::{BUDGET, XDIST_WORKERS};
 
 use crate::base::paths::proc_root;
@@ -48,8 +48,15 @@ pub fn cpus() -> Option<(CpuSet, u32)> {
 /// For programs that are to count `most` of `all`, or fewer while they are kept on a `share`.
 pub fn variables(all: &CpuSet, most: u32, share: Option<&CpuSet>) -> Variables {
     let share = share.map(|cpus| Share::of(&mask_of(cpus.iter())));
-    let workers = |it: Budget| it.share.map_or(it.most, |share| share.count).to_string();
-    let budget = Budget { most, share, all: mask_of(all.iter()) };
+    let workers = |it: Budget| it.first_count().to_string();
+    let mut budget = Budget { most, share, inherited: 0, all: mask_of(all.iter()) };
+    // Inside another command of ours, they may have come from that one's count.
+    if inherited().is_none_or(|outer| outer.first_count() != budget.first_count()) {
+        let holds = |(name, value): &(OsString, OsString)| {
+            holds_count(name.as_bytes(), value.as_bytes(), budget.first_count())
+        };
+        budget.inherited = std::env::vars_os().filter(holds).count() as u32;
+    }
     let mut variables = Variables::from([(BUDGET, budget.to_string().into())]);
     if var_os(XDIST_WORKERS).is_none_or(|set| inherited().is_some_and(|it| *set == *workers(it))) {
         variables.insert(XDIST_WORKERS, workers(budget).into());

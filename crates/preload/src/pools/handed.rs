@@ -1,8 +1,10 @@
 //! Tells whether a program has been handed a count of CPUs, as `$(nproc)` would do.
 
-use super::unseen;
+use fit::budget::holds_count;
+
 use crate::os::environment::Environment;
 use crate::os::file;
+use crate::peers::budget;
 
 fn is_count(text: &[u8], count: u32) -> bool {
     fit::kernel::number(text) == Some(count.into())
@@ -21,14 +23,14 @@ pub fn is_in_arguments(arguments: Environment, count: u32) -> bool {
     arguments.entries().skip(1).any(|word| is_in_argument(word, count))
 }
 
-/// Only a variable whose name suggests a count is looked at.
+/// The variables that held the count before there was a budget say nothing.
 pub fn is_in_variables(environment: Environment, count: u32) -> bool {
-    const SIGNS: [&str; 6] = ["CPU", "PROC", "CORE", "THREAD", "JOBS", "WORKERS"];
-    environment.entries().any(|entry| {
-        is_after_equals(entry, count)
-            && !entry.starts_with(fit::settings::XDIST_WORKERS.as_bytes())
-            && SIGNS.iter().any(|sign| unseen::has(entry, sign))
-    })
+    let holds = |entry: &&[u8]| {
+        let mut parts = entry.splitn(2, |byte| *byte == b'=');
+        parts.next().zip(parts.next()).is_some_and(|(name, value)| holds_count(name, value, count))
+    };
+    let budget = budget::at_start().filter(|budget| budget.first_count() == count);
+    environment.entries().filter(holds).count() as u32 > budget.map_or(0, |it| it.inherited)
 }
 
 /// For this process: in an argument, or if it `reads_variables`, in one of those.
