@@ -7,12 +7,13 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use engine::report::Phase;
-use engine::{Event, GroupId, Place, Plan, Profile, Settings};
-use host::{Gate, Host, Lock, Root, Target};
-use simulator::{Simulation, World};
+use host::{Gate, Host, Lock, NewMembers, Root, Target};
+use scheduler::report::Phase;
+use scheduler::simulator::{Simulation, World};
+use scheduler::{Event, Settings};
+use types::{GroupId, Place, Plan, Profile};
 
-/// A decision is all of the engine's work from the start of one trial round to the start of the
+/// A decision is all of the scheduler's work from the start of one trial round to the start of the
 /// next: learning from its windows, every step of search, and the choice.
 fn search(criterion: &mut Criterion) {
     let mut decisions = criterion.benchmark_group("decision");
@@ -24,22 +25,22 @@ fn search(criterion: &mut Criterion) {
                 _ => World::planted(groups, groups as u32, 1).0,
             };
             let mut simulation = Simulation::new(world, Settings::default(), 1);
-            while simulation.engine.status().trial_rounds < 4 {
+            while simulation.scheduler.status().trial_rounds < 4 {
                 simulation.window();
             }
             simulation
         };
         let mut simulation = fresh();
         let mut round = || {
-            if simulation.engine.phase() == Phase::Enforcing {
+            if simulation.scheduler.phase() == Phase::Enforcing {
                 simulation = fresh();
             }
-            let (mut spent, rounds) = (Duration::ZERO, simulation.engine.status().trial_rounds);
-            while simulation.engine.status().trial_rounds == rounds
-                && simulation.engine.phase() != Phase::Enforcing
+            let (mut spent, rounds) = (Duration::ZERO, simulation.scheduler.status().trial_rounds);
+            while simulation.scheduler.status().trial_rounds == rounds
+                && simulation.scheduler.phase() != Phase::Enforcing
             {
                 let began = Instant::now();
-                while simulation.engine.plan().thinking {
+                while simulation.scheduler.plan().thinking {
                     simulation.send(Event::Think);
                 }
                 spent += began.elapsed();
@@ -79,11 +80,13 @@ fn gate(criterion: &mut Criterion) {
         }
         let dir = tempfile::tempdir().unwrap();
         let lock = Lock::acquire(proc_root, dir.path()).unwrap();
-        let mut host = Host::new(proc_root, &lock, gate).unwrap();
+        let mut host = Host::new(proc_root, Path::new("/sys"), &lock, gate).unwrap();
         let start = |id: u64| {
             let job = Command::new("sleep").arg("600").spawn().unwrap();
-            host.register(GroupId(id), "job", &[Target::Process(Root::new(job.id() as i32))], None)
-                .unwrap();
+            let targets = [Target::Process(Root::new(job.id() as i32))];
+            let members =
+                NewMembers::admit(&mut host.groups, gate, GroupId(id), "job", &targets, None);
+            members.unwrap().enclose().join(&mut host).unwrap();
             job
         };
         let jobs: [Child; 2] = [0, 1].map(start);

@@ -1,8 +1,8 @@
 //! What needs two sockets and SMT. The guest has eight CPUs: neighbours are siblings, and each
 //! four share a cache.
 
-use engine::CpuSet;
 use serde_json::Value;
+use types::CpuSet;
 
 use crate::machine::*;
 use crate::sandbox::*;

@@ -1,4 +1,4 @@
-"""What `fit` did, from its log. The records are those of crates/fit/src/story.rs."""
+"""What `fit` did, from its log. The records are those of crates/fit/src/width_log.rs."""
 
 import struct
 from dataclasses import dataclass, field

@@ -13,11 +13,12 @@ use std::process::{Child, Command, Output, Stdio};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
 pub use cgroups::*;
 pub use nix::sys::signal::Signal;
-use serde_json::{Value, json};
 pub use skips::{skip, skip_for_hardware};
-use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_consolidator");
 pub const NOBODY: u32 = 65534;
@@ -115,7 +116,7 @@ pub fn is_alive(pid: u32) -> bool {
 }
 
 /// Where its first thread may run.
-pub fn allowed(pid: u32) -> engine::CpuSet {
+pub fn allowed(pid: u32) -> types::CpuSet {
     let mask =
         rustix::thread::sched_getaffinity(rustix::process::Pid::from_raw(pid as i32)).unwrap();
     (0..rustix::thread::CpuSet::MAX_CPU)

@@ -1,6 +1,6 @@
 //! Calm waits under plain `run` and `exec`, on real runtimes.
 
-use engine::CpuSet;
+use types::CpuSet;
 
 use crate::fit::support::{BLAS, GOMP, LLVM, builds, python, said, several_cpus};
 use crate::gangs::support::on_two;

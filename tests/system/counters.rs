@@ -235,11 +235,12 @@ fn the_self_test_passes_or_says_why_not_and_the_bundle_has_no_readings() {
     assert!(!sandbox.read("saved.json").contains("energy_uj"));
 }
 
-/// The trace is composed: this test answers each of the engine's plans with counters and energy.
+/// The trace is composed: this test answers each of the scheduler's plans with counters and energy.
 #[test]
 fn a_replayed_trace_gets_the_partition_of_the_thesis_formula_and_energy_can_change_it() {
-    use engine::{Cpus, Engine, Event, GroupId, GroupSpec, Joules, Machine, Reading, Sample};
+    use scheduler::{Event, GroupSpec, Scheduler};
     use std::time::Duration;
+    use types::{Cpus, GroupId, Joules, Machine, Reading, Sample};
 
     // Four groups of half the machine each. By their ids as bits: retiring, and the power of each pair.
     let retiring = |set: u64| match set {
@@ -266,17 +267,21 @@ fn a_replayed_trace_gets_the_partition_of_the_thesis_formula_and_energy_can_chan
             Machine { cpus: (0..4).collect(), capacity: Cpus(4.0), profiles: true, counters: true };
         let mut trace =
             format!("{}\n", json!({"trace_version": 2, "settings": settings, "machine": machine}));
-        let (mut engine, mut now) =
-            (Engine::new(serde_json::from_value(settings).unwrap(), machine), Duration::ZERO);
-        let mut send = |engine: &mut Engine, at: Duration, event: Event| {
-            let plan = engine.step(at, event.clone());
+        let (mut scheduler, mut now) =
+            (Scheduler::new(serde_json::from_value(settings).unwrap(), machine), Duration::ZERO);
+        let mut send = |scheduler: &mut Scheduler, at: Duration, event: Event| {
+            let plan = scheduler.step(at, event.clone());
             trace += &format!("{}\n", json!({"at": at, "event": event, "plan": plan}));
         };
         (0..4).for_each(|id| {
-            send(&mut engine, now, Event::Arrive(GroupId(id), GroupSpec::named(format!("g{id}"))))
+            send(
+                &mut scheduler,
+                now,
+                Event::Arrive(GroupId(id), GroupSpec::named(format!("g{id}"))),
+            )
         });
         while now < Duration::from_secs(12) {
-            let (plan, mut sample) = (engine.plan().clone(), Sample::default());
+            let (plan, mut sample) = (scheduler.plan().clone(), Sample::default());
             (sample.window, sample.length, now) = (plan.window, plan.until - now, plan.until);
             let running: Vec<u64> =
                 (0..4).filter(|id| !plan.paused.contains(&GroupId(*id))).collect();
@@ -290,9 +295,9 @@ fn a_replayed_trace_gets_the_partition_of_the_thesis_formula_and_energy_can_chan
                 sample.groups.insert(GroupId(id), reading);
             }
             sample.energy = Some(Joules(watts(set) * sample.length.as_secs_f64()));
-            send(&mut engine, now, Event::Sample(sample));
+            send(&mut scheduler, now, Event::Sample(sample));
         }
-        let chosen = engine.explain().trials.into_iter().find(|trial| trial.chosen).unwrap();
+        let chosen = scheduler.explain().trials.into_iter().find(|trial| trial.chosen).unwrap();
         assert!((chosen.score / score(winner) - 1.0).abs() < 1e-6, "{chosen:?}");
         sandbox.write("trace", trace);
         let names = |set: u64| {

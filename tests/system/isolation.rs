@@ -226,7 +226,7 @@ fn a_secure_group_is_refused_beside_one_that_cannot_be_paused_now() {
 
 #[test]
 fn a_daemon_that_would_pass_over_secure_is_made_to_refuse_it() {
-    let mut sandbox = Sandbox::new();
+    let sandbox = Sandbox::new();
     std::fs::create_dir(sandbox.path("runtime")).unwrap();
     let listener = UnixListener::bind(sandbox.path("runtime/socket")).unwrap();
     // It answers as a daemon that knows only version 1 does.
@@ -239,8 +239,6 @@ fn a_daemon_that_would_pass_over_secure_is_made_to_refuse_it() {
             }
         }
     });
-    let job = sandbox.start(IDLE);
-    sandbox.ok(&format!("register a --pid {job} --weight 2"));
     sandbox.refuses("exec a --secure time -- echo ran", "version");
 }
 

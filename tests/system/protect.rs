@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use engine::CpuSet;
 use serde_json::Value;
+use types::CpuSet;
 
 use crate::sandbox::*;
 

@@ -21,8 +21,10 @@ pub fn runnable(loadavg: &[u8]) -> Option<u32> {
 pub struct CpuTimes {
     /// The CPU's number.
     pub cpu: u32,
-    /// Microseconds in which it ran nothing, or was taken by the hypervisor.
-    pub unused: u64,
+    /// Microseconds in which it ran nothing.
+    pub idle: u64,
+    /// Microseconds in which the hypervisor took it.
+    pub stolen: u64,
     /// Microseconds in which it ran work of low priority.
     pub nice: u64,
 }
@@ -34,7 +36,7 @@ impl CpuTimes {
         let cpu = number(words(line).next()?.strip_prefix(b"cpu")?)? as u32;
         let column = |at| Some(number(words(line).nth(at)?)? * MICROS_PER_TICK);
         let (nice, idle, waiting_for_io, stolen) = (column(2)?, column(4)?, column(5)?, column(8)?);
-        Some(Self { cpu, unused: idle + waiting_for_io + stolen, nice })
+        Some(Self { cpu, idle: idle + waiting_for_io, stolen, nice })
     }
 }
 
@@ -110,7 +112,7 @@ mod tests {
         assert_eq!(runnable(b"0.1 0.2 0.3 4/99 1234\n"), Some(4));
         assert_eq!(runnable(b"0.00 0.00 0.00 0/0 0\n"), None);
         let times = CpuTimes::parse(b"cpu12 1 2 3 4 5 6 7 8 0 0");
-        assert_eq!(times, Some(CpuTimes { cpu: 12, unused: 170_000, nice: 20_000 }));
+        assert_eq!(times, Some(CpuTimes { cpu: 12, idle: 90_000, stolen: 80_000, nice: 20_000 }));
         assert_eq!(CpuTimes::parse(b"cpu  1 2 3 4 5 6 7 8 0 0"), None);
         let fields: String = (4..=52).map(|field| format!(" {field}")).collect();
         assert_eq!(running_on(format!("1 (a) S b) R{fields}").as_bytes()), Some(39));

@@ -6,7 +6,7 @@
 //! are microseconds since boot.
 
 use crate::settings::MOST_CPUS;
-use crate::story;
+use crate::width_log;
 
 /// The version is in the name, so that releases with different layouts never share a file.
 pub const FILE: &str = "fit-1.ledger";
@@ -32,23 +32,24 @@ impl Table {
     }
 }
 
-/// When a crowd was last found to be lasting, and on which CPUs: a time and a [`Seat::place`].
+/// When a crowd was last found to be lasting, and on which CPUs: a time and a [`LoadEntry::place`].
 pub const CROWDS: Table = Table { start: 0, rows: 16, words: 2 };
 /// Every process that has a runtime, at the row of its PID: the time since which it has, and the PID.
 pub const ARRIVALS: Table = Table { start: CROWDS.end(), rows: 256, words: 2 };
-/// A [`Seat`] for each busy process that has a thread pool, at any row.
-pub const SEATS: Table = Table { start: ARRIVALS.end(), rows: 512, words: 4 };
-/// The latest [`story::Change`]s of each process, at the row of its PID.
-pub const STORIES: Table = Table { start: SEATS.end(), rows: 1024, words: KEPT * story::WORDS };
-/// How many changes a story keeps.
+/// A [`LoadEntry`] for each busy process that has a thread pool, at any row.
+pub const LOADS: Table = Table { start: ARRIVALS.end(), rows: 512, words: 4 };
+/// The latest [`width_log::Change`]s of each process, at the row of its PID.
+pub const WIDTH_LOGS: Table =
+    Table { start: LOADS.end(), rows: 1024, words: KEPT * width_log::WORDS };
+/// How many changes are kept for each process.
 pub const KEPT: usize = 8;
 
-/// A seat that has not been renewed for this long is free.
+/// An entry that has not been renewed for this long is free.
 const STALE_MICROS: u64 = 100_000;
 
 /// A busy process's record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Seat {
+pub struct LoadEntry {
     /// When it was last renewed.
     pub at: u64,
     /// A hash of the process's CPUs and its quota's cgroup. Those with the same one are peers.
@@ -63,7 +64,7 @@ pub struct Seat {
     pub serial: u32,
 }
 
-impl Seat {
+impl LoadEntry {
     /// As it is stored.
     pub fn words(self) -> [u64; 4] {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
@@ -74,8 +75,8 @@ impl Seat {
     pub fn read([at, place, pid, load]: [u64; 4], now: u64) -> Option<Self> {
         let (used, wish) = ((load >> 32) as u32, load as u32);
         let possible = (1..=MOST_CPUS).contains(&wish) && used <= MOST_CPUS * 1000;
-        let seat = Self { at, place, pid: pid as u32, used, wish, serial: (pid >> 32) as u32 };
-        (possible && now.abs_diff(at) < STALE_MICROS).then_some(seat)
+        let entry = Self { at, place, pid: pid as u32, used, wish, serial: (pid >> 32) as u32 };
+        (possible && now.abs_diff(at) < STALE_MICROS).then_some(entry)
     }
 }
 
@@ -85,9 +86,9 @@ mod tests {
 
     #[test]
     fn a_stale_or_impossible_seat_is_free() {
-        let seat = Seat { at: 1_000_000, place: 7, pid: 42, used: 1900, wish: 2, serial: 50 };
-        assert_eq!(Seat::read(seat.words(), 1_050_000), Some(seat));
-        assert_eq!([0, 1_200_000].map(|now| Seat::read(seat.words(), now)), [None; 2]);
-        assert_eq!(Seat::read([seat.at, 7, 42, u64::MAX], seat.at), None);
+        let entry = LoadEntry { at: 1_000_000, place: 7, pid: 42, used: 1900, wish: 2, serial: 50 };
+        assert_eq!(LoadEntry::read(entry.words(), 1_050_000), Some(entry));
+        assert_eq!([0, 1_200_000].map(|now| LoadEntry::read(entry.words(), now)), [None; 2]);
+        assert_eq!(LoadEntry::read([entry.at, 7, 42, u64::MAX], entry.at), None);
     }
 }

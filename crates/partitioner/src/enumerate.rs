@@ -27,7 +27,6 @@ pub struct WeightedSlot {
 
 /// Input that [`enumerate`] refuses.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum EnumerateError {
     /// Too many groups, or none.
     #[error("exhaustive search takes 1 to {EXHAUSTIVE_LIMIT} groups, not {0}; use --search auto")]

@@ -9,7 +9,7 @@ use crate::sorter::Sorter;
 
 /// Up to here every subset is costed, which takes 2^n costs and 3^n / 2 additions.
 const EXACT_LIMIT: usize = 10;
-/// The work in one call of [`Search::improve`], in pairs of slot-mates looked at.
+/// The work in one call of [`Optimizer::improve`], in pairs of slot-mates looked at.
 const STEP_WORK: usize = 1_000_000;
 /// What costing one member takes beside its pairs, in the same unit.
 const MEMBER_WORK: usize = 40;
@@ -23,7 +23,7 @@ const ALIKE: f64 = 1.05;
 
 /// A search in progress. Items are `0..n`, and a cost function prices a slot of them.
 #[derive(Debug)]
-pub struct Search {
+pub struct Optimizer {
     sizes: Vec<f64>,
     slots: Vec<Vec<usize>>,
     /// The last proposal, which the round under way has to beat.
@@ -35,14 +35,14 @@ pub struct Search {
     random: Pcg64Mcg,
 }
 
-impl Search {
+impl Optimizer {
     /// Starts a search for items that take up these fractions of the machine.
     pub fn new(sizes: Vec<f64>, seed: u64) -> Self {
         let (slots, proposed, random) = (Vec::new(), Vec::new(), Pcg64Mcg::seed_from_u64(seed));
         Self { sizes, slots, proposed, afresh: false, sorter: None, steps_left: 0, random }
     }
 
-    /// Whether [`Search::propose`] gives the optimum, with no need of [`Search::improve`].
+    /// Whether [`Optimizer::propose`] gives the optimum, with no need of [`Optimizer::improve`].
     pub fn is_exact(&self) -> bool {
         self.sizes.len() <= EXACT_LIMIT
     }

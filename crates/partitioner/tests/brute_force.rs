@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use partitioner::{EXHAUSTIVE_LIMIT, Search, enumerate};
+use partitioner::{EXHAUSTIVE_LIMIT, Optimizer, enumerate};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -59,7 +59,7 @@ proptest! {
         let cost = |slot: &[usize]| f64::from(costs[slot.iter().map(|i| 1 << i).sum::<usize>()]);
         let total = |p: &Partition| p.iter().map(|slot| cost(slot)).sum::<f64>();
         let best = every_partition(5).iter().map(total).fold(f64::INFINITY, f64::min);
-        prop_assert_eq!(total(&Search::new(vec![0.5; 5], 0).propose(cost)), best);
+        prop_assert_eq!(total(&Optimizer::new(vec![0.5; 5], 0).propose(cost)), best);
     }
 }
 
@@ -70,7 +70,7 @@ fn annealing_sorts_many_items_by_colour() {
         pairs.filter(|(a, b)| a != b).count()
     };
     let cost = |slot: &[usize]| (slot.len() as f64 / 10.0).max(1.0) + clashes(slot) as f64 / 500.0;
-    let mut search = Search::new(vec![0.1; 40], 0);
+    let mut search = Optimizer::new(vec![0.1; 40], 0);
     assert!(search.propose(cost).iter().any(|slot| clashes(slot) > 0));
     while search.wants_steps() {
         search.improve(cost, |a, b| cost(&[a, b]) - 1.0);

@@ -24,7 +24,6 @@ struct Open {
 
 /// What was counted in some span of time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Counts {
     /// `None`, like the next two, if nothing was counted here.
     pub cpu_s: Option<f64>,

@@ -25,7 +25,6 @@ const CPUINFO_KEYS: [&str; 5] = ["vendor_id", "cpu family", "model", "model name
 
 /// A machine's description. It holds no reading, and nothing about any process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Description {
     /// Of this format.
     pub version: u32,

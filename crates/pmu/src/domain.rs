@@ -7,7 +7,6 @@ use types::Joules;
 
 /// Why energy cannot be read.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum EnergyError {
     /// There is no source.
     #[error("no RAPL events in perf and no powercap zones; most virtual machines have none")]
@@ -24,7 +23,6 @@ pub enum EnergyError {
 
 /// The energy that one RAPL domain has used.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Domain {
     /// Such as `package-0`, `package-0/dram` or `psys`.
     pub name: String,

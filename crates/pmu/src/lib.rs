@@ -1,5 +1,9 @@
-//! Reads the machine's instruments: samples and counters through `perf_event_open`, top-down
-//! analysis of the counts, and RAPL energy. It changes nothing.
+//! Reads the machine's instruments, through `perf_event_open`. It changes nothing.
+//!
+//! For the daemon, a [`Sampler`] profiles the code of each [`Target`] during a window, and [`Energy`] reads RAPL.
+//! For `stat`, [`Counters`] count events by the [`Description`] of this CPU, and the counts become a top-down
+//! [`Analysis`]. [`CacheWatch`], [`Switches`] and [`Stores`] each serve one feature: the detector, the measure
+//! of who runs beside whom, and `writes`.
 #![deny(unsafe_code)]
 
 mod background;

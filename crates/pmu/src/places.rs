@@ -20,7 +20,6 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 /// What one group did in a window.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Taken {
     /// Where its samples fell.
     pub profile: Profile,

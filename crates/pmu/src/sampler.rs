@@ -32,7 +32,6 @@ const MOST_ON_CPUS: usize = 256;
 
 /// What a sampler's events are attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Scope {
     /// Every CPU.
     Cpus,

@@ -23,7 +23,6 @@ const PERIOD: Duration = Duration::from_millis(2);
 
 /// One check's outcome.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Verdict {
     /// What must hold.
     pub name: &'static str,

@@ -22,7 +22,6 @@ const RING_BYTES: u64 = 256 << 10;
 
 /// What is sampled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum StoreEvent {
     /// Stores, by Intel's PEBS.
     Stores,

@@ -26,7 +26,6 @@ const CALIBRATION: Duration = Duration::from_millis(5);
 
 /// What a sampler has had, and what it has missed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Health {
     /// Samples read.
     pub samples: u64,

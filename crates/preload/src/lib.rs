@@ -1,8 +1,9 @@
 //! The library that `fit`, `run` and `exec` preload into every program of a command.
 //!
-//! `hooks` stand in front of a few functions of the C library, and so notice when a runtime is loaded
-//! or starts threads. `pools` sizes the runtimes and sets how they wait. `watcher` is the one thread that follows the load,
-//! and `peers` tells it what the load is.
+//! `hooks` stand in front of a few functions of the C library, and so notice when a runtime is loaded or starts
+//! threads. Each becomes a `Loaded` in `pools`, where `Controls` sizes them and sets how they wait. `watcher` is the
+//! one thread that we add. Its `LoadFollower` measures the process, learns of other load from the `Ledger` and the
+//! `Limits` in `peers`, and gives `Controls` the width that there is room for.
 //!
 //! The library runs inside programs that know nothing of it, often before their own start-up code.
 //! So it has no heap and no thread-local data, links to no other library, makes its own system

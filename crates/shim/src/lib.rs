@@ -1,5 +1,6 @@
 //! The client of the kernel shim. Each [`Shim`] is a session: when it is dropped, or its process
-//! dies, the kernel resumes whatever it had stopped.
+//! dies, the kernel resumes whatever it had stopped. A session can also sample, and its [`Rings`] then give
+//! each [`Record`].
 
 mod abi;
 mod rings;
@@ -21,7 +22,6 @@ pub const ALL_STORES: u64 = 0x82d0;
 
 /// What the module says of itself and of this session.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Info {
     /// Of its interface.
     pub version: u32,
@@ -39,7 +39,6 @@ pub struct Info {
 
 /// A group's totals since the session began.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Usage {
     /// Its time on CPUs.
     pub run: Duration,
@@ -51,7 +50,6 @@ pub struct Usage {
 
 /// The events that a trace records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Source {
     /// Stores, by PEBS, which drops some.
     Pebs,

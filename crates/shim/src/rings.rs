@@ -11,7 +11,6 @@ use crate::abi;
 
 /// Something that happened on a CPU.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Record {
     /// Where.
     pub cpu: u32,
@@ -25,7 +24,6 @@ pub struct Record {
 
 /// The kinds of [`Record`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum What {
     /// A thread of this group got the CPU.
     In(u32),

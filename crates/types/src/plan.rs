@@ -11,7 +11,6 @@ use crate::units::{Cpus, GroupId};
 /// What a group is held to. Whatever is `None` is as the group had it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Share {
     /// Where it may run.
     pub cpus: Option<CpuSet>,
@@ -54,7 +53,6 @@ pub struct Lease {
 /// The whole wanted state. Whatever it leaves out returns to how it was.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Plan {
     /// Tags the sample that ends this window.
     pub window: u64,
@@ -72,7 +70,7 @@ pub struct Plan {
     pub leases: BTreeMap<GroupId, Lease>,
     /// Whether the window is measured in full: profiles, machine load and every pause.
     pub measure: bool,
-    /// Whether the engine would use time for a step of search.
+    /// Whether the scheduler would use time for a step of search.
     pub thinking: bool,
     /// What each group is held to.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

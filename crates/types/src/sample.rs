@@ -35,7 +35,6 @@ pub struct Team {
 /// What one running group did in a window.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Reading {
     /// CPU time, over all its threads.
     pub cpu: Duration,
@@ -86,7 +85,6 @@ pub struct Reading {
 /// What a service had to put up with, between two readings of its latency.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Strain {
     /// The time between the two.
     pub span: Duration,
@@ -101,7 +99,6 @@ pub struct Strain {
 /// The measurements of one window.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Sample {
     /// The [`Plan::window`](crate::Plan::window) that was in force.
     pub window: u64,
@@ -127,4 +124,30 @@ pub struct Sample {
     /// From the system's random source, for the next slot's draw. Without it, nothing is drawn.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub entropy: Option<u64>,
+}
+
+/// What one process did in user mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[allow(missing_docs)]
+pub struct CacheCounts {
+    pub cycles: u64,
+    pub l1_misses: u64,
+    pub l2_misses: u64,
+    pub llc_misses: u64,
+    pub l2_write_backs: u64,
+    pub l2_lines_in: u64,
+    pub tlb_misses: u64,
+}
+
+impl std::ops::AddAssign for CacheCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.cycles = self.cycles.saturating_add(other.cycles);
+        self.l1_misses = self.l1_misses.saturating_add(other.l1_misses);
+        self.l2_misses = self.l2_misses.saturating_add(other.l2_misses);
+        self.llc_misses = self.llc_misses.saturating_add(other.llc_misses);
+        self.l2_write_backs = self.l2_write_backs.saturating_add(other.l2_write_backs);
+        self.l2_lines_in = self.l2_lines_in.saturating_add(other.l2_lines_in);
+        self.tlb_misses = self.tlb_misses.saturating_add(other.tlb_misses);
+    }
 }

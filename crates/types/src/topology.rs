@@ -6,7 +6,6 @@ use crate::cpuset::CpuSet;
 
 /// One physical core.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Core {
     /// Its online hardware threads.
     pub cpus: CpuSet,
@@ -26,7 +25,6 @@ impl Core {
 
 /// How the last-level caches can be split.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Ways {
     /// How many each has: 64 at most.
     pub count: u32,
@@ -42,7 +40,6 @@ pub struct Ways {
 /// The machine's cores and caches.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Topology {
     /// Lowest CPU first. While this is empty, each CPU is taken for a core, and all share a cache.
     pub cores: Vec<Core>,

@@ -7,7 +7,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
-use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use rustix::mm::{MprotectFlags, mprotect};
 
@@ -23,11 +22,11 @@ const MOST_OPENINGS: usize = 16_000;
 
 static OPENINGS: AtomicUsize = AtomicUsize::new(0);
 /// The handler may take this lock: its writers touch no region, so none faults while holding it.
-static WATCHED: RwLock<Vec<Watch>> = RwLock::new(Vec::new());
+static WATCHED: RwLock<Vec<ProtectedRange>> = RwLock::new(Vec::new());
 static PREVIOUS: OnceLock<nix::Result<SigAction>> = OnceLock::new();
 
 #[derive(Clone, Debug)]
-struct Watch {
+struct ProtectedRange {
     span: Span,
     page: usize,
     written: Marker,
@@ -35,7 +34,7 @@ struct Watch {
     openings: Arc<AtomicUsize>,
 }
 
-impl Watch {
+impl ProtectedRange {
     fn protect(&self, bytes: Range<usize>, flags: MprotectFlags) -> io::Result<()> {
         let start = (self.span.start + bytes.start) as *mut c_void;
         // SAFETY: the pages are the region's, and stay readable. A write to them is handled.
@@ -61,14 +60,16 @@ impl Watch {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`, and that of SIGSEGV has an address.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr() as usize) };
-    let errno = Errno::last_raw();
-    let opens = |watch: &Watch| {
+    // SAFETY: the C library gives each thread a valid place for it.
+    let errno = unsafe { *libc::__errno_location() };
+    let opens = |watch: &ProtectedRange| {
         let at = address.wrapping_sub(watch.span.start);
         at < watch.span.len && watch.open(at..at + 1)
     };
     let ours = code == SEGV_ACCERR
         && WATCHED.read().unwrap_or_else(PoisonError::into_inner).iter().any(opens);
-    Errno::set_raw(errno);
+    // SAFETY: as above.
+    unsafe { *libc::__errno_location() = errno };
     match PREVIOUS.get().and_then(|old| old.ok()).map(|old| old.handler()) {
         _ if ours => {}
         Some(SigHandler::SigAction(handler)) => handler(signal, info, context),
@@ -82,7 +83,7 @@ extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut 
 }
 
 #[derive(Debug)]
-pub(crate) struct Mprotect(Watch);
+pub(crate) struct Mprotect(ProtectedRange);
 
 impl Mprotect {
     pub fn new(span: Span) -> io::Result<Self> {
@@ -91,7 +92,7 @@ impl Mprotect {
         // SAFETY: the handler allocates nothing, and makes only system calls and atomic writes.
         (*PREVIOUS.get_or_init(|| unsafe { sigaction(Signal::SIGSEGV, &action) }))?;
         let page = rustix::param::page_size();
-        let tracker = Self(Watch {
+        let tracker = Self(ProtectedRange {
             span,
             page,
             written: Marker::new(span.len, page),

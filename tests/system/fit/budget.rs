@@ -1,6 +1,6 @@
 //! Under a quota, or as a job of a batch, every way of counting CPUs gives the same budget.
 
-use engine::CpuSet;
+use types::CpuSet;
 
 use super::support::*;
 use crate::sandbox::*;

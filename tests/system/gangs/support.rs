@@ -6,7 +6,7 @@ use crate::sandbox::*;
 
 /// Begins a command that is held to two CPUs.
 pub fn on_two() -> String {
-    let two: engine::CpuSet = host::cpus("/proc".as_ref()).unwrap().0.iter().take(2).collect();
+    let two: types::CpuSet = host::cpus("/proc".as_ref()).unwrap().0.iter().take(2).collect();
     format!("taskset -c {two}")
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use fit::ledger::{ARRIVALS, FILE, SEATS, STORIES, Seat};
-use fit::story::{Change, Reason, Runtime, Width};
+use fit::ledger::{ARRIVALS, FILE, LOADS, LoadEntry, WIDTH_LOGS};
+use fit::width_log::{Change, Reason, Runtime, Width};
 use regex_lite::{Captures, Regex};
 use serde_json::{Value, json};
 
@@ -165,14 +165,14 @@ fn a_ledger_of_the_same_name_has_the_same_layout() {
     let (fixed, busy) = (27912, 27917);
     for (pid, threads, reason) in [(fixed, 3, Reason::Fixed), (busy, 2, Reason::Alone)] {
         assert_eq!(record::<2>(&ledger, ARRIVALS.offset(pid))[1], u64::from(pid));
-        let change = Change::read(record(&ledger, STORIES.offset(pid))).unwrap();
+        let change = Change::read(record(&ledger, WIDTH_LOGS.offset(pid))).unwrap();
         assert_eq!((change.pid, &change.name[..5]), (pid, &b"team\0"[..]));
         assert_eq!((change.blas, change.openmp), (None, Some(Width { threads, reason })));
         assert!(change.runtimes().eq([Runtime::Gomp]));
     }
     let then = 1_124_166_299;
-    let seats =
-        (0..SEATS.rows).filter_map(|row| Seat::read(record(&ledger, SEATS.offset(row)), then));
-    let seats: Vec<_> = seats.map(|seat| (seat.pid, seat.used, seat.wish)).collect();
-    assert_eq!(seats, [(busy, 999, 1)]);
+    let loads =
+        (0..LOADS.rows).filter_map(|row| LoadEntry::read(record(&ledger, LOADS.offset(row)), then));
+    let loads: Vec<_> = loads.map(|entry| (entry.pid, entry.used, entry.wish)).collect();
+    assert_eq!(loads, [(busy, 999, 1)]);
 }

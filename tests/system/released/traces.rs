@@ -6,7 +6,7 @@ use std::fs;
 use super::support::*;
 use crate::sandbox::*;
 
-/// A later engine may decide otherwise, but it must read every event of an earlier trace. `replay`
+/// A later scheduler may decide otherwise, but it must read every event of an earlier trace. `replay`
 /// allows it to differ only once the trace version has risen.
 #[test]
 fn traces_of_every_release_open_whole() {
@@ -35,7 +35,7 @@ fn no_value_in_an_event_of_version_5_is_lost() {
     for trace in ["batch.trace", "service.trace"] {
         for (number, line) in (1..).zip(DFDD0B5.text(trace).lines()).skip(1) {
             let old = parse(line)["event"].take();
-            let event: engine::Event = serde_json::from_value(old.clone()).unwrap();
+            let event: scheduler::Event = serde_json::from_value(old.clone()).unwrap();
             let new = parse(&serde_json::to_string(&event).unwrap());
             assert_values_kept(&old, &new, &format!("{trace}:{number}"));
             let tag = old.as_object().and_then(|event| event.keys().next()).map(String::as_str);

@@ -3,13 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use api::base::Format;
+use api::config::flags::DaemonOptions;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use launch::jobs::args::RunArgs;
 
-use crate::base::output::Format;
 use crate::commands::args::{ExecArgs, RegisterArgs, SimulateArgs, StatArgs};
-use crate::commands::run;
-use crate::commands::run::args::RunArgs;
-use crate::formats::flags::DaemonOptions;
 
 /// Makes parallel jobs that share a machine finish sooner, by measuring which should take turns.
 #[derive(Parser)]
@@ -23,10 +22,10 @@ impl Cli {
     pub fn read() -> anyhow::Result<Command> {
         let words: Vec<OsString> = std::env::args_os().collect();
         let all = Self::command();
-        let template = super::overview::template(&all);
+        let template = overview(&all);
         let all = all.help_template(template);
         let (matches, values) = match words.get(1).is_some_and(|word| word == "run") {
-            true => run::words::read(all, words)?,
+            true => launch::jobs::words::read(all, words)?,
             false => (all.get_matches_from(words), Vec::new()),
         };
         Ok(match Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
@@ -43,7 +42,7 @@ pub enum Command {
     /// Run shell commands side by side, in turns where that is faster
     Run(RunArgs),
     /// Find running programs that fight for CPUs, and have them take turns
-    Auto(crate::commands::auto::args::AutoArgs),
+    Auto(crate::commands::args::AutoArgs),
     /// Run one command in a group, with this terminal
     Exec(ExecArgs),
     /// Put processes, a program, a unit, a container, a VM or a cgroup in a group
@@ -79,7 +78,7 @@ pub enum Command {
     Demo(Format),
     /// Run an experiment on commands or VMs, and plot it
     #[command(subcommand)]
-    Experiment(crate::experiment::Command),
+    Experiment(experiment::command::Command),
     /// List what this machine can measure and control
     Doctor {
         /// Run small kernels, and check that counters and energy respond as they must
@@ -136,7 +135,7 @@ pub enum Command {
         #[arg(long, required = true, value_delimiter = ',', allow_negative_numbers = true)]
         usage: Vec<f64>,
         /// Slots hold from alpha to twice alpha of the machine
-        #[arg(long, default_value_t = engine::Settings::default().alpha)]
+        #[arg(long, default_value_t = scheduler::Settings::default().alpha)]
         alpha: f64,
         #[command(flatten)]
         format: Format,
@@ -169,4 +168,31 @@ pub enum Command {
     Witness,
     #[command(hide = true)]
     Workload { threads: u16, steps: u64 },
+}
+
+const WAYS_IN: [&str; 3] = ["fit", "run", "auto"];
+const OTHERS: [(&str, &[&str]); 6] = [
+    ("Try it", &["demo", "doctor"]),
+    ("Groups", &["exec", "register", "unregister", "off", "on", "restore"]),
+    ("Reports", &["status", "top", "explain", "matrix"]),
+    ("Service", &["daemon", "check-config", "calibrate", "slurm-agent", "kubernetes"]),
+    ("Measure", &["experiment", "stat", "writes"]),
+    ("Offline", &["plan", "replay", "simulate"]),
+];
+
+/// The page that `--help` prints: the three ways in, and then the other commands by what they are for.
+/// A template for clap, which cannot group commands itself.
+fn overview(all: &clap::Command) -> String {
+    let way_in =
+        |name: &str| Some(format!("  {name:<9}{}\n", all.find_subcommand(name)?.get_about()?));
+    let others = |(heading, names): (&str, &[&str])| {
+        let built = names.iter().copied().filter(|name| all.find_subcommand(name).is_some());
+        format!("  {heading:<9}{}\n", built.collect::<Vec<_>>().join(", "))
+    };
+    format!(
+        "{{about}}\n\n{{usage-heading}} {{usage}}\n\nStart with one of these:\n{}\n\
+         Other commands, each with its own --help:\n{}\nOptions:\n{{options}}",
+        WAYS_IN.into_iter().filter_map(way_in).collect::<String>(),
+        OTHERS.map(others).concat(),
+    )
 }

@@ -1,14 +1,16 @@
 //! Hands each command to its code.
 
+use experiment::warden;
+use launch::foreground::witness;
+use launch::{keeper, relay};
+
 use super::command::Command;
 use super::manuals;
 use crate::commands::{
     auto, calibrate, control, demo, doctor, exec, fit, offline, reports, run, stat, top, workload,
     writes,
 };
-use crate::helpers::{guardian, keeper, relay, warden, witness};
 use crate::integrations::slurm;
-use crate::{daemon, experiment};
 
 /// Returns the exit status.
 pub fn dispatch(command: Command) -> anyhow::Result<u8> {
@@ -17,7 +19,7 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Run(args) => return run::main(&args),
         Command::Exec(args) => return exec::main(&args),
         Command::Stat(args) => return stat::main(&args),
-        Command::Experiment(command) => return experiment::main(command),
+        Command::Experiment(command) => return experiment::command::main(command),
         Command::Warden { command } => return warden::main(&command),
         Command::Auto(args) => auto::main(&args)?,
         Command::Demo(format) => demo::main(format)?,
@@ -42,7 +44,7 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Plan { usage, alpha, format } => offline::plan(&usage, alpha, format)?,
         Command::Replay { file, format } => offline::replay(&file, format)?,
         Command::Simulate(args) => offline::simulate(&args)?,
-        Command::Guardian { daemon, dir } => guardian::main(daemon, &dir)?,
+        Command::Guardian { daemon, dir } => daemon::guardian(daemon, &dir)?,
         Command::Keeper { channel, relay } => keeper::process::main(channel, relay)?,
         Command::Relay => relay::process::main()?,
         Command::Manuals { dir } => manuals::main(&dir)?,

@@ -3,4 +3,3 @@
 pub mod command;
 pub mod dispatch;
 pub mod manuals;
-mod overview;

@@ -1,56 +1,13 @@
 //! The arguments of the commands in this folder.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
+use api::base::{Format, word};
 use clap::{ArgGroup, Args, value_parser};
-use fit::settings::{self, Mode};
 use host::Gate;
-
-use crate::base::output::{Format, warn};
-use crate::fitting::budget::Variables;
-use crate::fitting::environment::{self, Purpose};
-use crate::formats::preferences::Preferences;
-
-#[derive(Args, Default)]
-pub struct Fitting {
-    /// Fit the jobs' thread pools to the free CPUs, as `consolidator fit` does
-    #[arg(long, overrides_with = "no_fit")]
-    pub fit: bool,
-    /// Leave the pools as they are, whatever your config says
-    #[arg(long)]
-    pub no_fit: bool,
-    /// Let the jobs' waiting threads spin even while CPUs are short
-    #[arg(long)]
-    pub no_calm: bool,
-}
-
-impl Fitting {
-    /// Whether pools are to be fitted.
-    pub fn fits(&self) -> anyhow::Result<bool> {
-        Ok(!self.no_fit && (self.fit || Preferences::load()?.fit))
-    }
-
-    /// What to add to the environment of a job whose daemon has this directory.
-    pub fn variables(&self, daemon: &Path) -> anyhow::Result<Variables> {
-        // Inside another command of ours, the library is there already, and goes on as it was told.
-        let inherited =
-            std::env::var_os(settings::MODE).map(|mode| Mode::parse(mode.as_encoded_bytes()));
-        let mode = match inherited {
-            _ if self.fits()? => Mode::Follow,
-            Some(Some(mode)) => mode,
-            None if !self.no_calm => Mode::Calm,
-            _ => return Ok(Variables::new()),
-        };
-        let what = if mode == Mode::Calm { "calmed" } else { "fitted" };
-        let purpose = Purpose::Job { daemon, calms: !self.no_calm };
-        let variables = environment::variables(mode, purpose);
-        Ok(variables
-            .inspect_err(|error| warn(format!("{error:#}; nothing will be {what}")))
-            .unwrap_or_default())
-    }
-}
+use launch::fitting::args::Fitting;
 
 #[derive(Args)]
 pub struct GroupArgs {
@@ -70,15 +27,15 @@ pub struct GroupArgs {
     pub urgent: bool,
     /// Run only in the I-th of N turns on the wall clock, as the job's parts on other machines do
     #[arg(long, value_name = "I/N")]
-    pub turn: Option<engine::Turn>,
+    pub turn: Option<scheduler::Turn>,
     /// How it is paused; all but priority stop it, which can cut a system call short
-    #[arg(long, value_parser = crate::base::input::word::<Gate>(Gate::NAMES))]
+    #[arg(long, value_parser = api::base::word::<Gate>(Gate::NAMES))]
     pub gate: Option<Gate>,
     /// Never pause this group; to make it finish sooner, use --urgent instead
     #[arg(long)]
     pub never_pause: bool,
     #[command(flatten)]
-    pub options: crate::protocol::options::Options,
+    pub options: api::protocol::options::Options,
 }
 
 #[derive(Args)]
@@ -114,7 +71,7 @@ pub struct ExecArgs {
     /// Switch the kernel's speculation controls on for the command [default: all of them]
     #[arg(long, value_name = "WHICH", num_args = 0.., require_equals = true, value_delimiter = ',')]
     #[arg(default_missing_values = ["store-bypass", "indirect-branch"])]
-    pub mitigate: Vec<crate::base::mitigation::Mitigation>,
+    pub mitigate: Vec<api::base::mitigation::Mitigation>,
     /// Pause the command only as a whole, and look for no gangs inside
     #[arg(long)]
     pub whole: bool,
@@ -189,4 +146,26 @@ pub struct SimulateArgs {
     pub seed: u64,
     #[command(flatten)]
     pub format: Format,
+}
+
+#[derive(Args)]
+pub struct AutoArgs {
+    /// Look only at this process and its descendants, and end when it does
+    #[arg(long, value_name = "PID", value_parser = value_parser!(i32).range(1..))]
+    pub below: Option<i32>,
+    /// How gangs are paused; all but priority stop them, which can cut a system call short
+    #[arg(long, conflicts_with = "dry_run", value_parser = word::<Gate>(Gate::NAMES))]
+    pub gate: Option<Gate>,
+    /// Pause nothing: watch for a moment, and report what is spinning, whose it is and what it costs
+    #[arg(long)]
+    pub dry_run: bool,
+    /// With --dry-run: how long to watch [default: 3s]
+    #[arg(long, value_name = "TIME", requires = "dry_run", value_parser = humantime::parse_duration)]
+    pub duration: Option<Duration>,
+    /// With --dry-run: take auto_include and auto_exclude from this file [default: the service's]
+    #[arg(long, value_name = "FILE", requires = "dry_run")]
+    pub config: Option<PathBuf>,
+    /// With --dry-run: print JSON
+    #[arg(long, requires = "dry_run")]
+    pub json: bool,
 }

@@ -5,14 +5,12 @@ use std::hint::black_box;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use engine::{CacheCounts, Detection, Thresholds};
+use api::base::{Format, bad, print_report, proc_root, read_text, sys_root};
+use api::formats::counts::Recorded;
 use pmu::{CacheWatch, Description};
+use scheduler::{Detection, Thresholds};
 use serde::Deserialize;
-
-use crate::base::input::{bad, read_text};
-use crate::base::output::{self, Format};
-use crate::base::paths::{proc_root, sys_root};
-use crate::formats::counts::Recorded;
+use types::CacheCounts;
 
 const EACH: Duration = Duration::from_millis(700);
 /// Larger than any cache that one core can use.
@@ -105,5 +103,5 @@ pub fn main(from: Option<&Path>, format: Format) -> anyhow::Result<()> {
     });
     let thresholds = Thresholds::calibrate(&benign, &lines, &pages).map_err(bad)?;
     let table = toml::to_string(&thresholds)?;
-    output::report(format, &thresholds, |_| format!("[detector.thresholds]\n{}", table.trim_end()))
+    print_report(format, &thresholds, |_| format!("[detector.thresholds]\n{}", table.trim_end()))
 }

@@ -3,20 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use api::base::{Format, bad, print_report, proc_root, runtime, tame, warn};
+use api::client::{Client, rivals};
+use api::config::{Config, SYSTEM_FILE};
+use api::protocol::rule::Rule;
+use api::protocol::{Registration, Request};
 use host::{Process, Restored};
 use rustix::process::Signal;
 
 use super::args::{GroupArgs, RegisterArgs};
 use super::qemu;
-use crate::base::input::bad;
-use crate::base::output::{Format, report, tame, warn};
-use crate::base::paths::proc_root;
-use crate::base::runtime;
-use crate::client::connection::Client;
-use crate::client::rivals;
-use crate::formats::config::{Config, SYSTEM_FILE};
-use crate::protocol::messages::{Registration, Request};
-use crate::protocol::rule::Rule;
 
 /// For the paths that the daemon keeps as text.
 fn as_text(flag: &str, path: PathBuf) -> anyhow::Result<String> {
@@ -51,7 +47,7 @@ pub fn registration(args: &GroupArgs) -> anyhow::Result<Registration> {
     if let Some(file) = registration.slo_source.as_mut().filter(|source| !source.contains("://")) {
         *file = as_text("--slo-source", std::path::absolute(&*file).map_err(bad)?)?;
     }
-    registration.onto(engine::GroupSpec::default())?;
+    registration.onto(scheduler::GroupSpec::default())?;
     Ok(registration)
 }
 
@@ -92,32 +88,21 @@ fn request(args: &RegisterArgs) -> anyhow::Result<Request> {
         return Ok(Request::Register(Registration { pids: vec![pid], qmp, ..options }));
     }
     let protection = options.options();
-    let Registration {
-        name,
-        weight,
-        max_pause,
-        never_pause,
-        urgent,
-        turn,
-        gate,
-        progress_file,
-        ..
-    } = options;
     let mut rule = Rule {
-        name,
+        name: options.name,
         cgroup: args.cgroup.clone(),
         unit: args.unit.clone(),
         exe: args.exe.clone().map(program).transpose().map_err(bad)?,
         container: args.container.clone(),
         libvirt: args.qemu.clone(),
         each: args.each,
-        weight,
-        max_pause,
-        never_pause,
-        urgent,
-        turn,
-        gate,
-        progress_file,
+        weight: options.weight,
+        max_pause: options.max_pause,
+        never_pause: options.never_pause,
+        urgent: options.urgent,
+        turn: options.turn,
+        gate: options.gate,
+        progress_file: options.progress_file,
         ..Rule::default()
     };
     rule.take_options(protection);
@@ -144,7 +129,7 @@ pub fn enable(enabled: bool) -> anyhow::Result<()> {
 
 pub fn check_config(file: Option<PathBuf>, format: Format) -> anyhow::Result<()> {
     let file = file.unwrap_or_else(|| SYSTEM_FILE.into());
-    report(format, &Config::load(&file)?, |config| {
+    print_report(format, &Config::load(&file)?, |config| {
         format!(
             "{} is valid, and has {} rules",
             tame(&file.display().to_string()),
@@ -183,7 +168,7 @@ pub fn restore(format: Format) -> anyhow::Result<()> {
             Err(error) => outcome = Err(error),
         }
     }
-    report(format, &total, |Restored { resumed, cgroups, affinities, settings, .. }| {
+    print_report(format, &total, |Restored { resumed, cgroups, affinities, settings, .. }| {
         format!(
             "resumed {resumed} processes, removed {cgroups} cgroups, moved {affinities} processes back, put {settings} settings back"
         )

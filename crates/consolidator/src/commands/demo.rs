@@ -3,16 +3,16 @@
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
+use api::base::{Format, ourselves, print_report, proc_root, row, say, table};
+use api::client::render;
+use api::config::flags::DaemonOptions;
+use api::protocol::Report;
+use launch::batch;
+use launch::fitting::args::Fitting;
+use launch::jobs::args::RunArgs;
 use serde::Serialize;
 
-use super::args::Fitting;
-use super::run::args::RunArgs;
-use super::{run, workload};
-use crate::base::output::{Format, report, row, say, table};
-use crate::base::paths::{ourselves, proc_root};
-use crate::client::render;
-use crate::formats::flags::DaemonOptions;
-use crate::protocol::messages::Report;
+use super::workload;
 
 const JOBS: usize = 2;
 const JOB_ALONE: Duration = Duration::from_secs(3);
@@ -77,7 +77,7 @@ pub fn main(format: Format) -> anyhow::Result<()> {
     );
     // The demo has a daemon of its own, which learns from nothing.
     let daemon = DaemonOptions { no_memory: true, ..DaemonOptions::default() };
-    let summary = run::execute(&RunArgs {
+    let summary = batch::execute(&RunArgs {
         commands: vec![command.into(); JOBS],
         shell: Some("/bin/sh".into()),
         daemon,
@@ -99,7 +99,7 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         speedup_over_serial,
         status,
     };
-    report(format, &outcome, |outcome| {
+    print_report(format, &outcome, |outcome| {
         let over = if linux_finished { "" } else { "over " };
         let schedule = outcome
             .status

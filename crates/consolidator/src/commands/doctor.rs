@@ -3,16 +3,12 @@
 use std::fmt::Display;
 use std::path::Path;
 
+use api::base::sink::{self, Sink};
+use api::base::{Format, bad, print_report, proc_root, row, runtime, sys_root, table, tame, warn};
+use api::client::Client;
+use api::config::Config;
 use pmu::{Core, Description, Energy, Sampler, Scope};
 use serde::Serialize;
-
-use crate::base::input::bad;
-use crate::base::output::{Format, report, row, table, tame, warn};
-use crate::base::paths::{proc_root, sys_root};
-use crate::base::runtime;
-use crate::base::sink::{self, Sink};
-use crate::client::connection::Client;
-use crate::formats::config::Config;
 
 /// More than a last-level cache holds.
 const STREAMED_BYTES: usize = 512 << 20;
@@ -142,8 +138,12 @@ pub fn main(format: Format) -> anyhow::Result<()> {
         ),
         check(
             "detector",
-            pmu::CacheWatch::open(&description, &cpus, engine::Detection::default().least_window)
-                .map(|_| "its events can be counted; `calibrate` gives its thresholds"),
+            pmu::CacheWatch::open(
+                &description,
+                &cpus,
+                scheduler::Detection::default().least_window,
+            )
+            .map(|_| "its events can be counted; `calibrate` gives its thresholds"),
             "No side channel is looked for",
         ),
         check(
@@ -218,7 +218,7 @@ fn section(check: &Check) -> usize {
 
 fn show(format: Format, verdict: String, checks: Vec<Check>) -> anyhow::Result<()> {
     let titles = ["Needs action", "Working", "Absent, and not needed", "The CPU's known flaws"];
-    report(format, &Checks { verdict, checks }, |all| {
+    print_report(format, &Checks { verdict, checks }, |all| {
         let sections = titles.iter().enumerate().filter_map(|(at, title)| {
             let checks = all.checks.iter().filter(|check| section(check) == at);
             let rows =

@@ -1,13 +1,13 @@
 //! `exec`: runs one command in a group, with this terminal.
 
+use api::base::{bad, runtime, warn};
+use api::protocol::{Registration, Request, shown};
+use launch::foreground;
+use launch::foreground::membership::Membership;
+use launch::keeper::handle::Keeper;
+
 use super::args::ExecArgs;
-use super::{control, foreground};
-use crate::base::input::bad;
-use crate::base::output::warn;
-use crate::base::runtime;
-use crate::client::membership::Membership;
-use crate::helpers::keeper::handle::Keeper;
-use crate::protocol::messages::{Registration, Request, shown};
+use super::control;
 
 /// The controls are a thread's, so one of its own sets them, and a daemon that we start has none.
 fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {
@@ -30,7 +30,7 @@ fn spawn(args: &ExecArgs) -> anyhow::Result<Keeper> {
 pub fn main(args: &ExecArgs) -> anyhow::Result<u8> {
     let registration = control::registration(&args.group)?;
     let keeper = spawn(args)?.in_scope();
-    let secure = registration.secure.is_some_and(|level| level != engine::Secure::Off);
+    let secure = registration.secure.is_some_and(|level| level != scheduler::Secure::Off);
     let registered = control::submit(Request::Register(Registration {
         pids: vec![keeper.pid()],
         keepers: true,

@@ -12,22 +12,20 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use api::base::{Format, print, print_report, runtime, say, warn};
 use fit::settings::{self, MOST_THREADS, Mode};
+use launch::fitting::budget::Variables;
+use launch::fitting::census::{self, Census};
+use launch::fitting::environment::{self, Purpose};
+use launch::fitting::width_logs::{self, WidthHistory};
+use launch::foreground::{self, inherited};
+use launch::keeper::handle::{Keeper, cannot_run};
+use launch::tree::Tree;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use super::foreground;
-use crate::base::output::{Format, print, report, say, warn};
-use crate::base::{inherited, runtime};
-use crate::fitting::budget::Variables;
-use crate::fitting::census::{self, Census};
-use crate::fitting::environment::{self, Purpose};
-use crate::fitting::stories::{self, Story};
-use crate::helpers::keeper::handle::{Keeper, cannot_run};
-use crate::helpers::tree::Tree;
-
-/// `--verbose` counts busy threads this often, unless that would take over one part in `THRIFT` of the time.
+/// `--verbose` counts busy threads this often, unless that would take over one part in `LOOK_COST` of the time.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-const THRIFT: u32 = 100;
+const LOOK_COST: u32 = 100;
 
 #[derive(clap::Args)]
 #[command(
@@ -88,7 +86,7 @@ fn print_settings(variables: &Variables, json: bool) -> anyhow::Result<()> {
         texts.insert(*name, text);
     }
     if json {
-        return report(Format { json }, &texts, |_| String::new());
+        return print_report(Format { json }, &texts, |_| String::new());
     }
     // The settings may be kept in a file, and read when the library has gone.
     let dir = environment::library_dir(variables).and_then(OsStr::to_str).unwrap_or_default();
@@ -106,7 +104,7 @@ fn count_threads(keeper: i32, end: &mpsc::Receiver<()>) -> Census {
     loop {
         let began = Instant::now();
         census.look(&Tree::below(keeper).0);
-        if end.recv_timeout(LOOK_EVERY.max(began.elapsed() * THRIFT))
+        if end.recv_timeout(LOOK_EVERY.max(began.elapsed() * LOOK_COST))
             != Err(RecvTimeoutError::Timeout)
         {
             return census;
@@ -114,16 +112,16 @@ fn count_threads(keeper: i32, end: &mpsc::Receiver<()>) -> Census {
     }
 }
 
-fn say_widths(mut stories: Vec<Story>, census: &Census) {
-    let unsized_pools = census.account(&mut stories);
-    match stories.is_empty() {
+fn say_widths(mut histories: Vec<WidthHistory>, census: &Census) {
+    let unsized_pools = census.account(&mut histories);
+    match histories.is_empty() {
         true => warn("no process loaded a runtime that can be fitted"),
-        false => say(stories::text(&stories)),
+        false => say(width_logs::text(&histories)),
     }
     if !unsized_pools.is_empty() {
         say(census::text(&unsized_pools));
     }
-    match census.single(&stories) {
+    match census.single(&histories) {
         0 => {}
         count => say(format!("other processes that were seen with one busy thread: {count}")),
     }
@@ -136,7 +134,7 @@ fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Res
         .inspect_err(|error| warn(format!("{error:#}; there will be no report")))
         .ok();
     variables.extend(log.as_ref().map(|log| (settings::LOG, log.path().into())));
-    let began = stories::micros_since_boot();
+    let began = width_logs::micros_since_boot();
     let keeper = Keeper::for_foreground(&variables)?;
     let (ended, end) = mpsc::channel();
     // Signals are for this thread, so the new one starts with them blocked.
@@ -152,7 +150,7 @@ fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Res
     let census = counter.ok().and_then(|counter| counter.join().ok()).unwrap_or_default();
     let mut changes = Vec::new();
     if log.take().is_some_and(|mut log| log.read_to_end(&mut changes).is_ok()) {
-        say_widths(stories::in_log(&changes, began), &census);
+        say_widths(width_logs::in_log(&changes, began), &census);
     }
     foreground::end_as(status)
 }

@@ -2,16 +2,15 @@
 
 use std::path::Path;
 
-use engine::Engine;
-use engine::report::Phase;
+use api::base::{Format, bad, print_report, row, table};
+use api::client::render;
+use api::formats::trace;
 use partitioner::Candidate;
+use scheduler::Scheduler;
+use scheduler::report::Phase;
 use serde::Serialize;
 
 use super::args::SimulateArgs;
-use crate::base::input::bad;
-use crate::base::output::{Format, report, row, table};
-use crate::client::render;
-use crate::formats::trace;
 
 #[derive(Serialize)]
 struct Partitions {
@@ -20,7 +19,7 @@ struct Partitions {
 
 pub fn plan(usage: &[f64], alpha: f64, format: Format) -> anyhow::Result<()> {
     let partitions = partitioner::enumerate(usage, alpha).map_err(bad)?;
-    report(format, &Partitions { partitions }, |all| {
+    print_report(format, &Partitions { partitions }, |all| {
         let line = |candidate: &Candidate| {
             let slots = candidate.slots.iter();
             slots.map(|slot| format!("{:?} weight {:.2}", slot.groups, slot.weight)).collect()
@@ -49,14 +48,14 @@ struct Replay {
 pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
     let (mut reader, header) = trace::Reader::open(path)?;
     let is_earlier = header.trace_version < trace::VERSION;
-    let mut engine = Engine::new(header.settings, header.machine);
+    let mut scheduler = Scheduler::new(header.settings, header.machine);
     let (mut events, mut decisions, mut difference) = (0, Vec::<Decision>::new(), None);
     while let Some(step) = reader.next_step()? {
         events += 1;
-        if *engine.step(step.at, step.event) != step.plan {
+        if *scheduler.step(step.at, step.event) != step.plan {
             difference.get_or_insert(reader.line());
         }
-        let engine::report::Status { phase, schedule, .. } = engine.status();
+        let scheduler::report::Status { phase, schedule, .. } = scheduler.status();
         if decisions.last().is_none_or(|last| (last.phase, &last.schedule) != (phase, &schedule)) {
             decisions.push(Decision { at_s: step.at.as_secs_f64(), phase, schedule });
         }
@@ -67,7 +66,7 @@ pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
         identical: difference.is_none(),
         first_difference_line: difference,
     };
-    report(format, &replay, |replay| {
+    print_report(format, &replay, |replay| {
         let line = |made: &Decision| {
             row![format!("{:8.2} s", made.at_s), made.phase, render::schedule(&made.schedule)]
         };
@@ -89,9 +88,9 @@ pub fn replay(path: &Path, format: Format) -> anyhow::Result<()> {
 }
 
 pub fn simulate(args: &SimulateArgs) -> anyhow::Result<()> {
-    let outcome = simulator::benchmark(args.groups as usize, args.cpus, args.seed);
-    report(args.format, &outcome, |outcome| {
-        let part = |useful: engine::Cpus| {
+    let outcome = scheduler::simulator::benchmark(args.groups as usize, args.cpus, args.seed);
+    print_report(args.format, &outcome, |outcome| {
+        let part = |useful: types::Cpus| {
             format!(
                 "{:.1} useful CPUs, {:.1}% of the optimum",
                 useful.0,

@@ -3,10 +3,8 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use api::base::{bad, proc_root, read_text};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-
-use crate::base::input::{bad, read_text};
-use crate::base::paths::proc_root;
 
 /// Anything else is a libvirt name.
 pub fn is_path(what: &str) -> bool {

@@ -2,20 +2,18 @@
 
 use std::time::Duration;
 
-use engine::report::Matrix;
+use api::base::{BadInput, Format, print_report, runtime};
+use api::client::{Client, render, rivals};
+use api::formats::explained::Explained;
+use api::protocol::{Report, Request, VERSION};
 use indicatif::ProgressBar;
+use launch::fitting::census::{self, Census, Unsized};
+use launch::fitting::width_logs::{self, WidthHistory};
+use scheduler::report::Matrix;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::base::input::BadInput;
-use crate::base::output::{Format, report};
-use crate::base::runtime;
-use crate::client::connection::Client;
-use crate::client::{details, render, rivals};
-use crate::fitting::census::{self, Census, Unsized};
-use crate::fitting::stories::{self, Story};
-use crate::formats::explained::Explained;
-use crate::protocol::messages::{Report, Request, VERSION};
+use super::details;
 
 /// The daemon's status, and the user's fitted processes, which need no daemon.
 #[derive(Serialize)]
@@ -25,13 +23,13 @@ struct Status {
     /// With no daemon, the fields that every status has.
     #[serde(flatten)]
     instead: Option<serde_json::Value>,
-    fitted: Vec<Story>,
+    fitted: Vec<WidthHistory>,
     #[serde(rename = "unsized")]
     unsized_pools: Vec<Unsized>,
 }
 
 pub fn status(format: Format) -> anyhow::Result<()> {
-    let (census, mut fitted) = (Census::take(), stories::running());
+    let (census, mut fitted) = (Census::take(), width_logs::running());
     let unsized_pools = census.account(&mut fitted);
     let has_fitted = !fitted.is_empty() || !unsized_pools.is_empty();
     let mut daemon = match Client::existing() {
@@ -43,11 +41,11 @@ pub fn status(format: Format) -> anyhow::Result<()> {
     }
     let mut parts = vec![daemon.as_ref().map_or("no daemon is running".into(), render::status)];
     parts.extend(
-        (!fitted.is_empty()).then(|| format!("fitted processes\n{}", stories::text(&fitted))),
+        (!fitted.is_empty()).then(|| format!("fitted processes\n{}", width_logs::text(&fitted))),
     );
     parts.extend((!unsized_pools.is_empty()).then(|| census::text(&unsized_pools)));
     let instead = daemon.is_none().then(|| json!({"version": VERSION, "groups": []}));
-    report(format, &Status { daemon, instead, fitted, unsized_pools }, |_| parts.join("\n\n"))
+    print_report(format, &Status { daemon, instead, fitted, unsized_pools }, |_| parts.join("\n\n"))
 }
 
 pub fn explain(format: Format) -> anyhow::Result<()> {
@@ -62,7 +60,7 @@ pub fn explain(format: Format) -> anyhow::Result<()> {
         }
         (asked, _) => asked?,
     };
-    report(format, &explained, render::explanation)
+    print_report(format, &explained, render::explanation)
 }
 
 pub fn matrix(measure: bool, format: Format) -> anyhow::Result<()> {
@@ -78,5 +76,5 @@ pub fn matrix(measure: bool, format: Format) -> anyhow::Result<()> {
         matrix = client.ask(Request::Matrix)?;
     }
     bar.finish_and_clear();
-    report(format, &matrix, render::matrix)
+    print_report(format, &matrix, render::matrix)
 }

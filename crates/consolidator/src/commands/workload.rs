@@ -4,7 +4,7 @@
 use std::hint::spin_loop;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::base::output::print;
+use api::base::print;
 
 /// About 0.4 ms of work between barriers.
 const ROUNDS_PER_STEP: u32 = 200_000;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use engine::Turn;
+use scheduler::Turn;
 
 #[derive(Default)]
 struct Node {

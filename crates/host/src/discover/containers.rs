@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::read::cgroups;
-use crate::read::process::Process;
-use crate::read::procs::Procs;
+use crate::cgroup;
+use crate::procfs::process::Process;
+use crate::procfs::procs::Procs;
 
 /// Docker is given this long to answer, and is asked no more often while it leaves a name out.
 const ASK_EVERY: Duration = Duration::from_secs(5);
@@ -21,7 +21,7 @@ pub(crate) enum Runtime {
 
 /// The runtime and the container's id, under the systemd and the cgroupfs drivers of both.
 pub(crate) fn identify(dir: &Path) -> Option<(Runtime, &str)> {
-    let name = cgroups::name(dir);
+    let name = cgroup::name(dir);
     let name = name.strip_suffix(".scope").unwrap_or(name);
     let (runtime, id) = match name.rsplit_once('-') {
         Some(("docker", id)) => (Runtime::Docker, id),
@@ -34,7 +34,7 @@ pub(crate) fn identify(dir: &Path) -> Option<(Runtime, &str)> {
 
 /// A pod's UID, from its cgroup under either of the kubelet's drivers.
 fn pod_uid(dir: &Path) -> Option<String> {
-    let name = cgroups::name(dir);
+    let name = cgroup::name(dir);
     let uid = match name.strip_suffix(".slice") {
         Some(slice) => slice.rsplit_once("-pod").filter(|(above, _)| above.contains("kubepods"))?.1,
         None => name.strip_prefix("pod").filter(|_| dir.iter().any(|up| up == "kubepods"))?,
@@ -46,16 +46,16 @@ fn pod_uid(dir: &Path) -> Option<String> {
 pub fn pod_cgroups(proc_root: &Path, root: &str) -> BTreeMap<String, PathBuf> {
     // What is inside a pod may be of its own making.
     let enter = |dir: &Path| {
-        pod_uid(dir).is_none() && !["system.slice", "user.slice"].contains(&cgroups::name(dir))
+        pod_uid(dir).is_none() && !["system.slice", "user.slice"].contains(&cgroup::name(dir))
     };
-    let dirs = Procs::new(proc_root).cgroup_dir("", root).map(|top| cgroups::walk(&top, enter));
+    let dirs = Procs::new(proc_root).cgroup_dir("", root).map(|top| cgroup::walk(&top, enter));
     let pods = dirs.into_iter().flatten().filter_map(|dir| Some((pod_uid(&dir)?, dir)));
-    pods.filter(|(_, dir)| cgroups::is(dir, "populated")).collect()
+    pods.filter(|(_, dir)| cgroup::is(dir, "populated")).collect()
 }
 
 /// Podman has no daemon to ask. A container's parent is `conmon`, with the name in its arguments.
 pub(crate) fn podman_name(procs: &Procs, dir: &Path, id: &str) -> Option<String> {
-    cgroups::processes(dir).into_iter().find_map(|pid| {
+    cgroup::processes(dir).into_iter().find_map(|pid| {
         let line = procs.file(procs.stat(pid)?.ppid, "cmdline")?;
         let after = |flag| line.split('\0').skip_while(move |word| *word != flag).nth(1);
         after("-n").filter(|_| after("-c") == Some(id)).map(str::to_owned)

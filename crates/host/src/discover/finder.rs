@@ -10,8 +10,9 @@ use glob::Pattern;
 
 use super::containers::{self, DockerNames, Runtime};
 use super::target::{Root, Target};
-use crate::read::procs::Procs;
-use crate::read::{cgroups, scripts, vms};
+use crate::cgroup;
+use crate::procfs::procs::Procs;
+use crate::procfs::{scripts, vms};
 
 const LONGEST_PATTERN: usize = 512;
 /// As the runtimes print ids. Anything shorter could as well be a name.
@@ -22,7 +23,6 @@ const NAME_BYTES: usize = 15;
 
 /// What a [`Selector`]'s pattern is matched against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Kind {
     /// A cgroup v2 path.
     Cgroup,
@@ -108,7 +108,6 @@ impl fmt::Display for Selector {
 
 /// One thing that a selector matches.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Match {
     /// What tells it from the other matches: a name, or a PID.
     pub label: String,
@@ -158,20 +157,20 @@ impl Finder {
             Some(uid) => mount.join(format!("user.slice/user-{uid}.slice/user@{uid}.service")),
             None => mount.clone(),
         };
-        let named = |dir: PathBuf| Some((cgroups::name(&dir).to_owned(), dir));
+        let named = |dir: PathBuf| Some((cgroup::name(&dir).to_owned(), dir));
         let found: Vec<(String, PathBuf)> = match selector.kind {
             Kind::Cgroup => paths(selector, &mount).into_iter().filter_map(named).collect(),
             Kind::Unit => {
-                let units = cgroups::walk(&top, |dir| cgroups::name(dir).ends_with(".slice"));
+                let units = cgroup::walk(&top, |dir| cgroup::name(dir).ends_with(".slice"));
                 let units = units.into_iter().skip(1).filter_map(named);
                 units.filter(|(name, _)| selector.matches_unit(name)).collect()
             }
             _ => self.containers(selector, &top, user.unwrap_or(0), deadline),
         };
         let container = selector.kind == Kind::Container;
-        let theirs = |dir: &Path| user.is_none() || cgroups::freezer_owner(dir) == user;
+        let theirs = |dir: &Path| user.is_none() || cgroup::freezer_owner(dir) == user;
         let found =
-            found.into_iter().filter(|(_, dir)| theirs(dir) && cgroups::is(dir, "populated"));
+            found.into_iter().filter(|(_, dir)| theirs(dir) && cgroup::is(dir, "populated"));
         found
             .map(|(label, dir)| Match { label, target: Target::Cgroup { dir, container } })
             .collect()
@@ -201,7 +200,7 @@ impl Finder {
             let called = |name: String| {
                 selector.matches(&name) || name.len() == NAME_BYTES && pattern.starts_with(&name)
             };
-            selector.matches(cgroups::name(&path))
+            selector.matches(cgroup::name(&path))
                 || self.procs.name(*pid).is_some_and(called)
                 || script().is_some()
         };
@@ -223,11 +222,11 @@ impl Finder {
         deadline: Instant,
     ) -> Vec<(String, PathBuf)> {
         let enter =
-            |dir: &Path| containers::identify(dir).is_none() && cgroups::owner(dir) == Some(uid);
+            |dir: &Path| containers::identify(dir).is_none() && cgroup::owner(dir) == Some(uid);
         let pattern = selector.pattern.as_str();
         self.podman.retain(|dir, _| dir.exists());
         let mut found = Vec::new();
-        for dir in cgroups::walk(top, enter) {
+        for dir in cgroup::walk(top, enter) {
             let Some((runtime, id)) = containers::identify(&dir) else { continue };
             let name = match runtime {
                 _ if pattern.len() >= SHORT_ID && id.starts_with(pattern) => {
@@ -268,9 +267,9 @@ fn paths(selector: &Selector, mount: &Path) -> Vec<PathBuf> {
     let depth = |dir: &Path| dir.iter().count() - mount.iter().count();
     let on_the_way = |dir: &Path| {
         let part = depth(dir).checked_sub(1).and_then(|at| parts.get(at));
-        part.is_some_and(|part| part.matches(cgroups::name(dir)))
+        part.is_some_and(|part| part.matches(cgroup::name(dir)))
     };
-    let mut dirs = cgroups::walk(mount, |dir| depth(dir) < parts.len() && on_the_way(dir));
+    let mut dirs = cgroup::walk(mount, |dir| depth(dir) < parts.len() && on_the_way(dir));
     dirs.retain(|dir| depth(dir) == parts.len() && on_the_way(dir));
     dirs.sort();
     dirs

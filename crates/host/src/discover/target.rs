@@ -1,12 +1,14 @@
 //! What can be registered: a process with its descendants, or a cgroup.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup;
+use crate::procfs::procs::Procs;
+
 /// A process to register, with its descendants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Root {
     /// Its PID.
     pub pid: i32,
@@ -31,7 +33,6 @@ impl Root {
 
 /// Something to register.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
 pub enum Target {
     /// A process, with its descendants.
     Process(Root),
@@ -43,4 +44,17 @@ pub enum Target {
         /// check in it. So signals are the better gate for one.
         container: bool,
     },
+}
+
+impl Target {
+    /// The uid whose it is. `None` if it has ended.
+    pub fn owner(&self, proc_root: &Path) -> Option<u32> {
+        match self {
+            Self::Process(root) => Procs::new(proc_root)
+                .status(root.pid)
+                .filter(|s| s.state != 'Z')
+                .map(|s| s.real_uid),
+            Self::Cgroup { dir, .. } => cgroup::freezer_owner(dir),
+        }
+    }
 }

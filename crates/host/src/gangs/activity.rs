@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::read::process::{cpu_time, thread_time};
-use crate::read::procs::Procs;
+use crate::procfs::process::{cpu_time, thread_time};
+use crate::procfs::procs::Procs;
 
 /// Sweeps are this far apart at least, and take at most this part of the time.
 const SWEEP_EVERY: Duration = Duration::from_millis(250);
@@ -29,13 +29,13 @@ struct Clock {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Activity {
+pub(crate) struct BusyProcesses {
     clocks: BTreeMap<i32, Clock>,
     last_pid: i32,
     next_sweep: Option<Instant>,
 }
 
-impl Activity {
+impl BusyProcesses {
     /// The processes that have used a CPU since the last call, and when each one's spell began.
     pub fn busy(&mut self, procs: &Procs) -> BTreeMap<i32, Instant> {
         let (now, (_, last_pid)) = (Instant::now(), procs.load());

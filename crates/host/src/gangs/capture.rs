@@ -1,4 +1,4 @@
-//! Makes a group of a gang that the scout has found, and says which gangs stand in a registration's way.
+//! Makes a group of a gang that the scanner has found, and says which gangs stand in a registration's way.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,24 +6,23 @@ use std::path::{Path, PathBuf};
 
 use types::GroupId;
 
-use super::route::Route;
-use super::sighting::{Held, Sighting, Strays};
+use super::found::{FoundGang, Held, ScanRequest, Strays};
+use super::route::GateChoice;
+use crate::cgroup::{self, cgroupfs};
 use crate::discover::target::Target;
 use crate::gate::freezer::Freezer;
 use crate::gate::gates::Gate;
 use crate::gate::scope;
 use crate::groups::group::Group;
-use crate::groups::roster::{Roster, watch};
-use crate::read::cgroups;
-use crate::read::process::{Identity, Process};
-use crate::read::procs::Procs;
-use crate::write::cgroupfs;
+use crate::groups::table::{GroupTable, watch};
+use crate::host::Host;
+use crate::procfs::process::{Identity, Process};
+use crate::procfs::procs::Procs;
 
-/// A gang on its way into a group. Call [`Self::enclose`] on any thread, and then give it to
-/// [`Host::finish_capture`](crate::Host::finish_capture).
+/// A gang on its way into a group, by the same three steps as [`NewMembers`](crate::NewMembers).
 #[derive(Debug)]
 #[must_use]
-pub struct Capture {
+pub struct NewGang {
     job: Option<GroupId>,
     gate: Gate,
     members: Vec<Identity>,
@@ -32,10 +31,10 @@ pub struct Capture {
     outcome: io::Result<()>,
 }
 
-impl Sighting {
+impl FoundGang {
     /// Has systemd move it to where a cgroup can be made for it, if that is needed. It is slow.
     pub fn make_way(&self, proc_root: &Path) -> io::Result<()> {
-        let mut moved = self.pids.iter().filter(|_| self.route == Ok(Route::Scope));
+        let mut moved = self.pids.iter().filter(|_| self.route == Ok(GateChoice::Scope));
         moved.try_for_each(|pid| scope::enter_scope(proc_root, *pid))
     }
 }
@@ -43,7 +42,7 @@ impl Sighting {
 impl Strays {
     /// Moves each back to where its parent came from. It is slow.
     pub fn evict(self) {
-        for (pid, dir) in self.0.into_iter().filter(|(pid, dir)| cgroups::listed(dir).contains(pid))
+        for (pid, dir) in self.0.into_iter().filter(|(pid, dir)| cgroup::listed(dir).contains(pid))
         {
             // One that has just exited cannot be moved, and need not be.
             let _ = dir.parent().map(|home| cgroupfs::write(home, "cgroup.procs", pid));
@@ -57,66 +56,70 @@ fn find(procs: &Procs, who: Identity) -> io::Result<Process> {
         .ok_or(io::ErrorKind::NotFound.into())
 }
 
-impl Capture {
+impl NewGang {
     /// It changes nothing but the undo log. One that is `never_paused` needs no cgroup.
-    pub(crate) fn begin(roster: &mut Roster, seen: &Sighting, never_paused: bool) -> Self {
+    pub fn admit(table: &mut GroupTable, seen: &FoundGang, never_paused: bool) -> Self {
         let (job, members) = (seen.job, seen.members.clone());
         let mut capture =
             Self { job, gate: seen.gate, members, freezers: Vec::new(), outcome: Ok(()) };
-        capture.outcome = match (&seen.route, roster.holder(&seen.pids, job)) {
+        capture.outcome = match (&seen.route, table.holder(&seen.pids, job)) {
             (Err(objection), _) => Err(io::Error::other(objection.clone())),
             (_, Some((_, group))) => {
                 Err(io::Error::other(format!("it is in group {}", group.name)))
             }
-            (Ok(Route::Freezer | Route::Scope), None) if !never_paused && seen.gate.stops() => {
-                capture.plan(roster)
+            (Ok(GateChoice::Freezer | GateChoice::Scope), None)
+                if !never_paused && seen.gate.stops() =>
+            {
+                capture.plan(table)
             }
             _ => Ok(()),
         };
         capture
     }
 
-    fn plan(&mut self, roster: &mut Roster) -> io::Result<()> {
+    fn plan(&mut self, table: &mut GroupTable) -> io::Result<()> {
         let mut homes: BTreeMap<Option<PathBuf>, Vec<Identity>> = BTreeMap::new();
         for who in &self.members {
-            homes.entry(roster.procs.cgroup(who.pid, "")).or_default().push(*who);
+            homes.entry(table.procs.cgroup(who.pid, "")).or_default().push(*who);
         }
         for together in homes.into_values() {
-            let first = find(&roster.procs, together[0])?;
-            let freezer = Freezer::plan(&roster.procs, &mut roster.log, first, false)?;
+            let first = find(&table.procs, together[0])?;
+            let freezer = Freezer::plan(&table.procs, &mut table.log, first, false)?;
             self.freezers.push((freezer, together.iter().map(|who| who.pid).collect()));
         }
         Ok(())
     }
 
     /// Moves its processes into their cgroups, if the freezer is to pause them.
-    pub fn enclose(&mut self) {
+    pub fn enclose(mut self) -> Self {
         if self.outcome.is_ok() {
             self.outcome =
                 self.freezers.iter().try_for_each(|(freezer, pids)| freezer.fill_with(pids));
         }
+        self
     }
 
-    pub(crate) fn finish(self, roster: &mut Roster, id: GroupId, name: &str) -> io::Result<()> {
+    /// `NotFound` says that the gang, or its job, has ended. A gang is released like any group, and before its job.
+    pub fn join(self, table: &mut GroupTable, id: GroupId, name: &str) -> io::Result<()> {
         let mut group = Group::new(name);
-        group.choose_gate(&roster.procs, self.gate, self.members[0].pid);
+        group.choose_gate(&table.procs, self.gate, self.members[0].pid);
         group.freezers = self.freezers.into_iter().map(|(freezer, _)| freezer).collect();
         (group.job, group.gang, group.family.is_gang) = (self.job, self.members, true);
-        if let Err(error) = self.outcome.and_then(|()| take_hold(roster, &mut group)) {
-            group.release(&roster.procs, &mut roster.log, &mut roster.leftovers);
+        if let Err(error) = self.outcome.and_then(|()| take_hold(table, &mut group)) {
+            group.release(&table.procs, &mut table.log, &mut table.stale);
             return Err(error);
         }
         // What it has done so far is no part of the present window's work.
-        group.read(&roster.procs, &roster.scanner, true, true);
-        group.freezers.iter().for_each(|freezer| watch(&roster.exits, &freezer.root, id));
-        roster.groups.insert(id, group);
-        roster.search(id);
+        group.read(&table.procs, &table.scanner, true, true);
+        group.freezers.iter().for_each(|freezer| watch(&table.exits, &freezer.root, id));
+        table.groups.insert(id, group);
+        table.search(id);
         Ok(())
     }
 }
 
-fn take_hold(roster: &mut Roster, gang: &mut Group) -> io::Result<()> {
-    let Roster { groups, procs, log, scanner, .. } = roster;
+fn take_hold(table: &mut GroupTable, gang: &mut Group) -> io::Result<()> {
+    let GroupTable { groups, procs, log, scanner, .. } = table;
     for who in &gang.gang {
         find(procs, *who)?;
         if gang.freezers.is_empty() {
@@ -133,19 +136,27 @@ fn take_hold(roster: &mut Roster, gang: &mut Group) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn held(roster: &Roster) -> BTreeMap<GroupId, Held> {
+impl ScanRequest {
+    /// One that names the gangs that are held, and as yet no place to look.
+    pub fn of(host: &Host) -> Self {
+        let gates = host.groups.groups.iter().map(|(id, group)| (*id, group.chosen)).collect();
+        Self { gate: host.gates.choice, gates, gangs: held(&host.groups), ..Self::default() }
+    }
+}
+
+fn held(table: &GroupTable) -> BTreeMap<GroupId, Held> {
     let describe = |group: &Group| Held {
         job: group.job,
         members: group.gang.clone(),
         cgroups: group.freezers.iter().map(|freezer| freezer.dir.clone()).collect(),
     };
-    let gangs = roster.groups.iter().filter(|(_, group)| group.family.is_gang);
+    let gangs = table.groups.iter().filter(|(_, group)| group.family.is_gang);
     gangs.map(|(id, group)| (*id, describe(group))).collect()
 }
 
 /// The gangs outside jobs that hold a part of these targets.
-pub(crate) fn in_the_way(roster: &Roster, targets: &[Target]) -> Vec<GroupId> {
-    let procs = &roster.procs;
+pub fn gangs_in_the_way(table: &GroupTable, targets: &[Target]) -> Vec<GroupId> {
+    let procs = &table.procs;
     let overlaps = |gang: &Group, target: &Target| {
         let mut pids = gang.all_pids().into_iter();
         match target {
@@ -158,7 +169,7 @@ pub(crate) fn in_the_way(roster: &Roster, targets: &[Target]) -> Vec<GroupId> {
         }
     };
     let gangs =
-        roster.groups.iter().filter(|(_, group)| group.family.is_gang && group.job.is_none());
+        table.groups.iter().filter(|(_, group)| group.family.is_gang && group.job.is_none());
     gangs
         .filter(|(_, gang)| targets.iter().any(|target| overlaps(gang, target)))
         .map(|(id, _)| *id)

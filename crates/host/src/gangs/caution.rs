@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use procfs::FromRead;
 use procfs::process::Stat;
 
-use super::kin::Kin;
+use super::members::GangMembers;
 use crate::gate::gates::Gate;
-use crate::read::procs::Procs;
-use crate::read::sockets::Network;
+use crate::procfs::procs::Procs;
+use crate::procfs::sockets::Network;
 
 const REAL_TIME: [i32; 3] = [libc::SCHED_FIFO, libc::SCHED_RR, libc::SCHED_DEADLINE];
 /// A sound card, and the memory that a client shares with PulseAudio, PipeWire or JACK.
@@ -19,7 +19,7 @@ pub(crate) const SERVING: &str = "it is serving requests";
 
 /// What may be done with a gang.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum Caution {
     Free,
     /// Something may be waiting for an answer from it.
     Briefly,
@@ -43,9 +43,15 @@ fn is_display_socket(name: &Path) -> bool {
         || name.file_name().is_some_and(|file| file.to_string_lossy().starts_with("wayland-"))
 }
 
-pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin], gate: Gate) -> Verdict {
-    let pids = || members.iter().map(|kin| kin.who.pid);
-    let (first, ranks) = (members[0].who.pid, members.iter().find_map(|kin| kin.ranks));
+pub(crate) fn judge(
+    procs: &Procs,
+    network: &mut Network,
+    members: &[&GangMembers],
+    gate: Gate,
+) -> Caution {
+    let pids = || members.iter().map(|gang_members| gang_members.who.pid);
+    let (first, ranks) =
+        (members[0].who.pid, members.iter().find_map(|gang_members| gang_members.ranks));
     let files: Vec<PathBuf> = pids().flat_map(|pid| procs.open_files(pid)).collect();
     let maps: String = pids().filter_map(|pid| procs.file(pid, "maps")).collect();
     let uses = |prefixes: &[&str]| {
@@ -57,7 +63,9 @@ pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin], gate
     let (gpu, vm) = procs.is_gpu_job_and_vm_by(first, &files);
     let sockets = network.sockets(procs, first, &files);
     let reason = match ranks {
-        _ if members.iter().any(|kin| kin.opts_out) => "its environment has CONSOLIDATOR=off",
+        _ if members.iter().any(|gang_members| gang_members.opts_out) => {
+            "its environment has CONSOLIDATOR=off"
+        }
         _ if maps.is_empty() => "it cannot be looked into",
         _ if pids().filter_map(|pid| procs.status(pid)).any(|status| status.traced) => {
             "it is being traced"
@@ -79,9 +87,9 @@ pub(crate) fn judge(procs: &Procs, network: &mut Network, members: &[&Kin], gate
             || sockets.have_clients
             || sockets.listen && ranks.is_none() =>
         {
-            return Verdict::Briefly;
+            return Caution::Briefly;
         }
-        _ => return Verdict::Free,
+        _ => return Caution::Free,
     };
-    Verdict::Never(reason)
+    Caution::Never(reason)
 }

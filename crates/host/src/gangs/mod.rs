@@ -4,9 +4,9 @@
 pub(crate) mod activity;
 pub(crate) mod capture;
 pub(crate) mod caution;
-pub(crate) mod kin;
-pub(crate) mod remit;
+pub(crate) mod found;
+pub(crate) mod members;
 pub(crate) mod route;
-pub(crate) mod scout;
-pub(crate) mod sighting;
+pub(crate) mod scanner;
+pub(crate) mod scope;
 pub(crate) mod width;

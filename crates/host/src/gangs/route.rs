@@ -3,14 +3,14 @@
 use procfs::process::Stat;
 use rustix::process::Signal;
 
-use super::kin::Kin;
+use super::members::GangMembers;
 use crate::gate::gates::Gate;
 use crate::gate::{freezer, priority, scope};
-use crate::groups::admission::shell_of;
-use crate::read::procs::Procs;
+use crate::procfs::procs::Procs;
+use crate::register::admission::shell_of;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Route {
+pub(crate) enum GateChoice {
     /// A cgroup is made for it, inside the one that it is in.
     Freezer,
     /// Its user's manager gives it a scope first, in which a cgroup can be made.
@@ -54,20 +54,21 @@ fn harm(procs: &Procs, stat: &Stat, anchored: bool) -> Option<&'static str> {
 pub(crate) fn choose(
     procs: &Procs,
     gate: Gate,
-    members: &[&Kin],
+    members: &[&GangMembers],
     in_job: bool,
-) -> Result<Route, String> {
-    let stats: Vec<Stat> = members.iter().filter_map(|kin| procs.stat(kin.who.pid)).collect();
+) -> Result<GateChoice, String> {
+    let stats: Vec<Stat> =
+        members.iter().filter_map(|gang_members| procs.stat(gang_members.who.pid)).collect();
     if !gate.stops() {
         // Inside a job it can still be given CPUs of its own.
         return match stats.iter().find_map(|stat| priority::home_of(procs, stat.pid).err()) {
             Some(_)
                 if !in_job && stats.iter().all(|it| scope::can_leave_session(procs, it.pid)) =>
             {
-                Ok(Route::Scope)
+                Ok(GateChoice::Scope)
             }
             Some(error) if !in_job => Err(priority::lacking(&error)),
-            _ => Ok(Route::Processes),
+            _ => Ok(GateChoice::Processes),
         };
     }
     let may_freeze = matches!(gate, Gate::Auto | Gate::Freezer);
@@ -77,14 +78,14 @@ pub(crate) fn choose(
         home.is_ok_and(|dir| !in_job || freezer::maker(&dir).is_some())
     };
     if may_freeze && stats.iter().all(can_nest) {
-        return Ok(Route::Freezer);
+        return Ok(GateChoice::Freezer);
     }
     let Some(harm) = stats.iter().find_map(|stat| harm(procs, stat, in_job)) else {
-        return Ok(Route::Processes);
+        return Ok(GateChoice::Processes);
     };
     let can_move = |stat: &Stat| scope::can_leave_session(procs, stat.pid);
     match may_freeze && !in_job && stats.iter().all(can_move) {
-        true => Ok(Route::Scope),
+        true => Ok(GateChoice::Scope),
         false => Err(format!(
             "{harm}, and the freezer cannot be used for it; start it with `consolidator exec`"
         )),

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use types::{CpuSet, Cpus};
 
-use crate::read::procs::Procs;
-use crate::write::affinity;
+use crate::process::affinity;
+use crate::procfs::procs::Procs;
 
 /// Over a shorter time, the kernel's figures are too coarse.
 pub(crate) const SHORTEST: Duration = Duration::from_millis(20);
@@ -27,12 +27,12 @@ struct Thread {
 
 /// The threads of some processes at one moment.
 #[derive(Debug)]
-pub(crate) struct Glimpse {
+pub(crate) struct ThreadTimes {
     pub at: Instant,
     threads: BTreeMap<i32, Thread>,
 }
 
-/// What they did between two glimpses.
+/// What they did between two looks.
 #[derive(Clone, Debug)]
 pub(crate) struct Width {
     pub wanted: Cpus,
@@ -42,7 +42,7 @@ pub(crate) struct Width {
     sleeps_often: bool,
 }
 
-impl Glimpse {
+impl ThreadTimes {
     pub fn take(procs: &Procs, pids: impl Iterator<Item = i32>) -> Self {
         let read = |(pid, tid)| {
             let ((ran, waited), status) =

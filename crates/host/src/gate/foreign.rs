@@ -12,12 +12,11 @@ use std::time::Duration;
 
 use rustix::fs::inotify;
 
-use super::pause::{Context, Pause};
-use crate::members::deed;
-use crate::read::cgroups;
-use crate::read::procs::text;
+use super::{Context, Pause};
+use crate::cgroup::{self, cgroupfs};
+use crate::members::ownership;
+use crate::procfs::procs::text;
 use crate::undo::log::{Change, UndoLog};
-use crate::write::cgroupfs;
 
 /// How long a switch waits for systemd to say whether an operator has frozen a unit. It takes about 1 ms.
 const SYSTEMD_PATIENCE: Duration = Duration::from_millis(15);
@@ -58,13 +57,13 @@ pub(crate) struct Foreign {
     /// The present freeze is ours to lift.
     frozen: bool,
     cpu: Duration,
-    pub deed: Option<OwnedFd>,
+    pub ownership: Option<OwnedFd>,
 }
 
 impl Foreign {
     /// With `writes`, it is paused by the freezer.
     pub fn new(dir: &Path, writes: Option<Rc<Writes>>) -> io::Result<Self> {
-        let inode = cgroups::inode(dir).ok_or(io::ErrorKind::NotFound)?;
+        let inode = cgroup::inode(dir).ok_or(io::ErrorKind::NotFound)?;
         let watch = |writes: Rc<Writes>| {
             let file = dir.join("cgroup.freeze");
             inotify::add_watch(&writes.inotify, file, inotify::WatchFlags::MODIFY)
@@ -76,7 +75,7 @@ impl Foreign {
             watch: writes.map(watch).transpose()?,
             frozen: false,
             cpu: Duration::ZERO,
-            deed: deed::take(deed::Subject::Cgroup(inode)).ok(),
+            ownership: ownership::take(ownership::Owned::Cgroup(inode)).ok(),
         })
     }
 
@@ -85,15 +84,15 @@ impl Foreign {
     }
 
     pub fn exists(&self) -> bool {
-        cgroups::inode(&self.dir) == Some(self.inode)
+        cgroup::inode(&self.dir) == Some(self.inode)
     }
 
     pub fn is_populated(&self) -> bool {
-        self.exists() && cgroups::is(&self.dir, "populated")
+        self.exists() && cgroup::is(&self.dir, "populated")
     }
 
     pub fn pids(&self) -> Vec<i32> {
-        if self.exists() { cgroups::processes(&self.dir) } else { Vec::new() }
+        if self.exists() { cgroup::processes(&self.dir) } else { Vec::new() }
     }
 
     fn change(&self) -> [Change; 1] {
@@ -121,7 +120,7 @@ impl Foreign {
     /// CPU time used since the last call. Under signals it is counted by process instead.
     pub fn take_cpu(&mut self) -> Duration {
         let counted = self.freezes() && self.exists();
-        if counted { cgroups::take_cpu(&self.dir, &mut self.cpu) } else { Duration::ZERO }
+        if counted { cgroup::take_cpu(&self.dir, &mut self.cpu) } else { Duration::ZERO }
     }
 }
 
@@ -147,7 +146,7 @@ impl Pause for Foreign {
         match self.frozen {
             _ if !self.freezes() || !self.is_populated() => Some(true),
             true => cgroupfs::confirm_freeze(procs, &self.dir, age),
-            false => Some(cgroups::is(&self.dir, "frozen")),
+            false => Some(cgroup::is(&self.dir, "frozen")),
         }
     }
 }

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use super::pause::{Context, Pause};
-use crate::read::cgroups::{self, PREFIX};
-use crate::read::process::{Identity, Process};
-use crate::read::procs::{Procs, text};
+use super::{Context, Pause};
+use crate::cgroup::cgroupfs::{self, write};
+use crate::cgroup::{self, PREFIX};
+use crate::procfs::process::{Identity, Process};
+use crate::procfs::procs::{Procs, text};
 use crate::undo::log::{Change, UndoLog};
-use crate::write::cgroupfs::{self, write};
 
 #[derive(Debug)]
 pub(crate) struct Freezer {
@@ -42,7 +42,7 @@ pub(crate) fn parent_for(procs: &Procs, pid: i32) -> io::Result<PathBuf> {
             dir.display()
         )));
     }
-    cgroups::check_writable(&dir).map(|()| dir)
+    cgroup::check_writable(&dir).map(|()| dir)
 }
 
 impl Freezer {
@@ -98,7 +98,7 @@ impl Freezer {
     }
 
     fn listed(&self) -> Vec<i32> {
-        cgroups::listed(&self.dir)
+        cgroup::listed(&self.dir)
     }
 
     /// The processes in it, the keeper among them.
@@ -110,7 +110,7 @@ impl Freezer {
 
     /// CPU time used since the last call.
     pub fn take_cpu(&mut self) -> Duration {
-        cgroups::take_cpu(&self.dir, &mut self.cpu)
+        cgroup::take_cpu(&self.dir, &mut self.cpu)
     }
 }
 

@@ -7,12 +7,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::foreign::Writes;
-use super::shim::{Gang, Seat};
+use super::shim::{ShimGroup, ShimSession};
 
 /// How groups are paused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
 pub enum Gate {
     /// The CPU controller, which only withholds CPU time. All the others stop a job, and so can cut a
     /// system call short.
@@ -42,44 +41,46 @@ impl Gate {
 /// Until a lease is set: more than the longest pause that can be configured.
 const FIRST_LEASE: Duration = Duration::from_secs(601);
 
+/// What the groups behind one gate share.
 #[derive(Debug)]
-pub(crate) struct Gates {
+pub struct Gates {
     /// For what is registered from now on.
     pub choice: Gate,
     /// Tenants are being kept apart, which takes real stops for all.
-    pub must_stop: bool,
+    pub(crate) must_stop: bool,
     /// Opened with the first cgroup that needs it.
     writes: Option<Rc<Writes>>,
-    /// The session with the shim, while some group has a seat in it.
-    gang: Weak<Gang>,
+    /// The session with the shim, while some group is in it.
+    session: Weak<ShimSession>,
     lease: Duration,
 }
 
 impl Gates {
-    pub fn new(choice: Gate) -> Self {
-        Self { choice, must_stop: false, writes: None, gang: Weak::new(), lease: FIRST_LEASE }
+    pub(crate) fn new(choice: Gate) -> Self {
+        Self { choice, must_stop: false, writes: None, session: Weak::new(), lease: FIRST_LEASE }
     }
 
+    /// From the next plan on: unless another comes within this time, the shim resumes every group.
     pub fn set_lease(&mut self, lease: Duration) {
         self.lease = lease;
-        self.gang.upgrade().into_iter().for_each(|gang| gang.lease.set(lease));
+        self.session.upgrade().into_iter().for_each(|session| session.lease.set(lease));
     }
 
     /// The watch on other people's cgroups.
-    pub fn writes(&mut self) -> io::Result<Rc<Writes>> {
+    pub(crate) fn writes(&mut self) -> io::Result<Rc<Writes>> {
         let writes = self.writes.take().map_or_else(|| Writes::open().map(Rc::new), Ok)?;
         Ok(self.writes.insert(writes).clone())
     }
 
     /// A place for one more group in the session with the shim.
-    pub fn seat(&mut self) -> io::Result<Seat> {
-        let gang = self.gang.upgrade().map_or_else(|| Gang::open(self.lease), Ok)?;
-        self.gang = Rc::downgrade(&gang);
-        Ok(gang.seat().ok_or(io::ErrorKind::QuotaExceeded)?)
+    pub(crate) fn shim_group(&mut self) -> io::Result<ShimGroup> {
+        let session = self.session.upgrade().map_or_else(|| ShimSession::open(self.lease), Ok)?;
+        self.session = Rc::downgrade(&session);
+        Ok(session.shim_group().ok_or(io::ErrorKind::QuotaExceeded)?)
     }
 
-    /// Has the shim make the changes that its seats have asked for.
-    pub fn switch_gang(&self) -> io::Result<()> {
-        self.gang.upgrade().map_or(Ok(()), |gang| gang.switch())
+    /// Has the shim make the changes that its groups have asked for.
+    pub(crate) fn switch_shim(&self) -> io::Result<()> {
+        self.session.upgrade().map_or(Ok(()), |session| session.switch())
     }
 }

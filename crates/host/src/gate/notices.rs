@@ -16,10 +16,10 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use crate::members::family::Family;
-use crate::read::process::{Identity, cpu_time};
-use crate::read::procs::{Procs, Status};
+use crate::process::signals;
+use crate::procfs::process::{Identity, cpu_time};
+use crate::procfs::procs::{Procs, Status};
 use crate::undo::log::{Change, UndoLog};
-use crate::write::signals;
 
 /// A busy parent that has taken its notice, and still runs this long after, has passed over it.
 const PROOF: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ const WITNESS_PROOF: Duration = Duration::from_millis(20);
 
 /// A parent that may be about to stop itself. Each has an open echo in the undo log.
 #[derive(Debug)]
-struct Watch {
+struct WatchedParent {
     who: Identity,
     /// When it was last resumed, and its CPU time then.
     since: Instant,
@@ -38,7 +38,7 @@ struct Watch {
     is_witness: bool,
 }
 
-impl Watch {
+impl WatchedParent {
     /// Whether it may yet act on a stop that it saw.
     fn is_due(&self) -> bool {
         self.is_witness && cpu_time(self.who.pid).is_some_and(|now| now < self.cpu + WITNESS_PROOF)
@@ -47,7 +47,7 @@ impl Watch {
 
 #[derive(Debug, Default)]
 pub(crate) struct Notices {
-    watched: Vec<Watch>,
+    watched: Vec<WatchedParent>,
     /// The parents that have shown what they do: true for those that stop themselves.
     known: Vec<(Identity, bool)>,
 }
@@ -84,12 +84,12 @@ impl Notices {
             // It must be resumed and watched even if this cannot be recorded.
             let _ = log.record(&[Change::Echo(who)]);
         }
-        self.watched.push(Watch {
+        self.watched.push(WatchedParent {
             who,
             since: Instant::now(),
             cpu: cpu_time(who.pid).unwrap_or_default(),
             has_notice: has_notice || old.as_ref().is_some_and(|old| old.has_notice),
-            is_witness: is_witness || old.as_ref().is_some_and(Watch::is_due),
+            is_witness: is_witness || old.as_ref().is_some_and(WatchedParent::is_due),
         });
     }
 

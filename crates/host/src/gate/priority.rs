@@ -16,13 +16,13 @@ use std::time::Duration;
 
 use fit::settings::GATE;
 
-use super::leftovers::Leftovers;
-use super::pause::{Context, Pause};
-use crate::read::cgroups;
-use crate::read::procs::{Procs, text};
-use crate::undo::knobs::Knobs;
+use super::stale::StaleCgroups;
+use super::{Context, Pause};
+use crate::cgroup;
+use crate::cgroup::throttle::{self, Throttle};
+use crate::procfs::procs::{Procs, text};
 use crate::undo::log::{Change, UndoLog};
-use crate::write::throttle::{self, Throttle};
+use crate::undo::logged::LoggedSettings;
 
 /// One of our cgroups.
 #[derive(Debug)]
@@ -37,7 +37,7 @@ struct Enclosure {
 }
 
 /// What an enclosure counts for in its home.
-pub(crate) struct Claim {
+pub(crate) struct WeightClaim {
     pub home: u64,
     pub is_autogrouped: bool,
     pub weight: f64,
@@ -73,11 +73,11 @@ fn name_of(home: &Path) -> u64 {
 
 /// Whether we can have the CPU controller reach the children of this cgroup.
 pub(crate) fn check_home(home: &Path) -> io::Result<()> {
-    cgroups::check_writable(home)?;
-    for dir in home.ancestors().take_while(|_| cgroups::is_v2(home)) {
+    cgroup::check_writable(home)?;
+    for dir in home.ancestors().take_while(|_| cgroup::is_v2(home)) {
         let offered = text(dir.join("cgroup.controllers"));
         let offered = offered.ok_or_else(|| io::Error::other("there is no cpu controller"))?;
-        cgroups::check_access(&dir.join("cgroup.subtree_control"))?;
+        cgroup::check_access(&dir.join("cgroup.subtree_control"))?;
         if offered.split_whitespace().any(|name| name == "cpu") {
             break;
         }
@@ -88,9 +88,9 @@ pub(crate) fn check_home(home: &Path) -> io::Result<()> {
 /// systemd starts a service's commands for reloading and stopping in its cgroup, which would refuse them while
 /// it has a gate. A service that delegates has them in a cgroup of their own.
 fn check_unit(home: &Path) -> io::Result<()> {
-    let is_service = cgroups::is_v2(home) && cgroups::name(home).ends_with(".service");
-    match is_service && !cgroups::is_delegated(home) {
-        true => Err(io::Error::other(format!("{} lacks Delegate=yes", cgroups::name(home)))),
+    let is_service = cgroup::is_v2(home) && cgroup::name(home).ends_with(".service");
+    match is_service && !cgroup::is_delegated(home) {
+        true => Err(io::Error::other(format!("{} lacks Delegate=yes", cgroup::name(home)))),
         false => Ok(()),
     }
 }
@@ -123,12 +123,12 @@ pub fn lacking(cause: &dyn std::fmt::Display) -> String {
 fn open(
     procs: &Procs,
     log: &mut UndoLog,
-    controllers: &mut Knobs,
+    controllers: &mut LoggedSettings,
     dir: &Path,
 ) -> io::Result<Throttle> {
     let home = dir.parent().ok_or(io::ErrorKind::NotFound)?;
     throttle::create(home, dir)?;
-    if cgroups::is_v2(home) {
+    if cgroup::is_v2(home) {
         controllers.enable(procs, log, dir, "cpu")?;
     }
     Throttle::open(dir)
@@ -178,7 +178,7 @@ impl Priority {
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
-        controllers: &mut Knobs,
+        controllers: &mut LoggedSettings,
         tids: BTreeSet<i32>,
         may_stay: impl Fn(i32) -> bool,
     ) -> io::Result<()> {
@@ -226,7 +226,7 @@ impl Priority {
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
-        controllers: &mut Knobs,
+        controllers: &mut LoggedSettings,
         home: &Path,
     ) -> io::Result<&mut Enclosure> {
         static MADE: AtomicU64 = AtomicU64::new(0);
@@ -240,12 +240,12 @@ impl Priority {
         log.record(&[Change::Gate(dir.clone())])?;
         let throttle = open(procs, log, controllers, &dir).inspect_err(|_| discard(log, dir))?;
         let (is_autogrouped, home) =
-            (cgroups::is_root(home) && procs.has_autogroups(), name_of(home));
+            (cgroup::is_root(home) && procs.has_autogroups(), name_of(home));
         Ok(self.enclosures.push_mut(Enclosure { throttle, home, is_autogrouped, weight: 0.0 }))
     }
 
-    pub fn claims(&self) -> impl Iterator<Item = Claim> {
-        self.enclosures.iter().map(|&Enclosure { home, is_autogrouped, weight, .. }| Claim {
+    pub fn claims(&self) -> impl Iterator<Item = WeightClaim> {
+        self.enclosures.iter().map(|&Enclosure { home, is_autogrouped, weight, .. }| WeightClaim {
             home,
             is_autogrouped,
             weight,
@@ -276,9 +276,9 @@ impl Priority {
     }
 
     /// Gives its cgroups up. Call it when the group is not paused.
-    pub fn open(&mut self, leftovers: &mut Leftovers) {
+    pub fn open(&mut self, stale: &mut StaleCgroups) {
         self.wanted.clear();
-        self.enclosures.drain(..).for_each(|it| leftovers.add_gate(it.throttle.dir));
+        self.enclosures.drain(..).for_each(|it| stale.add_gate(it.throttle.dir));
     }
 }
 

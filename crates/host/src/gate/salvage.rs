@@ -4,9 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::freezer;
-use crate::read::process::{Identity, Process};
-use crate::read::procs::Procs;
-use crate::write::{cgroupfs, signals, throttle};
+use crate::cgroup::{cgroupfs, throttle};
+use crate::process::signals;
+use crate::procfs::process::{Identity, Process};
+use crate::procfs::procs::Procs;
 
 const ECHO_PATIENCE: Duration = Duration::from_millis(20);
 

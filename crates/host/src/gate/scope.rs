@@ -3,18 +3,17 @@
 
 use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
 use super::priority;
-use crate::read::cgroups::{self, PREFIX, name};
-use crate::read::procs::{Procs, text};
+use crate::cgroup::systemd::{self, Manager, Property};
+use crate::cgroup::{self, PREFIX, name};
+use crate::procfs::procs::{Procs, text};
 
 const PATIENCE: Duration = Duration::from_secs(5);
-const MANAGER: [&str; 3] =
-    ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
 
 /// Whether a job would escape a limit by leaving this cgroup.
 fn has_limits(dir: &Path) -> bool {
@@ -23,17 +22,10 @@ fn has_limits(dir: &Path) -> bool {
     values.any(|value| value.split_whitespace().next().is_some_and(|first| first != "max"))
 }
 
-/// Whether stopping this service ends all its processes. cron's and sshd's are spared.
-fn kills_all(manager: &str, service: &str) -> bool {
-    let arguments = [manager, "show", "--value", "--property=KillMode", "--", service];
-    let output = Command::new("systemctl").args(arguments).stdin(Stdio::null()).output();
-    output.is_ok_and(|output| matches!(output.stdout.trim_ascii(), b"control-group" | b"mixed"))
-}
-
 /// Whether this user's manager can give a process a scope in place of its login session's. That manager
 /// ends at their last logout, and its scopes with it. So only a job that would not outlive its terminal may go.
 pub(crate) fn can_leave_session(procs: &Procs, pid: i32) -> bool {
-    let manager = format!("/run/user/{}/systemd/private", rustix::process::geteuid().as_raw());
+    let manager = systemd::socket(Some(rustix::process::geteuid().as_raw()));
     procs.stat(pid).is_some_and(|stat| stat.tpgid == stat.pgrp)
         && procs.status(pid).is_some_and(|status| !status.ignores(Signal::HUP))
         && procs
@@ -58,14 +50,41 @@ pub fn priority_gate(proc_root: &Path) -> io::Result<()> {
     if in_a_scope { Ok(()) } else { priority::check_home(&own?) }
 }
 
+fn start_scope(
+    user: Option<u32>,
+    scope: &str,
+    pid: i32,
+    slice: Option<String>,
+    service: Option<String>,
+) -> io::Result<()> {
+    let mut manager = Manager::connect(user)?;
+    let mut properties = vec![
+        ("Description", Property::Text("A job launched by consolidator".into())),
+        ("PIDs", Property::Pids(vec![pid as u32])),
+        // With no controllers: switching one on would change how the whole slice is shared.
+        ("DelegateControllers", Property::Names(Vec::new())),
+        ("TasksMax", Property::Number(u64::MAX)),
+        ("CollectMode", Property::Text("inactive-or-failed".into())),
+    ];
+    properties.extend(slice.map(|slice| ("Slice", Property::Text(slice))));
+    // Stopping the service that launched the job stops the job, if it would have done so before. cron's and
+    // sshd's are spared.
+    let kills_all = |service: &String| {
+        let mode = manager.property(service, "Service", "KillMode");
+        matches!(mode.as_deref(), Some("control-group" | "mixed"))
+    };
+    properties.extend(service.filter(kills_all).map(|it| ("PartOf", Property::Names(vec![it]))));
+    manager.start(scope, &properties)
+}
+
 /// Moves a process of this user's into a new scope of this user's service manager, in the slice
 /// that it is in. It stays where it is without systemd, in a delegated cgroup, and in a unit that
 /// has limits of its own.
 pub fn enter_scope(proc_root: &Path, pid: i32) -> io::Result<()> {
     let procs = Procs::new(proc_root);
     let Some((dir, stat)) = procs.cgroup(pid, "").zip(procs.stat(pid)) else { return Ok(()) };
-    let Some(unit) = cgroups::unit_of(&dir) else { return Ok(()) };
-    if cgroups::is_delegated(&dir) || has_limits(unit) {
+    let Some(unit) = cgroup::unit_of(&dir) else { return Ok(()) };
+    if cgroup::is_delegated(&dir) || has_limits(unit) {
         return Ok(());
     }
     // The units that belong to the manager that is asked: root's is the system's.
@@ -78,34 +97,16 @@ pub fn enter_scope(proc_root: &Path, pid: i32) -> io::Result<()> {
         (false, None) if name(unit).starts_with("session-") => &[],
         (false, None) => return Ok(()),
     };
-    let manager = if root { "--system" } else { "--user" };
+    let user = (!root).then(|| rustix::process::geteuid().as_raw());
     let scope = format!("{PREFIX}job-{pid}-{}.scope", stat.starttime);
-    let (pid_text, unlimited) = (pid.to_string(), u64::MAX.to_string());
-    let mut properties = vec![
-        vec!["Description", "s", "A job launched by consolidator"],
-        vec!["PIDs", "au", "1", &pid_text],
-        // With no controllers: switching one on would change how the whole slice is shared.
-        vec!["DelegateControllers", "as", "0"],
-        vec!["TasksMax", "t", &unlimited],
-        vec!["CollectMode", "s", "inactive-or-failed"],
-    ];
-    let slice = own.iter().rfind(|part| part.ends_with(".slice"));
-    properties.extend(slice.map(|slice| vec!["Slice", "s", slice]));
-    // Stopping the service that launched the job stops the job, if it would have done so before.
-    let service = own.last().filter(|part| part.ends_with(".service") && kills_all(manager, part));
-    properties.extend(service.map(|service| vec!["PartOf", "as", "1", service]));
-    let output = Command::new("busctl")
-        .args([manager, "--timeout=5", "--", "call"])
-        .args(MANAGER)
-        .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &scope, "fail"])
-        .arg(properties.len().to_string())
-        .args(properties.concat())
-        .arg("0")
-        .stdin(Stdio::null())
-        .output()?;
-    if !output.status.success() {
-        return Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
-    }
+    let slice = own.iter().rfind(|part| part.ends_with(".slice")).map(|it| it.to_string());
+    let service = own.last().filter(|part| part.ends_with(".service")).map(|it| it.to_string());
+    // The connection has no time limit of its own.
+    let ((sender, answer), new) = (mpsc::channel(), scope.clone());
+    std::thread::Builder::new()
+        .name("cons-systemd".into())
+        .spawn(move || sender.send(start_scope(user, &new, pid, slice, service)))?;
+    answer.recv_timeout(PATIENCE).map_err(|_| io::Error::other("systemd did not answer"))??;
     // The answer says only that the move is queued.
     let began = Instant::now();
     while procs.cgroup(pid, "").is_some_and(|dir| name(&dir) != scope) {

@@ -7,24 +7,24 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use ::shim::{Shim, Usage};
+use shim::{Shim, Usage};
 
 use crate::members::family::Family;
-use crate::read::procs::Procs;
+use crate::procfs::procs::Procs;
 
-/// The session that all groups share. It closes with the last seat, so the module can be unloaded.
+/// The session that all groups share. It closes with the last group, so the module can be unloaded.
 #[derive(Debug)]
-pub(crate) struct Gang {
+pub(crate) struct ShimSession {
     shim: Shim,
     taken: RefCell<BTreeSet<u32>>,
-    /// The seats that should be paused, and the processes in each that go on running.
+    /// The groups that should be paused, and the processes in each that go on running.
     paused: RefCell<BTreeMap<u32, Vec<i32>>>,
     /// The kernel has not been told of the last change.
     changed: Cell<bool>,
     pub lease: Cell<Duration>,
 }
 
-impl Gang {
+impl ShimSession {
     pub fn open(lease: Duration) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
             shim: Shim::open()?,
@@ -36,20 +36,20 @@ impl Gang {
     }
 
     /// `None` if all are taken.
-    pub fn seat(self: &Rc<Self>) -> Option<Seat> {
+    pub fn shim_group(self: &Rc<Self>) -> Option<ShimGroup> {
         let number = (0..::shim::GROUPS).find(|number| !self.taken.borrow().contains(number))?;
         let before = self.shim.usage(number).ok()?;
         self.taken.borrow_mut().insert(number);
-        Some(Seat { gang: self.clone(), number, before, in_step: false })
+        Some(ShimGroup { session: self.clone(), number, before, in_step: false })
     }
 
     /// Makes the changes, and renews the lease.
     pub fn switch(&self) -> io::Result<()> {
         let paused = self.paused.borrow();
         if self.changed.get() || !paused.is_empty() {
-            let seats: Vec<u32> = paused.keys().copied().collect();
+            let shim_groups: Vec<u32> = paused.keys().copied().collect();
             let spared: Vec<i32> = paused.values().flatten().copied().collect();
-            self.shim.switch(&seats, &spared, self.lease.get())?;
+            self.shim.switch(&shim_groups, &spared, self.lease.get())?;
             self.changed.set(false);
         }
         Ok(())
@@ -58,19 +58,19 @@ impl Gang {
 
 /// One group's place in the session.
 #[derive(Debug)]
-pub(crate) struct Seat {
-    gang: Rc<Gang>,
+pub(crate) struct ShimGroup {
+    session: Rc<ShimSession>,
     number: u32,
     before: Usage,
     /// The kernel has every member. If not, this pause is made by signals.
     pub in_step: bool,
 }
 
-impl Seat {
+impl ShimGroup {
     /// Gives the family the members that the kernel has seen born, and the kernel the rest.
     pub fn agree(&mut self, procs: &Procs, family: &mut Family) -> io::Result<()> {
         self.in_step = false;
-        let (shim, number) = (&self.gang.shim, self.number);
+        let (shim, number) = (&self.session.shim, self.number);
         let known: BTreeSet<i32> = shim.members(number)?.into_iter().collect();
         for &pid in &known {
             match family.ceded.contains(&pid) {
@@ -91,37 +91,37 @@ impl Seat {
 
     /// Takes effect at the next switch.
     pub fn pause(&self, spared: Vec<i32>) {
-        self.gang.paused.borrow_mut().insert(self.number, spared);
-        self.gang.changed.set(true);
+        self.session.paused.borrow_mut().insert(self.number, spared);
+        self.session.changed.set(true);
     }
 
     /// Takes effect at the next switch.
     pub fn unpause(&self) {
-        if self.gang.paused.borrow_mut().remove(&self.number).is_some() {
-            self.gang.changed.set(true);
+        if self.session.paused.borrow_mut().remove(&self.number).is_some() {
+            self.session.changed.set(true);
         }
     }
 
     /// Takes effect now.
     pub fn resume(&self) -> io::Result<()> {
         self.unpause();
-        match self.gang.changed.get() {
+        match self.session.changed.get() {
             // Whoever leaves is resumed.
-            true => self.gang.switch().or_else(|_| self.gang.shim.leave(self.number, None)),
+            true => self.session.switch().or_else(|_| self.session.shim.leave(self.number, None)),
             false => Ok(()),
         }
     }
 
     /// Its threads' switches, and how many of them were preemptions.
     pub fn switches(&self) -> Option<(u64, u64)> {
-        let now = self.gang.shim.usage(self.number).ok()?;
+        let now = self.session.shim.usage(self.number).ok()?;
         Some((now.switches - self.before.switches, now.preemptions - self.before.preemptions))
     }
 }
 
-impl Drop for Seat {
+impl Drop for ShimGroup {
     fn drop(&mut self) {
-        let _ = (self.resume(), self.gang.shim.leave(self.number, None));
-        self.gang.taken.borrow_mut().remove(&self.number);
+        let _ = (self.resume(), self.session.shim.leave(self.number, None));
+        self.session.taken.borrow_mut().remove(&self.number);
     }
 }

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use super::notices::Notices;
-use super::pause::{Context, Pause};
-use super::shim::Seat;
+use super::shim::ShimGroup;
+use super::{Context, Pause};
 use crate::members::family::{Family, Member};
-use crate::read::process::{Identity, Process, cpu_time};
-use crate::read::procs::{Procs, Status};
+use crate::process::signals;
+use crate::procfs::process::{Identity, Process, cpu_time};
+use crate::procfs::procs::{Procs, Status};
 use crate::undo::log::{Change, UndoLog};
-use crate::write::signals;
 
 /// How long one pause waits, in all, for parents to stop before their children do.
 const PARENT_PATIENCE: Duration = Duration::from_millis(15);
@@ -42,8 +42,8 @@ pub(crate) struct Stops {
     stop_supervisors: bool,
     /// The present pause is to keep tenants apart, so not even an idle parent is left running.
     pub strict: bool,
-    /// With a seat, the shim sends the signals.
-    pub seat: Option<Seat>,
+    /// If it is in the shim's session, the shim sends the signals.
+    pub shim_group: Option<ShimGroup>,
     /// It sent those of the present pause.
     by_shim: bool,
     /// Those that were stopped later in it, which the shim would not resume.
@@ -192,8 +192,8 @@ impl Pause for Stops {
         changes.extend(order.iter().map(|pid| Change::Stop(family.members[pid].identity)));
         log.record(&changes)?;
         (self.changes, self.since) = (changes, Some(Instant::now()));
-        if let Some(seat) = self.seat.as_ref().filter(|seat| seat.in_step) {
-            seat.pause(
+        if let Some(shim_group) = self.shim_group.as_ref().filter(|shim_group| shim_group.in_step) {
+            shim_group.pause(
                 family.members.keys().copied().filter(|p| !targets.contains_key(p)).collect(),
             );
             self.by_shim = true;
@@ -232,8 +232,8 @@ impl Pause for Stops {
         self.watch_parents(procs, family, log);
         let (mut outcome, mut changes) = (Ok(()), std::mem::take(&mut self.changes));
         changes.reverse();
-        let seat = self.seat.as_ref().filter(|_| std::mem::take(&mut self.by_shim));
-        let resumed = seat.is_some_and(|seat| seat.resume().is_ok());
+        let shim_group = self.shim_group.as_ref().filter(|_| std::mem::take(&mut self.by_shim));
+        let resumed = shim_group.is_some_and(|shim_group| shim_group.resume().is_ok());
         let by_hand = std::mem::take(&mut self.by_hand);
         let (logged, mut supervisor_followed) = (changes.len(), false);
         changes.retain(|change| {
@@ -287,8 +287,8 @@ impl Pause for Stops {
             }) && !member.process.has_ended()
         };
         let held = !self.changes.iter().any(|change| match change {
-            // One that has been caged since is the freezer's to hold.
-            Change::Stop(who) if !family.caged.contains(&who.pid) => {
+            // One that has been put in a tenant's freezer since is the freezer's to hold.
+            Change::Stop(who) if !family.in_freezers.contains(&who.pid) => {
                 family.members.get(&who.pid).is_some_and(escaped)
             }
             _ => false,

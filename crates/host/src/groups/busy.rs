@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use types::Team;
 
-use crate::read::procs::Procs;
+use crate::procfs::procs::Procs;
 
 /// A thread becomes busy when it wants a CPU for one part in so many of the time, and then stays so for less.
 const BUSY: u32 = 5;

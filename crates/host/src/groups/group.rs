@@ -7,54 +7,55 @@ use std::time::{Duration, Instant};
 
 use types::{GroupId, Move, Reading};
 
-use super::gauge::Gauge;
+use super::meter::ThreadMeter;
+use crate::cgroup;
 use crate::discover::target::Root;
 use crate::gate::foreign::Foreign;
 use crate::gate::freezer::Freezer;
 use crate::gate::gates::Gate;
-use crate::gate::leftovers::Leftovers;
-use crate::gate::pause::{Context, Pause};
 use crate::gate::priority::Priority;
 use crate::gate::signal::Stops;
+use crate::gate::stale::StaleCgroups;
+use crate::gate::{Context, Pause};
 use crate::limit::cookies;
 use crate::limit::limits::Limits;
 use crate::members::family::Family;
-use crate::read::cgroups;
-use crate::read::files::Scanner;
-use crate::read::process::Identity;
-use crate::read::procs::Procs;
-use crate::read::strain::Marks;
-use crate::undo::knobs::Knobs;
+use crate::process::affinity;
+use crate::procfs::files::FileScanner;
+use crate::procfs::process::Identity;
+use crate::procfs::procs::Procs;
+use crate::procfs::strain::StrainCounters;
 use crate::undo::log::{Change, UndoLog};
-use crate::write::affinity;
+use crate::undo::logged::LoggedSettings;
 
 /// A pause has had time to take hold after this long.
 const SETTLED: Duration = Duration::from_millis(40);
 /// Before a pause, its threads are looked at if it has run for this long since they last were.
 const UNSEEN: Duration = Duration::from_millis(500);
 
+/// A group's processes and cgroups, and the gates and limits that they are behind.
 #[derive(Debug, Default)]
-pub(crate) struct Group {
-    pub name: String,
-    pub family: Family,
-    pub freezers: Vec<Freezer>,
-    pub foreigns: Vec<Foreign>,
-    pub paused_at: Option<Instant>,
-    pub stops: Stops,
+pub struct Group {
+    pub(crate) name: String,
+    pub(crate) family: Family,
+    pub(crate) freezers: Vec<Freezer>,
+    pub(crate) foreigns: Vec<Foreign>,
+    pub(crate) paused_at: Option<Instant>,
+    pub(crate) stops: Stops,
     /// The gate that was chosen for it.
-    pub chosen: Gate,
+    pub(crate) chosen: Gate,
     /// `None` if that is one which stops it.
-    pub priority: Option<Priority>,
-    pub limits: Limits,
-    pub cookies: Knobs,
-    pub gauge: Gauge,
+    pub(crate) priority: Option<Priority>,
+    pub(crate) limits: Limits,
+    pub(crate) cookies: LoggedSettings,
+    pub(crate) meter: ThreadMeter,
     /// The job that it is a gang of.
-    pub job: Option<GroupId>,
+    pub(crate) job: Option<GroupId>,
     /// For a gang, the processes that it was made of.
-    pub gang: Vec<Identity>,
+    pub(crate) gang: Vec<Identity>,
     /// While tenants are kept apart, the cgroups that hold the members of its family.
-    pub cages: Vec<Freezer>,
-    pub strain: Option<Marks>,
+    pub(crate) tenant_freezers: Vec<Freezer>,
+    pub(crate) strain: Option<StrainCounters>,
     moved: Option<(Move, Vec<Change>)>,
     /// Its CPU time, and the part of that which readings have had.
     cpu: Duration,
@@ -62,17 +63,17 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub fn new(name: &str) -> Self {
+    pub(crate) fn new(name: &str) -> Self {
         Self { name: name.to_owned(), ..Self::default() }
     }
 
     /// `pid` is one of its processes.
-    pub fn choose_gate(&mut self, procs: &Procs, gate: Gate, pid: i32) {
+    pub(crate) fn choose_gate(&mut self, procs: &Procs, gate: Gate, pid: i32) {
         (self.chosen, self.priority) = (gate, (!gate.stops()).then(|| Priority::new(procs, pid)));
     }
 
     /// Its live processes, the keepers among them, but not those that its gangs hold.
-    pub fn all_pids(&self) -> Vec<i32> {
+    pub(crate) fn all_pids(&self) -> Vec<i32> {
         let mut pids = self.family.live();
         pids.retain(|pid| !self.family.lent.contains(pid));
         pids.extend(self.freezers.iter().flat_map(Freezer::pids));
@@ -81,7 +82,7 @@ impl Group {
     }
 
     /// The processes to register for the same group again, its registered cgroups apart.
-    pub fn roots(&self, procs: &Procs) -> Vec<Root> {
+    pub(crate) fn roots(&self, procs: &Procs) -> Vec<Root> {
         let in_place = self.family.in_place;
         let root =
             |pid, keeper, start| Root { keeper, in_place, start: Some(start), ..Root::new(pid) };
@@ -101,13 +102,13 @@ impl Group {
 
     /// Takes in the newcomers to those of its cgroups that are paused by signals, and those that
     /// the shim has seen born.
-    pub fn gather(&mut self, procs: &Procs) -> io::Result<()> {
+    pub(crate) fn gather(&mut self, procs: &Procs) -> io::Result<()> {
         let pids = self.foreigns.iter().filter(|f| !f.freezes()).flat_map(Foreign::pids);
         let mut others = pids.filter(|&pid| pid != std::process::id() as i32);
         others.try_for_each(|pid| self.family.adopt(procs, pid, false).map(drop))?;
         // One who joined in a pause would not be stopped.
-        let seat = self.stops.seat.as_mut().filter(|_| self.paused_at.is_none());
-        seat.map_or(Ok(()), |seat| seat.agree(procs, &mut self.family))
+        let shim_group = self.stops.shim_group.as_mut().filter(|_| self.paused_at.is_none());
+        shim_group.map_or(Ok(()), |shim_group| shim_group.agree(procs, &mut self.family))
     }
 
     /// Its live processes, ascending, without the keepers.
@@ -122,11 +123,11 @@ impl Group {
     }
 
     /// Drops the cgroups that have emptied, and says whether any process is left.
-    pub fn prune(&mut self, log: &mut UndoLog, leftovers: &mut Leftovers) -> bool {
+    pub(crate) fn prune(&mut self, log: &mut UndoLog, stale: &mut StaleCgroups) -> bool {
         let empty = |freezer: &mut Freezer| freezer.root.has_ended() && freezer.pids().is_empty();
-        leftovers.add(self.freezers.extract_if(.., empty));
-        // Its manager may be waiting to remove the cgroup that a cage is in.
-        leftovers.add(self.cages.extract_if(.., |cage| cage.pids().is_empty()));
+        stale.add(self.freezers.extract_if(.., empty));
+        // Its manager may be waiting to remove the cgroup that a tenant's freezer is in.
+        stale.add(self.tenant_freezers.extract_if(.., |freezer| freezer.pids().is_empty()));
         // An empty cgroup may fill again, so it is dropped only once it is thawed.
         self.foreigns.retain_mut(|foreign| foreign.is_populated() || foreign.thaw(log).is_err());
         !self.freezers.is_empty()
@@ -135,24 +136,24 @@ impl Group {
     }
 
     /// Pauses it by the priority gate, or takes in the threads that have become busy since that began.
-    pub fn hold(
+    pub(crate) fn hold(
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
-        controllers: &mut Knobs,
+        controllers: &mut LoggedSettings,
     ) -> io::Result<()> {
         self.gather(procs)?;
-        let (pids, busy) = (self.pids(), &self.gauge.busy);
+        let (pids, busy) = (self.pids(), &self.meter.busy);
         let is_known = busy.knows(&pids) && busy.to_hold().next().is_some();
         match self.paused_at {
-            None if !is_known || busy.unseen() >= UNSEEN => self.gauge.look(procs, &pids),
+            None if !is_known || busy.unseen() >= UNSEEN => self.meter.look(procs, &pids),
             Some(_) if is_known => return Ok(()),
             _ => {}
         }
         if !is_known {
-            self.gauge.busy.catch_up(procs, &pids);
+            self.meter.busy.catch_up(procs, &pids);
         }
-        let (Some(gate), busy) = (&mut self.priority, &self.gauge.busy) else { return Ok(()) };
+        let (Some(gate), busy) = (&mut self.priority, &self.meter.busy) else { return Ok(()) };
         let is_theirs = |pid: i32| {
             let uids = self.family.user.and_then(|uid| Some((uid, procs.status(pid)?.real_uid)));
             uids.is_none_or(|(theirs, real)| {
@@ -169,40 +170,66 @@ impl Group {
         gate.pause(&mut Context { procs, log, family: &self.family })
     }
 
+    /// Whether the priority gate is holding it back.
     pub fn is_held(&self) -> bool {
         self.priority.as_ref().is_some_and(Priority::is_held)
     }
 
+    /// Whether it is held back by its weight alone, and so has any CPU that would be idle.
+    pub fn may_use_idle_cpus(&self) -> bool {
+        self.priority.as_ref().is_some_and(Priority::may_use_idle_cpus)
+    }
+
+    /// False if it is known to have just one process besides its keeper. It makes no system call.
+    pub fn may_have_several(&self) -> bool {
+        let own = self.family.members.values().filter(|member| !member.keeper);
+        own.count() > 1 || !self.freezers.is_empty() || !self.foreigns.is_empty()
+    }
+
+    /// Its threads, busiest first, as of the last close reading.
+    pub fn threads(&self) -> &[i32] {
+        &self.meter.threads
+    }
+
+    /// By the shim's count: how often its threads have left a CPU, and how often unwillingly.
+    pub fn switches(&self) -> Option<(u64, u64)> {
+        self.stops.shim_group.as_ref()?.switches()
+    }
+
     /// Pauses it by the gates that stop it.
-    pub fn stop(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+    pub(crate) fn stop(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         let gathered = self.gather(procs);
         self.paused_at = Some(Instant::now());
         self.freeze(procs, log)?;
-        self.note_caged();
+        self.note_freezers();
         gathered?;
         self.stops.pause(&mut Context { procs, log, family: &self.family })
     }
 
-    /// Looks at which members are in its cages now, since children are born there.
-    pub fn note_caged(&mut self) {
-        self.family.caged = self.cages.iter().flat_map(Freezer::pids).collect();
+    /// Looks at which members are in its tenant's freezers now, since children are born there.
+    pub(crate) fn note_freezers(&mut self) {
+        self.family.in_freezers = self.tenant_freezers.iter().flat_map(Freezer::pids).collect();
     }
 
     /// Its gates that go by cgroups, and then the one that goes by signals.
     fn gates(&mut self) -> (Vec<&mut dyn Pause>, &mut Stops, &Family) {
-        let ours = self.freezers.iter_mut().chain(&mut self.cages).map(|it| it as &mut dyn Pause);
+        let ours = self
+            .freezers
+            .iter_mut()
+            .chain(&mut self.tenant_freezers)
+            .map(|it| it as &mut dyn Pause);
         let theirs = self.foreigns.iter_mut().map(|it| it as &mut dyn Pause);
         let held =
             self.priority.iter_mut().filter(|it| it.is_held()).map(|it| it as &mut dyn Pause);
         (ours.chain(theirs).chain(held).collect(), &mut self.stops, &self.family)
     }
 
-    pub fn freeze(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+    pub(crate) fn freeze(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         let (gates, _, family) = self.gates();
         gates.into_iter().try_for_each(|gate| gate.pause(&mut Context { procs, log, family }))
     }
 
-    pub fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
+    pub(crate) fn resume(&mut self, procs: &Procs, log: &mut UndoLog) -> io::Result<()> {
         let was_held = self.is_held();
         // What it got of idle CPUs is no part of the next window's work.
         let got = was_held.then(|| self.take_cpu(procs).0);
@@ -213,16 +240,16 @@ impl Group {
         // Until every cgroup is free it is still paused, and the next plan tries again.
         log.failures += freed.iter().filter(|outcome| outcome.is_err()).count() as u64;
         if let Some(since) = self.paused_at.take_if(|_| freed.iter().all(Result::is_ok)) {
-            self.gauge.busy.note_pause(since.elapsed(), got);
+            self.meter.busy.note_pause(since.elapsed(), got);
         }
         resumed.and(freed.into_iter().collect())
     }
 
-    pub fn confirm(
+    pub(crate) fn confirm(
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
-        controllers: &mut Knobs,
+        controllers: &mut LoggedSettings,
     ) -> Option<bool> {
         let age = self.paused_at.map(|since| since.elapsed()).filter(|age| *age >= SETTLED)?;
         if self.is_held() && self.hold(procs, log, controllers).is_err() {
@@ -236,7 +263,7 @@ impl Group {
     }
 
     /// Makes `wanted` the move in force.
-    pub fn place(
+    pub(crate) fn place(
         &mut self,
         procs: &Procs,
         log: &mut UndoLog,
@@ -249,7 +276,7 @@ impl Group {
             // Children born since have inherited the new CPUs, and go back too.
             let mut pids = self.pids();
             pids.extend(&self.family.lent);
-            pids.extend(self.freezers.iter().flat_map(|freezer| cgroups::processes(&freezer.dir)));
+            pids.extend(self.freezers.iter().flat_map(|freezer| cgroup::processes(&freezer.dir)));
             pids.iter().try_for_each(|&pid| affinity::undo(procs, pid, &moved).map(drop))?;
             log.settle(&changes);
         }
@@ -265,60 +292,60 @@ impl Group {
         stats.iter().try_for_each(|stat| affinity::apply(procs, stat.pid, wanted).map(drop))
     }
 
-    pub fn drop_cookie(&mut self, procs: &Procs, log: &mut UndoLog) {
+    pub(crate) fn drop_cookie(&mut self, procs: &Procs, log: &mut UndoLog) {
         if !self.cookies.changes().is_empty() {
             let pids = self.all_pids();
             cookies::withdraw(procs, log, &mut self.cookies, &pids);
         }
     }
 
-    pub fn release(mut self, procs: &Procs, log: &mut UndoLog, leftovers: &mut Leftovers) {
+    pub(crate) fn release(mut self, procs: &Procs, log: &mut UndoLog, stale: &mut StaleCgroups) {
         if let Err(error) = self.resume(procs, log).and(self.place(procs, log, None)) {
             tracing::warn!("while letting {} go: {error}", self.name);
         }
         self.stops.notices.follow_up(procs, &self.family, log, SETTLED);
         self.stops.notices.forget(log);
         self.drop_cookie(procs, log);
-        self.priority.iter_mut().for_each(|gate| gate.open(leftovers));
-        leftovers.add(self.freezers.into_iter().chain(self.cages));
+        self.priority.iter_mut().for_each(|gate| gate.open(stale));
+        stale.add(self.freezers.into_iter().chain(self.tenant_freezers));
     }
 
     /// What it has done since the last call. `plain` says that its company is the same as then, and
     /// `closely` asks for a look at every thread.
-    pub fn read(
+    pub(crate) fn read(
         &mut self,
         procs: &Procs,
-        scanner: &Scanner,
+        scanner: &FileScanner,
         plain: bool,
         closely: bool,
     ) -> Reading {
         let (cpu, kernel) = self.take_cpu(procs);
-        let pids = (closely || self.gauge.wants_look()).then(|| self.pids());
-        let mut reading = self.gauge.read(procs, cpu, plain, pids.as_deref());
+        let pids = (closely || self.meter.wants_look()).then(|| self.pids());
+        let mut reading = self.meter.read(procs, cpu, plain, pids.as_deref());
         reading.kernel = self
             .freezers
             .is_empty()
             .then_some(kernel.min(cpu))
-            .filter(|_| !self.gauge.busy.calmable.is_empty());
+            .filter(|_| !self.meter.busy.calmable.is_empty());
         reading.gated =
             self.priority.as_ref().and_then(|gate| gate.obstacle.as_ref().map(|_| false));
-        if self.gauge.wants_scan() {
+        if self.meter.wants_scan() {
             let pids = pids.unwrap_or_else(|| self.pids());
-            self.gauge.scan(scanner, pids);
+            self.meter.scan(scanner, pids);
         }
-        self.gauge.is_capped |= self.limits.in_force.cap.is_some();
+        self.meter.is_capped |= self.limits.in_force.cap.is_some();
         reading
     }
 
     /// Its CPU time since the last call, and the part of that which was in the kernel.
-    pub fn take_cpu(&mut self, procs: &Procs) -> (Duration, Duration) {
+    pub(crate) fn take_cpu(&mut self, procs: &Procs) -> (Duration, Duration) {
         let total = self.cpu_time(procs);
         let cpu = total - std::mem::replace(&mut self.cpu_read, total);
         (cpu, std::mem::take(&mut self.family.in_kernel))
     }
 
     /// All the CPU time that it has been seen to use.
-    pub fn cpu_time(&mut self, procs: &Procs) -> Duration {
+    pub(crate) fn cpu_time(&mut self, procs: &Procs) -> Duration {
         self.cpu += self.family.take_cpu(procs);
         self.cpu += self.freezers.iter_mut().map(Freezer::take_cpu).sum();
         self.cpu += self.foreigns.iter_mut().map(Foreign::take_cpu).sum();
@@ -326,7 +353,7 @@ impl Group {
     }
 
     /// Whether a process in this cgroup is one of the group's for that reason.
-    pub fn encloses(&self, dir: &Path) -> bool {
+    pub(crate) fn encloses(&self, dir: &Path) -> bool {
         self.freezers.iter().any(|ours| dir.starts_with(&ours.dir))
             || self.foreigns.iter().any(|theirs| dir.starts_with(&theirs.dir) && theirs.exists())
     }
@@ -347,10 +374,10 @@ impl Group {
             return if gate.obstacle.is_some() { "none" } else { "priority" };
         }
         let freezes = !self.freezers.is_empty() || self.foreigns.iter().any(Foreign::freezes);
-        match (freezes, &self.stops.seat) {
+        match (freezes, &self.stops.shim_group) {
             (true, _) if self.family.members.is_empty() => "freezer",
             (true, _) => "mixed",
-            (false, Some(seat)) if seat.in_step => "shim",
+            (false, Some(shim_group)) if shim_group.in_step => "shim",
             (false, _) => "signal",
         }
     }

@@ -1,16 +1,8 @@
-//! The registered groups: takes them in, reads them, and applies plans to them.
+//! The registered groups: who is in each, and what each has done.
 
-pub(crate) mod admission;
 pub(crate) mod busy;
-pub(crate) mod cages;
-pub(crate) mod enrolment;
-pub(crate) mod gauge;
 pub(crate) mod group;
-pub(crate) mod handover;
+pub(crate) mod meter;
 pub(crate) mod offload;
-pub(crate) mod refusal;
-pub(crate) mod roster;
-pub(crate) mod shares;
-pub(crate) mod surroundings;
-pub(crate) mod switch;
-pub(crate) mod weighing;
+pub mod readings;
+pub(crate) mod table;

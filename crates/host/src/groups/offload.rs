@@ -6,14 +6,15 @@ use std::io;
 use types::{GroupId, Sample};
 
 use super::group::Group;
-use super::roster::Roster;
+use super::table::GroupTable;
 use crate::members::forks::Forks;
-use crate::read::workers::{Client, Workers};
+use crate::procfs::workers::{Client, Workers};
 
+/// Reads the work that is done on the groups' behalf, and their forks.
 #[derive(Debug, Default)]
-pub(crate) struct Offload {
+pub struct Offload {
     /// The groups that have gained processes since the last reading.
-    pub newcomers: BTreeSet<GroupId>,
+    pub(crate) newcomers: BTreeSet<GroupId>,
     workers: Workers,
     /// Counts forks, and follows no group's membership.
     counter: Option<io::Result<Forks>>,
@@ -24,12 +25,12 @@ impl Offload {
     /// Adds the work done on the groups' behalf to a sample. `helpers` has each group's, by name or PID.
     pub fn read_offload<'a>(
         &mut self,
-        roster: &Roster,
+        table: &GroupTable,
         sample: &mut Sample,
         helpers: impl Fn(GroupId) -> &'a [String],
     ) {
         let workers = &mut self.workers;
-        sample.shared_work = workers.take(&roster.procs);
+        sample.shared_work = workers.take(&table.procs);
         for (id, reading) in &mut sample.groups {
             reading.offloaded = Some(workers.dedicated.remove(id).unwrap_or_default());
         }
@@ -38,7 +39,7 @@ impl Offload {
             let client = |(id, group): (&GroupId, &Group)| {
                 (*id, Client { pids: group.all_pids(), helpers: helpers(*id) })
             };
-            workers.search(&roster.procs, &roster.groups.iter().map(client).collect());
+            workers.search(&table.procs, &table.groups.iter().map(client).collect());
         }
     }
 
@@ -49,7 +50,7 @@ impl Offload {
 
     /// Adds each group's forks to a sample: by the kernel's events, or without those, by the
     /// processes that are new. Without a sample, it stops counting.
-    pub fn read_forks(&mut self, roster: &Roster, sample: Option<&mut Sample>) {
+    pub fn read_forks(&mut self, table: &GroupTable, sample: Option<&mut Sample>) {
         let Some(sample) = sample else { return self.counter = None };
         let mut counter = self.counter.get_or_insert_with(Forks::open).as_mut().ok();
         let births = counter
@@ -57,7 +58,7 @@ impl Offload {
             .map(|counter| counter.drain(|_, _| false).children)
             .unwrap_or_default();
         let before = std::mem::take(&mut self.seen);
-        for (id, group) in &roster.groups {
+        for (id, group) in &table.groups {
             let pids = group.all_pids();
             counter
                 .iter_mut()

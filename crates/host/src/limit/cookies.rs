@@ -8,11 +8,11 @@ use rustix::thread::{
     CoreSchedulingScope as Scope, core_scheduling_cookie, create_core_scheduling_cookie, gettid,
 };
 
-use crate::read::process::Identity;
-use crate::read::procs::Procs;
-use crate::undo::knobs::Knobs;
+use crate::process::cookie;
+use crate::procfs::process::Identity;
+use crate::procfs::procs::Procs;
 use crate::undo::log::{Change, UndoLog};
-use crate::write::cookie;
+use crate::undo::logged::LoggedSettings;
 
 /// Whether the kernel has it, and the machine has SMT.
 pub fn core_scheduling() -> io::Result<()> {
@@ -27,18 +27,19 @@ pub fn core_scheduling() -> io::Result<()> {
 pub(crate) fn give(
     procs: &Procs,
     log: &mut UndoLog,
-    knobs: &mut Knobs,
+    settings: &mut LoggedSettings,
     pids: &[i32],
 ) -> io::Result<()> {
     let has_one = |pid| core_scheduling_cookie(pid, Scope::Thread).is_ok_and(|cookie| cookie != 0);
-    if knobs.changes().is_empty() && pids.iter().filter_map(|pid| Pid::from_raw(*pid)).any(has_one)
+    if settings.changes().is_empty()
+        && pids.iter().filter_map(|pid| Pid::from_raw(*pid)).any(has_one)
     {
         return Ok(());
     }
     for stat in
         pids.iter().filter_map(|pid| procs.stat(*pid)).filter(|stat| !pids.contains(&stat.ppid))
     {
-        knobs.record(log, Change::Cookie(Identity { pid: stat.pid, start: stat.starttime }))?;
+        settings.record(log, Change::Cookie(Identity { pid: stat.pid, start: stat.starttime }))?;
     }
     // A cookie can be passed on only by a thread that has it.
     let giver = || {
@@ -51,10 +52,15 @@ pub(crate) fn give(
 }
 
 /// Takes our cookie from these processes, those among them whose parents have ended too.
-pub(crate) fn withdraw(procs: &Procs, log: &mut UndoLog, knobs: &mut Knobs, pids: &[i32]) {
+pub(crate) fn withdraw(
+    procs: &Procs,
+    log: &mut UndoLog,
+    settings: &mut LoggedSettings,
+    pids: &[i32],
+) {
     if let Err(error) = cookie::push(pids) {
         log.failures += 1;
         tracing::warn!("cannot take a core-scheduling cookie back: {error}");
     }
-    knobs.undo(procs, log, |_| true);
+    settings.undo(procs, log, |_| true);
 }

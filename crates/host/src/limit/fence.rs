@@ -8,27 +8,28 @@ use std::path::{Path, PathBuf};
 use types::CpuSet;
 
 use super::limits::Tools;
-use crate::read::procs::Procs;
-use crate::read::{cgroups, topology};
-use crate::undo::knobs::Knobs;
+use crate::cgroup;
+use crate::procfs::procs::Procs;
+use crate::procfs::topology;
 use crate::undo::log::{Change, UndoLog};
+use crate::undo::logged::LoggedSettings;
 
 #[derive(Debug, Default)]
 pub(crate) struct Fence {
-    knobs: Knobs,
+    settings: LoggedSettings,
     /// What is not kept off, and why.
     pub fault: Option<String>,
 }
 
 /// Where the groups are, and we ourselves.
-pub(crate) struct Ground {
+pub(crate) struct CgroupLayout {
     pub mount: PathBuf,
     /// Their cgroups, which have limits of their own.
     pub homes: BTreeSet<PathBuf>,
     pub pids: BTreeSet<i32>,
 }
 
-impl Ground {
+impl CgroupLayout {
     /// The cgroups that are above a home, and are in none.
     fn paths(&self) -> BTreeSet<&Path> {
         let above =
@@ -41,7 +42,7 @@ impl Ground {
     /// The cgroups beside those.
     pub fn outside(&self) -> BTreeSet<PathBuf> {
         let paths = self.paths();
-        let children = paths.iter().flat_map(|dir| cgroups::walk(dir, |_| false).split_off(1));
+        let children = paths.iter().flat_map(|dir| cgroup::walk(dir, |_| false).split_off(1));
         children.filter(|dir| !paths.contains(&**dir) && !self.homes.contains(dir)).collect()
     }
 
@@ -54,7 +55,7 @@ impl Ground {
             .paths()
             .into_iter()
             .chain(self.homes.iter().map(|home| &**home))
-            .flat_map(cgroups::listed);
+            .flat_map(cgroup::listed);
         inside.into_iter().find(|pid| {
             !is_ours(*pid) && !procs.is_kernel_thread(*pid) && procs.stat(*pid).is_some()
         })
@@ -63,12 +64,12 @@ impl Ground {
 
 impl Fence {
     pub fn is_up(&self) -> bool {
-        !self.knobs.changes().is_empty()
+        !self.settings.changes().is_empty()
     }
 
     /// Frees all cgroups but these. Call it before limits are set, which would take the fence for a manager's bound.
     pub fn shrink(&mut self, procs: &Procs, log: &mut UndoLog, kept: &BTreeSet<PathBuf>) {
-        self.knobs.undo(procs, log, |change| {
+        self.settings.undo(procs, log, |change| {
             !matches!(change, Change::Value(file, ..) if file.parent().is_some_and(|dir| kept.contains(dir)))
         });
         self.fault = None;
@@ -77,7 +78,7 @@ impl Fence {
     pub fn raise(
         &mut self,
         tools: &mut Tools,
-        ground: &Ground,
+        layout: &CgroupLayout,
         outside: &BTreeSet<PathBuf>,
         reserved: &CpuSet,
     ) {
@@ -85,12 +86,12 @@ impl Fence {
         let mut hold = |dir: &PathBuf| {
             tools.controllers.enable(tools.procs, tools.log, dir, "cpuset")?;
             let file = dir.join("cpuset.cpus");
-            let old = self.knobs.original(&file).unwrap_or_default();
+            let old = self.settings.original(&file).unwrap_or_default();
             let bound = old.parse::<CpuSet>().ok().filter(|bound| !bound.is_empty());
             match bound.unwrap_or(possible.clone()).without(reserved) {
                 left if left.is_empty() => Err(io::Error::other("it is allowed no other CPU")),
                 // A cpuset with processes in it cannot be emptied again.
-                left => self.knobs.set(
+                left => self.settings.set(
                     tools.log,
                     file,
                     &left.to_string(),
@@ -108,7 +109,7 @@ impl Fence {
             })
             .collect();
         let stranger = || {
-            ground
+            layout
                 .stranger(tools.procs)
                 .map(|pid| format!("process {pid} has no cgroup apart from a group's"))
         };

@@ -9,13 +9,13 @@ use std::{fs, io};
 use types::{CpuSet, Cpus};
 
 use super::weights;
-use crate::read::cgroups::is_v2;
-use crate::read::procs::{Procs, text};
-use crate::read::{cgroups, machine, topology};
-use crate::undo::knobs::Knobs;
+use crate::cgroup::{self, cgroupfs, is_v2};
+use crate::process::masks::{Masks, Pins};
+use crate::process::ourselves;
+use crate::procfs::procs::{Procs, text};
+use crate::procfs::{machine, topology};
 use crate::undo::log::{Change, UndoLog};
-use crate::write::masks::{Masks, Pins};
-use crate::write::{aside, cgroupfs};
+use crate::undo::logged::LoggedSettings;
 
 const PERIOD_US: f64 = 100_000.0;
 /// The kernel takes no smaller quota.
@@ -36,7 +36,7 @@ pub(crate) struct Tools<'a> {
     pub sys_root: &'a Path,
     pub log: &'a mut UndoLog,
     /// Controllers that we have switched on, which groups share.
-    pub controllers: &'a mut Knobs,
+    pub controllers: &'a mut LoggedSettings,
 }
 
 /// The group, as limits need to know it.
@@ -45,7 +45,7 @@ pub(crate) struct Members {
     /// The cgroup v2 directories that are its own.
     pub dirs: Vec<PathBuf>,
     /// Those that hold it only for a while, and are passed over.
-    pub cages: Vec<PathBuf>,
+    pub tenant_freezers: Vec<PathBuf>,
     /// For a cgroup that is made for it.
     pub name: String,
 }
@@ -56,7 +56,7 @@ pub(crate) struct Limits {
     /// Why its CPUs, or its cap, could not be set.
     pub cpus_fault: Option<String>,
     pub cap_fault: Option<String>,
-    knobs: Knobs,
+    settings: LoggedSettings,
     /// By controller.
     homes: BTreeMap<&'static str, BTreeSet<PathBuf>>,
     /// Cgroups in which no limit can be set.
@@ -77,19 +77,19 @@ impl Members {
         };
         self.dirs.iter().any(|own| own == dir)
             || dir.ends_with(&self.name)
-            || cgroups::processes(dir).iter().all(is_member)
+            || cgroup::processes(dir).iter().all(is_member)
     }
 }
 
 fn is_file(change: &Change, names: &[&str]) -> bool {
-    matches!(change, Change::Value(file, ..) if names.contains(&cgroups::name(file)))
+    matches!(change, Change::Value(file, ..) if names.contains(&cgroup::name(file)))
 }
 
 impl Limits {
     /// The CPUs that it is held to, if that takes affinity, which children inherit.
     pub fn by_affinity(&self) -> Option<&CpuSet> {
         let is_masks = |change: &Change| matches!(change, Change::Masks(_));
-        self.held.as_ref().filter(|_| self.knobs.changes().iter().any(is_masks))
+        self.held.as_ref().filter(|_| self.settings.changes().iter().any(is_masks))
     }
 
     /// Sets what has changed; or with `recheck`, reads everything back and takes in newcomers.
@@ -123,19 +123,19 @@ impl Limits {
         let procs = tools.procs;
         let mut homes = self.homes.remove(controller).unwrap_or_default();
         for lost in homes.extract_if(.., |dir| !dir.exists() || !members.fill(procs, dir)) {
-            self.knobs.undo(
+            self.settings.undo(
                 procs,
                 tools.log,
                 |change| matches!(change, Change::Value(file, ..) if file.parent() == Some(&lost)),
             );
         }
-        let inside: BTreeSet<i32> = homes.iter().flat_map(|dir| cgroups::processes(dir)).collect();
+        let inside: BTreeSet<i32> = homes.iter().flat_map(|dir| cgroup::processes(dir)).collect();
         let mut strays = &members.pids - &inside;
         let mut by_dir: BTreeMap<PathBuf, Vec<i32>> = BTreeMap::new();
         for &pid in &strays {
             let v2 = || {
                 let mut dir = procs.cgroup(pid, "")?;
-                if members.cages.contains(&dir) {
+                if members.tenant_freezers.contains(&dir) {
                     dir.pop();
                 }
                 Some(members.dirs.iter().find(|own| dir.starts_with(own)).cloned().unwrap_or(dir))
@@ -168,7 +168,7 @@ impl Limits {
         if !strays.is_empty() {
             homes
                 .iter()
-                .flat_map(|dir| cgroups::processes(dir))
+                .flat_map(|dir| cgroup::processes(dir))
                 .for_each(|pid| _ = strays.remove(&pid));
             strays.retain(|pid| procs.status(*pid).is_some_and(|status| status.state != 'Z'));
         }
@@ -187,10 +187,10 @@ impl Limits {
     ) -> io::Result<PathBuf> {
         rustix::fs::access(dir.join("cgroup.procs"), rustix::fs::Access::WRITE_OK)?;
         // Nothing more could be started in a unit or a container that passed a controller on.
-        let is_ours = |dir: &Path| cgroups::name(dir).starts_with(cgroups::PREFIX);
+        let is_ours = |dir: &Path| cgroup::name(dir).starts_with(cgroup::PREFIX);
         if is_ours(dir)
-            && cgroups::unit_of(dir) != Some(dir)
-            && dir.parent().is_some_and(|up| !is_ours(up) && cgroups::is_below_v2_root(up))
+            && cgroup::unit_of(dir) != Some(dir)
+            && dir.parent().is_some_and(|up| !is_ours(up) && cgroup::is_below_v2_root(up))
         {
             return Err(io::Error::other("its parent is another manager's"));
         }
@@ -201,11 +201,11 @@ impl Limits {
                 .map(|_| dir.into());
         }
         // On v2, a cgroup that holds processes passes no controller on. Only the root may.
-        if is_v2(dir) && (cgroups::is_below_v2_root(dir) || !cgroups::is_delegated(dir)) {
+        if is_v2(dir) && (cgroup::is_below_v2_root(dir) || !cgroup::is_delegated(dir)) {
             return Err(io::Error::other("other processes share it"));
         }
         let pen = dir.join(&members.name);
-        self.knobs.record(tools.log, Change::Pen(pen.clone()))?;
+        self.settings.record(tools.log, Change::Pen(pen.clone()))?;
         fs::create_dir_all(&pen)?;
         match is_v2(dir) {
             true => tools.controllers.enable(tools.procs, tools.log, &pen, controller)?,
@@ -231,8 +231,8 @@ impl Limits {
         masks: impl Iterator<Item = &'a Masks>,
     ) -> io::Result<()> {
         let changes: Vec<Change> = masks.cloned().map(Change::Masks).collect();
-        changes.iter().try_for_each(|change| self.knobs.record(log, change.clone()))?;
-        self.knobs
+        changes.iter().try_for_each(|change| self.settings.record(log, change.clone()))?;
+        self.settings
             .forget(log, |change| matches!(change, Change::Masks(_)) && !changes.contains(change));
         Ok(())
     }
@@ -242,12 +242,12 @@ impl Limits {
         if let Some(held) = self.held.take() {
             self.pins.read(tools.procs, &members.pids, &online, Some(&held));
         }
-        self.knobs.undo(tools.procs, tools.log, |change| {
+        self.settings.undo(tools.procs, tools.log, |change| {
             is_file(change, &["cpuset.cpus"]) || leave_pens && matches!(change, Change::Pen(_))
         });
         // Last, since leaving a cpuset overwrites affinity too.
         match self.pins.release(&online) {
-            Ok(()) => self.knobs.forget(tools.log, |change| matches!(change, Change::Masks(_))),
+            Ok(()) => self.settings.forget(tools.log, |change| matches!(change, Change::Masks(_))),
             Err(error) => {
                 tools.log.failures += 1;
                 tracing::warn!("cannot give a process its CPUs back: {error}");
@@ -265,8 +265,9 @@ impl Limits {
         let online = topology::cpus(tools.sys_root, "online");
         let masks = self.pins.read(tools.procs, &members.pids, &online, self.held.as_ref());
         // CPUs that are not ours to give are not ours to take.
-        let beyond =
-            aside::ours().filter(|_| floats).map(|ours| self.pins.reach(&online).without(&ours));
+        let beyond = ourselves::ours()
+            .filter(|_| floats)
+            .map(|ours| self.pins.reach(&online).without(&ours));
         let cpus: CpuSet = cpus.iter().chain(beyond.unwrap_or_default().iter()).collect();
         let outcome = self.hold(tools, members, &cpus, &masks);
         self.pins.note();
@@ -298,21 +299,21 @@ impl Limits {
         masks: &[Masks],
     ) -> io::Result<()> {
         for masks in masks.iter().filter(|masks| masks.is_pinned()) {
-            self.knobs.record(tools.log, Change::Masks(masks.clone()))?;
+            self.settings.record(tools.log, Change::Masks(masks.clone()))?;
         }
         let (homes, mut strays) = self.settle(tools, members, "cpuset");
         for dir in homes {
             let file = dir.join("cpuset.cpus");
-            let old = self.knobs.original(&file).unwrap_or_default();
+            let old = self.settings.original(&file).unwrap_or_default();
             // Whoever manages the cgroup has set a bound, and we stay within it.
             let bound = old.parse::<CpuSet>().ok().filter(|bound| !bound.is_empty());
             let within = bound.map_or_else(|| cpus.clone(), |bound| bound.and(cpus));
             // A cpuset with processes in it cannot be emptied again.
             let old = vec![old, topology::cpus(tools.sys_root, "possible").to_string()];
             if within.is_empty()
-                || self.knobs.set(tools.log, file, &within.to_string(), old).is_err()
+                || self.settings.set(tools.log, file, &within.to_string(), old).is_err()
             {
-                strays.extend(cgroups::processes(&dir));
+                strays.extend(cgroup::processes(&dir));
             }
         }
         let by_affinity =
@@ -335,7 +336,7 @@ impl Limits {
     }
 
     fn set_time(&mut self, tools: &mut Tools, members: &Members, wanted: &Limit) -> io::Result<()> {
-        self.knobs.undo(tools.procs, tools.log, |change| {
+        self.settings.undo(tools.procs, tools.log, |change| {
             wanted.cap.is_none() && is_file(change, &["cpu.max", "cpu.cfs_quota_us"])
                 || !wanted.yields && is_file(change, &["cpu.weight", "cpu.shares"])
         });
@@ -345,11 +346,11 @@ impl Limits {
         let (homes, strays) = self.settle(tools, members, "cpu");
         for dir in &homes {
             if wanted.yields {
-                weights::lower(&mut self.knobs, tools.log, dir)?;
+                weights::lower(&mut self.settings, tools.log, dir)?;
             }
             let Some(Cpus(cap)) = wanted.cap else { continue };
             let file = dir.join(if is_v2(dir) { "cpu.max" } else { "cpu.cfs_quota_us" });
-            let old = self.knobs.original(&file).unwrap_or_default();
+            let old = self.settings.original(&file).unwrap_or_default();
             let period = old
                 .split(' ')
                 .nth(1)
@@ -370,7 +371,7 @@ impl Limits {
                 .max(LEAST_QUOTA_US);
             let value =
                 if is_v2(dir) { format!("{quota:.0} {period}") } else { format!("{quota:.0}") };
-            self.knobs.set(tools.log, file, &value, vec![old])?;
+            self.settings.set(tools.log, file, &value, vec![old])?;
         }
         match strays.first().filter(|_| wanted.cap.is_some()) {
             Some(pid) => Err(io::Error::other(format!(

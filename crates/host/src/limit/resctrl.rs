@@ -8,16 +8,15 @@ use std::{fs, io};
 
 use types::Ways;
 
-use crate::read::cgroups;
-use crate::read::procs::{Procs, numbers, text};
-use crate::undo::knobs::Knobs;
+use crate::cgroup::{self, cgroupfs};
+use crate::procfs::procs::{Procs, numbers, text};
 use crate::undo::log::{Change, UndoLog};
-use crate::write::cgroupfs;
+use crate::undo::logged::LoggedSettings;
 
 #[derive(Debug)]
 pub(crate) struct Resctrl {
     root: PathBuf,
-    knobs: Knobs,
+    settings: LoggedSettings,
     /// Each counter of bytes, when they were last read.
     counts: Option<(Instant, BTreeMap<PathBuf, u64>)>,
 }
@@ -48,7 +47,11 @@ fn subdirs(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 impl Resctrl {
     pub fn new(sys_root: &Path) -> Self {
-        Self { root: sys_root.join("fs/resctrl"), knobs: Knobs::default(), counts: None }
+        Self {
+            root: sys_root.join("fs/resctrl"),
+            settings: LoggedSettings::default(),
+            counts: None,
+        }
     }
 
     fn classes(&self) -> impl Iterator<Item = PathBuf> + use<> {
@@ -66,18 +69,16 @@ impl Resctrl {
             .map_err(|_| "resctrl is for root")?;
         // Another manager's groups could use any way, so none would be a group's own.
         if let Some(other) =
-            self.classes().find(|dir| !cgroups::name(dir).starts_with(cgroups::PREFIX))
+            self.classes().find(|dir| !cgroup::name(dir).starts_with(cgroup::PREFIX))
         {
             return Err(format!("someone else manages resctrl, and has made {}", other.display()));
         }
         let classes = subdirs(&self.root.join("info"))
             .filter_map(|dir| info(dir.join("num_closids"), 10))
             .min();
-        let mut ways = Ways::default();
-        (ways.count, ways.least) = (mask.count_ones(), least as u32);
-        ways.shareable = info(l3.join("shareable_bits"), 16).unwrap_or(0);
-        ways.masks = classes.unwrap_or(1).saturating_sub(1) as u32;
-        Ok(ways)
+        let shareable = info(l3.join("shareable_bits"), 16).unwrap_or(0);
+        let masks = classes.unwrap_or(1).saturating_sub(1) as u32;
+        Ok(Ways { count: mask.count_ones(), least: least as u32, masks, shareable })
     }
 
     pub fn class(&self, name: &str) -> PathBuf {
@@ -114,25 +115,26 @@ impl Resctrl {
         caches: Option<&BTreeSet<u32>>,
         classes: &BTreeMap<PathBuf, (u64, Vec<i32>)>,
     ) -> io::Result<()> {
-        if common.is_none() && self.knobs.changes().is_empty() {
+        if common.is_none() && self.settings.changes().is_empty() {
             return Ok(());
         }
         // The kernel's documentation asks this of all who change resctrl.
         let lock = fs::File::open(&self.root)?;
         lock.try_lock().map_err(|_| io::Error::other("someone else holds resctrl's lock"))?;
-        self.knobs.undo(procs, log, |change| match change {
+        self.settings.undo(procs, log, |change| match change {
             Change::Class(dir) => !classes.contains_key(dir),
             _ => common.is_none(),
         });
         let Some(common) = common else { return Ok(()) };
-        if self.knobs.changes().is_empty() {
+        if self.settings.changes().is_empty() {
             let old = line(masks(&self.root).unwrap_or_default().into_iter());
-            let inode = cgroups::inode(&self.root).unwrap_or(0);
-            self.knobs.record(log, Change::Value(self.root.join("schemata"), inode, vec![old]))?;
+            let inode = cgroup::inode(&self.root).unwrap_or(0);
+            self.settings
+                .record(log, Change::Value(self.root.join("schemata"), inode, vec![old]))?;
         }
         self.set(&self.root, common, caches)?;
         for (dir, (mask, threads)) in classes {
-            self.knobs.record(log, Change::Class(dir.clone()))?;
+            self.settings.record(log, Change::Class(dir.clone()))?;
             fs::create_dir_all(dir)?;
             self.set(dir, *mask, None)?;
             let inside: BTreeSet<i32> =
@@ -150,7 +152,7 @@ impl Resctrl {
     pub fn try_out(&mut self, work: impl FnOnce() + Send) -> Result<(bool, String), String> {
         let ways = self.ways()?;
         let (dir, mask) = (
-            self.class(&format!("{}test-{}", cgroups::PREFIX, std::process::id())),
+            self.class(&format!("{}test-{}", cgroup::PREFIX, std::process::id())),
             (1 << ways.least.max(2)) - 1,
         );
         fs::create_dir(&dir).map_err(|error| format!("no group can be made: {error}"))?;

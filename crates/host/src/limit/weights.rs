@@ -5,29 +5,33 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::read::cgroups;
-use crate::read::procs::Procs;
-use crate::undo::knobs::Knobs;
+use crate::cgroup;
+use crate::procfs::procs::Procs;
 use crate::undo::log::{Change, UndoLog};
+use crate::undo::logged::LoggedSettings;
 
 /// To a hundredth of the default. `cpu.idle` protects a service no better, and costs batch work more.
-pub(crate) fn lower(knobs: &mut Knobs, log: &mut UndoLog, dir: &Path) -> io::Result<()> {
-    let (name, least) = if cgroups::is_v2(dir) { ("cpu.weight", 1) } else { ("cpu.shares", 10) };
+pub(crate) fn lower(
+    settings: &mut LoggedSettings,
+    log: &mut UndoLog,
+    dir: &Path,
+) -> io::Result<()> {
+    let (name, least) = if cgroup::is_v2(dir) { ("cpu.weight", 1) } else { ("cpu.shares", 10) };
     // An idle cgroup, whose weight cannot be set, shows one that is no higher.
     let higher = |old: &String| old.parse::<u32>().is_ok_and(|weight| weight > least);
-    let old = knobs.original(&dir.join(name)).filter(higher);
-    old.map_or(Ok(()), |old| knobs.set(log, dir.join(name), &least.to_string(), vec![old]))
+    let old = settings.original(&dir.join(name)).filter(higher);
+    old.map_or(Ok(()), |old| settings.set(log, dir.join(name), &least.to_string(), vec![old]))
 }
 
 /// The weights that have been lowered above the batch groups' own cgroups.
 #[derive(Debug, Default)]
-pub(crate) struct Branches {
-    knobs: Knobs,
+pub(crate) struct ParentWeights {
+    settings: LoggedSettings,
     /// Why batch work does not give way to some service, if it does not.
     pub fault: Option<String>,
 }
 
-impl Branches {
+impl ParentWeights {
     /// `homes` are the cgroups whose weights are low already, `pids` the batch work, and `services` the
     /// cgroups that it is to give way to. No other process loses by it.
     pub fn apply(
@@ -52,12 +56,15 @@ impl Branches {
         };
         let (ours, shared): (BTreeSet<PathBuf>, BTreeSet<PathBuf>) = branches
             .filter(|dir| !homes.contains(dir))
-            .partition(|dir| cgroups::processes(dir).iter().all(is_batch));
-        self.knobs.undo(procs, log, |change| {
+            .partition(|dir| cgroup::processes(dir).iter().all(is_batch));
+        self.settings.undo(procs, log, |change| {
             !matches!(change, Change::Value(file, ..) if file.parent().is_some_and(|dir| ours.contains(dir)))
         });
-        let failed =
-            ours.iter().map(|dir| lower(&mut self.knobs, log, dir)).fold(Ok(()), Result::and).err();
+        let failed = ours
+            .iter()
+            .map(|dir| lower(&mut self.settings, log, dir))
+            .fold(Ok(()), Result::and)
+            .err();
         let shared = shared.first().map(|dir| {
             format!("it is in {}, with other work whose weight is not ours to lower", dir.display())
         });

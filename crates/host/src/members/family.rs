@@ -9,8 +9,8 @@ use procfs::process::Stat;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::read::process::{Identity, Process, is_gone};
-use crate::read::procs::Procs;
+use crate::procfs::process::{Identity, Process, is_gone};
+use crate::procfs::procs::Procs;
 
 #[derive(Debug)]
 pub(crate) struct Member {
@@ -22,7 +22,7 @@ pub(crate) struct Member {
     /// It used next to no CPU time in its last window.
     pub idle: bool,
     /// Held by the members whose parent is not one. Others are found through their ancestors.
-    pub deed: Option<OwnedFd>,
+    pub ownership: Option<OwnedFd>,
     own: Duration,
     reaped: Duration,
     in_kernel: Duration,
@@ -41,7 +41,7 @@ pub(crate) struct Family {
     /// Members that a gang pauses. Their time is still counted here, as their parents will reap it.
     pub lent: BTreeSet<i32>,
     /// Members that the freezer pauses, to keep tenants apart.
-    pub caged: BTreeSet<i32>,
+    pub in_freezers: BTreeSet<i32>,
     /// It is a gang, so its members' children do not belong to it.
     pub is_gang: bool,
     /// Time that has been counted once, and will show again as a parent's reaped children's.
@@ -92,7 +92,7 @@ impl Family {
             parent: stat.ppid,
             keeper,
             idle: false,
-            deed: None,
+            ownership: None,
             own: Duration::ZERO,
             reaped: Duration::ZERO,
             in_kernel: Duration::ZERO,
@@ -121,7 +121,7 @@ impl Family {
 
     /// The members that are this family's to stop.
     pub fn pausable(&self) -> impl Iterator<Item = &Member> {
-        let is_anothers = |pid: &i32| self.lent.contains(pid) || self.caged.contains(pid);
+        let is_anothers = |pid: &i32| self.lent.contains(pid) || self.in_freezers.contains(pid);
         self.members
             .values()
             .filter(move |member| !member.keeper && !is_anothers(&member.identity.pid))

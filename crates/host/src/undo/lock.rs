@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::read::procs::{Procs, text};
+use crate::procfs::procs::{Procs, text};
 
 /// The version of the undo log.
 pub(crate) const VERSION: u32 = 4;
@@ -15,7 +15,6 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Why the runtime directory cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum UndoError {
     /// Another process has it.
     #[error("a daemon (pid {1}) is already running in {0}")]

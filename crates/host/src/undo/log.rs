@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use types::Move;
 
 use super::lock::{Lock, UndoError, VERSION, is_same};
-use crate::read::process::Identity;
-use crate::read::procs::{Procs, text};
-use crate::write::masks::Masks;
+use crate::process::masks::Masks;
+use crate::procfs::process::Identity;
+use crate::procfs::procs::{Procs, text};
 
 pub(crate) const LOG: &str = "undo.jsonl";
 /// The log is rewritten with only its open changes once it has grown by this much.

@@ -8,9 +8,11 @@ use serde::Serialize;
 
 use super::lock::{Lock, UndoError};
 use super::log::{Change, LOG, read};
-use crate::read::process::{Identity, Process};
-use crate::read::procs::Procs;
-use crate::write::{affinity, cgroupfs, cookie, settings, signals, throttle};
+use super::settings;
+use crate::cgroup::{cgroupfs, throttle};
+use crate::process::{affinity, cookie, signals};
+use crate::procfs::process::{Identity, Process};
+use crate::procfs::procs::Procs;
 
 /// How long resumed parents are given, in all, to act on a child's stop.
 const ECHO_PATIENCE: Duration = Duration::from_millis(100);
@@ -20,7 +22,6 @@ const SYSTEMD_PATIENCE: Duration = Duration::from_millis(200);
 
 /// What [`restore`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Restored {
     /// Processes sent SIGCONT, and registered cgroups thawed.
     pub resumed: usize,

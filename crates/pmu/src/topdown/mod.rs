@@ -57,7 +57,6 @@ pub struct Focus {
 
 /// One node of the tree.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Share {
     /// Such as `memory_bound`.
     pub name: String,
@@ -71,7 +70,6 @@ pub struct Share {
 
 /// What the counts on one kind of core say.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct Analysis {
     /// The PMU's name.
     pub pmu: String,

@@ -2,7 +2,7 @@
 //! may then be told of as many as they are to have threads. The program is told of its budget, if it has one.
 
 use fit::settings::{Mode, OPENBLAS_TIMEOUT};
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::trampoline::{Call, trampoline};
 use super::{discover, first_use};

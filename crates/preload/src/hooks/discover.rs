@@ -4,7 +4,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::settings::{self, Mode};
-use fit::story::{Reason, Runtime, Width};
+use fit::width_log::{Reason, Runtime, Width};
 
 use super::sandbox;
 use crate::os::cpus::Cpus;
@@ -15,10 +15,10 @@ use crate::peers::limits::Limits;
 use crate::pools::controls::CONTROLS;
 use crate::pools::loaded::{self, Loaded};
 use crate::pools::mkl::Mkl;
-use crate::pools::{teller, unseen};
+use crate::pools::{reporter, unseen};
 use crate::watcher::thread;
 
-/// Lets the processes that are being sized count this one, which has no seat yet.
+/// Lets the processes that are being sized count this one, which has no entry yet.
 extern "C" fn note_arrival() {
     Ledger::open(&environment::path(settings::LEDGER)).inspect(Ledger::arrive);
 }
@@ -49,8 +49,8 @@ pub fn add<T>(
     let (place, loaded) = loaded::add(object, code, runtime)?;
     CONTROLS.with(|controls| controls.forget(place));
     let answer = size(place, loaded, mode);
-    teller::note_settings();
-    teller::tell();
+    reporter::note_settings();
+    reporter::tell();
     // Anew for each runtime, so that ours runs before the one that it has just registered.
     libc::around_forks(
         Some(thread::before_fork),
@@ -109,5 +109,5 @@ pub fn openmp_starts(openmp: &Loaded) {
     if mkl.is_some_and(is_narrow) {
         thread::start();
     }
-    teller::tell();
+    reporter::tell();
 }

@@ -4,7 +4,7 @@ use core::ffi::c_char;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::trampoline::trampoline;
 use super::{discover, portable};

@@ -5,14 +5,14 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::discover;
 use crate::os::cpus::Cpus;
 use crate::os::redirect::Memory;
 use crate::os::{elf, environment, libc};
 use crate::peers::limits::{self, Limits};
-use crate::pools::{loaded, placement, team, teller};
+use crate::pools::{loaded, placement, reporter, team};
 
 /// What its Python package looks up first.
 pub const FIRST_NAME: &[u8] = b"LGBM_GetLastError";
@@ -38,7 +38,7 @@ fn choose(asked: u32) -> Option<u32> {
     };
     let threads =
         if width.reason == Reason::Fixed { width.threads } else { width.threads.min(asked) };
-    teller::note_pool(fit::pools::LIGHTGBM, Width { threads, ..width });
+    reporter::note_pool(fit::pools::LIGHTGBM, Width { threads, ..width });
     Some(if threads == asked { u32::MAX } else { threads })
 }
 

@@ -4,7 +4,7 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::discover;
 use super::trampoline::trampoline;

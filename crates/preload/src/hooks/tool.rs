@@ -2,7 +2,7 @@
 
 use core::sync::atomic::AtomicUsize;
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::trampoline::{Call, trampoline};
 use super::{discover, first_use};

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use fit::settings::Mode;
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::discover;
 use crate::os::cpus::Cpus;

@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use fit::pools::{POOLS, Pool};
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::discover;
 use crate::os::cpus::Cpus;
@@ -15,7 +15,7 @@ use crate::os::libc::call_next;
 use crate::os::sys;
 use crate::peers::limits::{self, Limits};
 use crate::peers::{budget, start};
-use crate::pools::{placement, teller};
+use crate::pools::{placement, reporter};
 
 /// The text of each runtime's latest answer, ending in a zero.
 static ANSWERS: [AtomicU64; POOLS.len()] = [const { AtomicU64::new(0) }; POOLS.len()];
@@ -68,8 +68,8 @@ fn answer(name: *const c_char) -> Option<usize> {
     let (mode, now) = (discover::arrive()?, sys::now());
     if now >= CHOSEN_UNTIL[row % POOLS.len()].load(Relaxed) {
         let (width, is_ours) = width(pool, mode)?;
-        teller::note_settings();
-        teller::note_pool(row, width);
+        reporter::note_settings();
+        reporter::note_pool(row, width);
         is_ours.then_some(())?;
         given.store(text(width.threads), Relaxed);
         CHOSEN_UNTIL[row % POOLS.len()].store(now + ANSWER_MICROS, Relaxed);

@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 use fit::budget::{Budget, Mask};
 use fit::settings::{BUDGET, Mode};
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::limits::Limits;
 use crate::os::cpus::Cpus;

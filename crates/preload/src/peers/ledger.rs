@@ -1,9 +1,9 @@
 //! Reads and writes the ledger. It is never mapped, since a file that is cut short or a disk that is
 //! full would then kill the program.
 
-use fit::ledger::{ARRIVALS, CROWDS, KEPT, SEATS, STORIES, Seat};
+use fit::ledger::{ARRIVALS, CROWDS, KEPT, LOADS, LoadEntry, WIDTH_LOGS};
 use fit::share::{WORTH_A_CPU, Wish};
-use fit::story::{self, Change};
+use fit::width_log::{self, Change};
 
 use crate::os::file::{File, Path};
 use crate::os::sys;
@@ -13,7 +13,7 @@ const CROWD_MICROS: u64 = 1_000_000;
 
 /// The other busy processes that have our limits.
 pub struct Peers {
-    wishes: [Wish; SEATS.rows as usize],
+    wishes: [Wish; LOADS.rows as usize],
     count: usize,
     /// What those use, in thousandths of a CPU.
     pub used: u32,
@@ -23,7 +23,7 @@ pub struct Peers {
 
 impl Peers {
     pub const NONE: Self = Self {
-        wishes: [Wish { pid: 0, cpus: 0, serial: 0 }; SEATS.rows as usize],
+        wishes: [Wish { pid: 0, cpus: 0, serial: 0 }; LOADS.rows as usize],
         count: 0,
         used: 0,
         used_lightly: 0,
@@ -37,13 +37,13 @@ impl Peers {
         self.wishes.get(..self.count).unwrap_or_default()
     }
 
-    pub fn add(&mut self, seat: Seat) {
-        match self.wishes.get_mut(self.count).filter(|_| seat.used >= WORTH_A_CPU) {
+    pub fn add(&mut self, entry: LoadEntry) {
+        match self.wishes.get_mut(self.count).filter(|_| entry.used >= WORTH_A_CPU) {
             Some(wish) => {
-                *wish = Wish { pid: seat.pid, cpus: seat.wish, serial: seat.serial };
-                (self.count, self.used) = (self.count + 1, self.used + seat.used);
+                *wish = Wish { pid: entry.pid, cpus: entry.wish, serial: entry.serial };
+                (self.count, self.used) = (self.count + 1, self.used + entry.used);
             }
-            None => self.used_lightly += seat.used,
+            None => self.used_lightly += entry.used,
         }
     }
 }
@@ -70,29 +70,29 @@ impl Ledger {
         })
     }
 
-    /// Hands over each row of the seats, with whoever has it.
-    pub fn seats(&self, now: u64, mut each: impl FnMut(u32, Option<Seat>)) {
+    /// Hands over each row of the loads, with whoever has it.
+    pub fn loads(&self, now: u64, mut each: impl FnMut(u32, Option<LoadEntry>)) {
         let mut rows = [[0; 4]; 128];
-        for first in (0..SEATS.rows).step_by(rows.len()) {
-            self.0.read_at(SEATS.offset(first), rows.as_flattened_mut());
-            (first..).zip(&rows).for_each(|(row, words)| each(row, Seat::read(*words, now)));
+        for first in (0..LOADS.rows).step_by(rows.len()) {
+            self.0.read_at(LOADS.offset(first), rows.as_flattened_mut());
+            (first..).zip(&rows).for_each(|(row, words)| each(row, LoadEntry::read(*words, now)));
         }
     }
 
-    /// Renews our seat, or takes the first free one from the row of our PID onwards, and lists the
-    /// peers. If two take the same seat, the one who finds it overwritten takes another next time.
-    pub fn sit(&self, ours: Seat, peers: &mut Peers) {
+    /// Renews our entry, or takes the first free one from the row of our PID onwards, and lists the
+    /// peers. If two take the same entry, the one who finds it overwritten takes another next time.
+    pub fn publish(&self, ours: LoadEntry, peers: &mut Peers) {
         let mut best = None;
-        self.seats(ours.at, |row, seat| match seat {
-            Some(seat) if seat.pid != ours.pid && seat.place == ours.place => peers.add(seat),
-            Some(seat) if seat.pid != ours.pid => {}
+        self.loads(ours.at, |row, entry| match entry {
+            Some(entry) if entry.pid != ours.pid && entry.place == ours.place => peers.add(entry),
+            Some(entry) if entry.pid != ours.pid => {}
             _ => {
-                let rank = (seat.is_none(), row.wrapping_sub(ours.pid) % SEATS.rows, row);
+                let rank = (entry.is_none(), row.wrapping_sub(ours.pid) % LOADS.rows, row);
                 best = Some(best.map_or(rank, |best| rank.min(best)));
             }
         });
         if let Some((_, _, row)) = best {
-            self.0.write_at(SEATS.offset(row), &ours.words());
+            self.0.write_at(LOADS.offset(row), &ours.words());
         }
     }
 
@@ -108,7 +108,7 @@ impl Ledger {
 
     /// Stores a process's change of this number, over its oldest.
     pub fn tell(&self, number: usize, change: Change) {
-        let within = (number % KEPT * story::WORDS * 8) as u64;
-        self.0.write_at(STORIES.offset(change.pid) + within, &change.words());
+        let within = (number % KEPT * width_log::WORDS * 8) as u64;
+        self.0.write_at(WIDTH_LOGS.offset(change.pid) + within, &change.words());
     }
 }

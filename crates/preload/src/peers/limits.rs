@@ -1,7 +1,7 @@
 //! The CPUs and the quota that this process has, and how much of them is in use.
 
 use fit::kernel::{self, CpuCgroup, CpuTimes};
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use crate::os::cpus::Cpus;
 use crate::os::file::{self, File, Path};
@@ -106,7 +106,8 @@ impl Limits {
         File::open(&Path::of(&[b"/proc/stat"]), File::READ)?.lines(|line| {
             let one = CpuTimes::parse(line).inspect(|_| times.machine_cpus += 1);
             if let Some(one) = one.filter(|one| self.cpus.has(one.cpu)) {
-                (times.unused, times.nice) = (times.unused + one.unused, times.nice + one.nice);
+                (times.unused, times.nice) =
+                    (times.unused + one.idle + one.stolen, times.nice + one.nice);
                 ours += 1;
             }
             line.starts_with(b"cpu")

@@ -1,16 +1,15 @@
 //! Chooses the width of a runtime that can be sized only once, as it starts.
 //!
-//! The workers of a pool start together, and have no seats yet. So every process that has lately
+//! The workers of a pool start together, and have no entries yet. So every process that has lately
 //! loaded a runtime and is running counts as a peer too. A width that is too narrow lasts for the
 //! life of the process, so a crowd counts only if it lasts.
 
 use core::cell::Cell;
 
-use fit::kernel;
-use fit::ledger::Seat;
-use fit::settings;
+use fit::ledger::LoadEntry;
 use fit::share::{self, Wish};
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
+use fit::{kernel, settings};
 
 use super::budget;
 use super::ledger::{Ledger, Peers};
@@ -53,12 +52,13 @@ impl Start<'_> {
         let (mut peers, family) = (Peers::NONE, [sys::pid(), sys::parent()]);
         let Some(ledger) = &self.ledger else { return peers };
         let (place, widest) = (self.limits.place(), self.limits.widest().threads);
-        ledger.seats(sys::now(), |_, seat| {
-            let counts = |seat: &Seat| seat.place == place && !family.contains(&seat.pid);
-            seat.filter(counts)
-                .filter(|seat| sys::exists(seat.pid))
+        ledger.loads(sys::now(), |_, entry| {
+            let counts = |entry: &LoadEntry| entry.place == place && !family.contains(&entry.pid);
+            entry
+                .filter(counts)
+                .filter(|entry| sys::exists(entry.pid))
                 .into_iter()
-                .for_each(|seat| peers.add(seat));
+                .for_each(|entry| peers.add(entry));
         });
         // However many processes there are, only a few for each CPU are looked at.
         for pid in ledger.arrivals().take(16 + 2 * widest as usize) {
@@ -68,7 +68,7 @@ impl Start<'_> {
             let is_new =
                 !family.contains(&pid) && peers.wishes().iter().all(|wish| wish.pid != pid);
             if is_new && self.runs_here(pid) {
-                peers.add(Seat { pid, used: 1000, wish: widest, ..Seat::default() });
+                peers.add(LoadEntry { pid, used: 1000, wish: widest, ..LoadEntry::default() });
             }
         }
         peers

@@ -3,10 +3,9 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::settings::MOST_THREADS;
-use fit::story::{Reason, Runtime, Width};
+use fit::width_log::{Reason, Runtime, Width};
 
-use super::loaded::Waits;
-use super::loaded::{self, Loaded, MOST};
+use super::loaded::{self, Loaded, MOST, Waits};
 use super::mkl::Mkl;
 use super::openblas::OpenBlas;
 use super::waits::Lever;

@@ -4,11 +4,10 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use fit::settings::Mode;
-use fit::story::{Reason, Runtime, Width};
+use fit::width_log::{Reason, Runtime, Width};
 
 use super::counting;
-use super::loaded::Waits;
-use super::loaded::{self, Loaded};
+use super::loaded::{self, Loaded, Waits};
 use super::team::{self, Moment};
 use crate::peers::budget;
 use crate::peers::limits::Limits;

@@ -1,6 +1,6 @@
 //! What an object's imports say of how it uses OpenMP, and of how it counts CPUs.
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::unseen;
 use crate::os::elf::Object;

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicUsize};
 
 use fit::settings::{MOST_CPUS, Mode};
-use fit::story::{Reason, Runtime, Width};
+use fit::width_log::{Reason, Runtime, Width};
 
 use crate::os::elf::Object;
 use crate::os::environment::{binds, variable};

@@ -3,7 +3,7 @@
 
 use fit::asked::Asked;
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::dense::{self, Order};
 use super::loaded::{self, Loaded};

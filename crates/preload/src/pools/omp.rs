@@ -5,13 +5,12 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
-use super::counting;
 use super::loaded::{self, Loaded};
 use super::team::{self, Moment};
-use super::unseen;
 use super::waits::Lever;
+use super::{counting, unseen};
 use crate::os::environment::variable;
 use crate::os::file::Path;
 use crate::peers::budget;

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 
 use fit::asked::Asked;
 use fit::settings::Mode;
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::loaded::{self, Loaded, MOST};
 use super::unseen;

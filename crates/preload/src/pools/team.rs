@@ -4,7 +4,7 @@
 //! with a larger one they overrun their arrays. So the team of a program that may do that has as many threads
 //! as the program is told of.
 
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::counting::{OPENMP_CODE, OTHER_CODE, check_budget, program_may_index};
 use super::handed::is_handed;
@@ -39,7 +39,7 @@ pub enum Moment {
 
 /// What all the code that uses OpenMP, other than the runtimes, may do.
 #[derive(Default)]
-struct Survey {
+struct OpenMpCode {
     any: Uses,
     /// Some of it is in the program itself.
     is_in_program: bool,
@@ -49,7 +49,7 @@ struct Survey {
     may_be_asking: bool,
 }
 
-impl Survey {
+impl OpenMpCode {
     fn take(moment: Moment) -> Self {
         let mut survey = Self::default();
         libc::with_objects_locked(&mut |_| {
@@ -78,7 +78,8 @@ impl Survey {
 /// The width that the default team must have, or `None` if the load may choose. The runtime would take `own`
 /// by itself. Call it with no lock of ours held.
 pub fn required_width(moment: Moment, own: u32) -> Option<Width> {
-    let Survey { any, is_in_program, may_count_later, may_be_asking } = Survey::take(moment);
+    let OpenMpCode { any, is_in_program, may_count_later, may_be_asking } =
+        OpenMpCode::take(moment);
     let mut counts = [budget::count(), budget::share()].into_iter().flatten();
     let handed = counts.find(|count| is_handed(*count, any.variables));
     let is_handed_all = [own, Cpus::of(0).count()].iter().any(|all| is_handed(*all, any.variables));

@@ -7,12 +7,11 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU16, AtomicU32, AtomicUsize};
 
-use fit::story::{Reason, Runtime, Width};
+use fit::width_log::{Reason, Runtime, Width};
 
 use super::imports::{self, Uses};
 use super::{counting, loaded};
-use crate::os::elf;
-use crate::os::{libc, sys};
+use crate::os::{elf, libc, sys};
 
 /// `at::get_num_threads` and `at::set_num_threads`.
 pub const GETTER: &[u8] = b"_ZN2at15get_num_threadsEv";

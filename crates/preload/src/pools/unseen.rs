@@ -4,7 +4,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::loaded::Loaded;
 use crate::os::elf::{self, Object};

@@ -4,7 +4,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::loaded::{Loaded, Waits};
 use super::{gomp, mpi, openblas};

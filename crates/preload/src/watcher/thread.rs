@@ -6,7 +6,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
-use fit::story::Runtime;
+use fit::width_log::Runtime;
 
 use super::{alarm, watch};
 use crate::os::libc::call_next;

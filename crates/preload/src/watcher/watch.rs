@@ -1,14 +1,12 @@
 //! What the watcher does: measures this process, sizes its pools, and sets how they wait.
 
-use fit::ledger::Seat;
+use fit::ledger::LoadEntry;
 use fit::share;
-use fit::story::{Reason, Width};
+use fit::width_log::{Reason, Width};
 
 use super::alarm;
-use super::pinning::Pinning;
 use super::room::Room;
-use super::shortage::Shortage;
-use super::squeeze::Squeeze;
+use super::shortage::{Pinning, Shortage, Squeeze};
 use super::usage::{LOOK_MICROS, Look, Use, cpu_time_of_other_threads};
 use crate::os::cpus::Cpus;
 use crate::os::sys;
@@ -16,11 +14,11 @@ use crate::peers::lease;
 use crate::peers::ledger::{Ledger, Peers};
 use crate::peers::limits::Limits;
 use crate::pools::loaded::Waits;
-use crate::pools::placement::Wanted;
-use crate::pools::teller::{self, Settings};
-use crate::pools::{controls, placement, torch, workers};
+use crate::pools::placement::{self, Wanted};
+use crate::pools::reporter::{self, Settings};
+use crate::pools::{controls, torch, workers};
 
-/// A process that ends sooner than this pays for no look, and leaves no seat behind.
+/// A process that ends sooner than this pays for no look, and leaves no entry behind.
 const FIRST_LOOK_MICROS: u64 = 2000;
 /// The limits are read again after this many looks. If the process was idle throughout, the watcher rests.
 const LOOKS: u32 = 40;
@@ -29,7 +27,7 @@ const IDLE_MICROS: u64 = 10_000;
 const STARVED: u32 = 100;
 
 /// What is kept from one look to the next, while the process is busy.
-struct Watch {
+struct LoadFollower {
     usage: Use,
     room: Room,
     shortage: Shortage,
@@ -46,7 +44,7 @@ struct Watch {
     own_cpus: Cpus,
 }
 
-impl Watch {
+impl LoadFollower {
     /// With `has_turns`, the daemon gives the process all its CPUs whenever it runs.
     fn fit(&mut self, look: &Look, limits: &Limits, settings: &Settings, has_turns: bool) {
         let (used, callers) = (self.usage.used(), self.usage.callers());
@@ -59,9 +57,9 @@ impl Watch {
             width => (3 * self.serial + share::serial_part(used, own, width)) / 4,
         };
         let (place, serial) = (limits.place(), self.serial);
-        let seat = Seat { at: look.now, place, pid: sys::pid(), used, wish, serial };
+        let entry = LoadEntry { at: look.now, place, pid: sys::pid(), used, wish, serial };
         self.peers.clear();
-        Ledger::open(&settings.ledger).inspect(|ledger| ledger.sit(seat, &mut self.peers));
+        Ledger::open(&settings.ledger).inspect(|ledger| ledger.publish(entry, &mut self.peers));
         let ours = match has_turns {
             true => limits.widest(),
             false => self.room.look(look, limits, &self.peers, serial),
@@ -116,7 +114,7 @@ impl Watch {
         };
         self.is_placed = placement::follow(&wanted) && matches!(wanted, Wanted::Leased(_));
         if settings.fits {
-            teller::tell();
+            reporter::tell();
         }
     }
 
@@ -131,7 +129,7 @@ impl Watch {
 
 /// Follows the load until the process is idle. `None` if the watcher is to end instead.
 fn follow(goes_on: fn() -> bool) -> Option<()> {
-    let mut watch = Watch {
+    let mut watch = LoadFollower {
         usage: Use::NEW,
         room: Room::default(),
         shortage: Shortage::default(),
@@ -144,7 +142,7 @@ fn follow(goes_on: fn() -> bool) -> Option<()> {
         is_placed: false,
         own_cpus: Cpus::NONE,
     };
-    let settings = teller::settings();
+    let settings = reporter::settings();
     loop {
         let (mut limits, before) = (Limits::on(workers::cpus())?, cpu_time_of_other_threads()?);
         let due = sys::now() + u64::from(LOOKS) * LOOK_MICROS;
@@ -178,7 +176,7 @@ pub fn watch(goes_on: fn() -> bool) {
     while goes_on() && follow(goes_on).is_some() {
         // Its first call after a rest may be a long one, and then it is probably alone.
         controls::release();
-        teller::tell();
+        reporter::tell();
         alarm::wait_for_work(None);
     }
 }

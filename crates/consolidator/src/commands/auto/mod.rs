@@ -1,23 +1,20 @@
 //! `auto`: has the daemon look for gangs among the caller's processes for as long as it runs, and says what
 //! is done. With `--dry-run` it needs no daemon, and only reports.
 
-pub mod args;
 mod survey;
 
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Context;
-use engine::report::Phase;
+use api::base::signals::Signals;
+use api::base::{bad, print, tame_line, warn};
+use api::client::{Client, render};
+use api::protocol::{Report, Request};
 use nix::sys::signal::Signal;
+use scheduler::report::Phase;
 
-use crate::base::input::bad;
-use crate::base::output::{print, tame_line, warn};
-use crate::base::signals::Signals;
-use crate::client::connection::Client;
-use crate::client::render;
-use crate::protocol::messages::{Report, Request};
-use args::AutoArgs;
+use crate::commands::args::AutoArgs;
 
 /// How often the daemon is asked for news while it holds gangs, and while it holds none.
 const BUSY_POLL: Duration = Duration::from_millis(250);

@@ -4,18 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use engine::{CpuSet, GroupId, Profile};
-use host::{Brief, Scout, Sighting};
+use api::base::{Format, bad, print_report, proc_root, row, table, tame_line};
+use api::client::render;
+use api::config::{Config, SYSTEM_FILE};
+use host::{FoundGang, GangScanner, ScanRequest};
 use nix::unistd::User;
 use pmu::{Sampler, Target};
 use serde::Serialize;
+use types::{CpuSet, GroupId, Profile};
 
-use super::args::AutoArgs;
-use crate::base::input::bad;
-use crate::base::output::{Format, report, row, table, tame_line};
-use crate::base::paths::proc_root;
-use crate::client::{details, render};
-use crate::formats::config::{Config, SYSTEM_FILE};
+use crate::commands::args::AutoArgs;
+use crate::commands::details;
 
 const VERSION: u32 = 1;
 const USUAL: Duration = Duration::from_secs(3);
@@ -31,7 +30,7 @@ const NOTABLE: f64 = 0.05;
 /// A gang, over the rounds in which it was seen.
 struct Followed {
     id: GroupId,
-    last: Sighting,
+    last: FoundGang,
     command: Option<String>,
     /// The sums over those rounds.
     wanted: f64,
@@ -61,7 +60,7 @@ struct Entry {
 }
 
 #[derive(Serialize)]
-struct Survey {
+struct DryRun {
     version: u32,
     duration_s: f64,
     machine_cpus: f64,
@@ -81,23 +80,23 @@ fn target(gang: &Followed) -> Target {
 }
 
 fn watch(
-    brief: &Brief,
+    request: &ScanRequest,
     cpus: &CpuSet,
     mut sampler: Option<&mut Sampler>,
     rounds: u32,
 ) -> Vec<Followed> {
-    let (mut scout, mut all) =
-        (Scout::new(proc_root(), cpus.len()), BTreeMap::<i32, Followed>::new());
+    let (mut scanner, mut all) =
+        (GangScanner::new(proc_root(), cpus.len()), BTreeMap::<i32, Followed>::new());
     // The first looks only find what is busy, and begin to measure it.
     for _ in 0..2 {
-        scout.look(brief);
+        scanner.look(request);
         std::thread::sleep(ROUND / 2);
     }
-    scout.look(brief);
+    scanner.look(request);
     for _ in 0..rounds {
-        let (began, findings) = (Instant::now(), scout.look(brief));
+        let (began, result) = (Instant::now(), scanner.look(request));
         let mut targets = Vec::new();
-        for seen in findings.gangs.into_iter().chain(findings.left) {
+        for seen in result.gangs.into_iter().chain(result.left) {
             let (id, first) = (GroupId(all.len() as u64), seen.pids[0]);
             let gang = all.entry(first).or_insert_with(|| {
                 let (wanted, got, rounds, profile, spin) = Default::default();
@@ -160,18 +159,18 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     }
     let file = args.config.as_deref().or(Some(Path::new(SYSTEM_FILE)).filter(|file| file.exists()));
     let config = file.map(Config::load).transpose()?.unwrap_or_default();
-    let mut remit = config.remit().map_err(bad)?;
-    remit.below = args.below;
-    let (only_user, mut brief) = (remit.user, Brief::default());
-    (brief.remits, brief.has_rivals) = (vec![remit], true);
+    let mut scope = config.scope().map_err(bad)?;
+    scope.below = args.below;
+    let (only_user, mut request) = (scope.user, ScanRequest::default());
+    (request.scopes, request.has_rivals) = (vec![scope], true);
     let (cpus, capacity) = host::cpus(proc_root())?;
     let mut sampler = Sampler::open(proc_root(), &cpus, SAMPLE_PERIOD, &[]);
     let rounds = duration.div_duration_f64(ROUND).round() as u32;
-    let followed = watch(&brief, &cpus, sampler.as_mut().ok(), rounds);
+    let followed = watch(&request, &cpus, sampler.as_mut().ok(), rounds);
     let mut gangs: Vec<Entry> = followed.into_iter().map(|gang| entry(gang, rounds)).collect();
     gangs.sort_by(|a, b| b.lost_cpus.unwrap_or(0.0).total_cmp(&a.lost_cpus.unwrap_or(0.0)));
     let free = gangs.iter().filter(|gang| gang.left_alone.is_none());
-    let survey = Survey {
+    let survey = DryRun {
         version: VERSION,
         duration_s: duration.as_secs_f64(),
         machine_cpus: capacity.0,
@@ -180,10 +179,10 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
         lost_cpus: free.filter_map(|gang| gang.lost_cpus).reduce(|a, b| a + b),
         gangs,
     };
-    report(Format { json: args.json }, &survey, text)
+    print_report(Format { json: args.json }, &survey, text)
 }
 
-fn verdict(survey: &Survey) -> String {
+fn verdict(survey: &DryRun) -> String {
     let free: Vec<&Entry> = survey.gangs.iter().filter(|gang| gang.left_alone.is_none()).collect();
     let spinning = free.iter().filter(|gang| gang.spinning >= Some(NOTABLE)).count();
     let (count, all, lost) = (free.len(), survey.machine_cpus, survey.lost_cpus.unwrap_or(0.0));
@@ -203,7 +202,7 @@ fn verdict(survey: &Survey) -> String {
     }
 }
 
-fn text(survey: &Survey) -> String {
+fn text(survey: &DryRun) -> String {
     let line = |gang: &Entry| {
         let more =
             if gang.pids.len() > 1 { format!("+{}", gang.pids.len() - 1) } else { String::new() };

@@ -7,16 +7,15 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use engine::{CpuSet, GroupId, Joules};
+use api::base::signals::Signals;
+use api::base::{bad, proc_root, read_text, sys_root};
+use api::config::SAMPLE_PERIODS;
 use host::IdleClock;
 use nix::sys::signal::Signal;
 use pmu::{Core, Counters, Description, Energy, Focus, Sampler, Target};
+use types::{CpuSet, GroupId, Joules};
 
 use super::args::StatArgs;
-use crate::base::input::{bad, read_text};
-use crate::base::paths::{proc_root, sys_root};
-use crate::base::signals::Signals;
-use crate::formats::config::SAMPLE_PERIODS;
 use report::{Printer, Stat};
 use subject::Subject;
 

@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io::Write;
 
-use engine::{Joules, Watts};
+use api::base::sink::{self, Sink};
+use api::base::{print, row, table, tame_line};
 use pmu::{Counts, Domain, Health};
 use serde::Serialize;
+use types::{Joules, Watts};
 
-use crate::base::output::{print, row, table, tame_line};
-use crate::base::sink::{self, Sink};
 use crate::commands::args::StatArgs;
 
 const VERSION: u32 = 1;

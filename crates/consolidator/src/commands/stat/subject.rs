@@ -4,17 +4,16 @@ use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
+use api::base::signals::{Signals, shell_code};
+use api::base::{bad, proc_root};
+use api::client::Client;
+use api::protocol::{Report, Request};
 use host::Process;
+use launch::keeper::handle::Keeper;
+use launch::keeper::wire::News;
 use nix::sys::signal::{Signal, kill};
 
-use crate::base::input::bad;
-use crate::base::paths::proc_root;
-use crate::base::signals::{Signals, shell_code};
-use crate::client::connection::Client;
 use crate::commands::args::StatArgs;
-use crate::helpers::keeper::handle::Keeper;
-use crate::helpers::keeper::wire::News;
-use crate::protocol::messages::{Report, Request};
 
 pub enum Subject {
     Command(Keeper, Vec<std::ffi::OsString>),

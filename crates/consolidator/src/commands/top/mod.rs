@@ -5,16 +5,16 @@ mod view;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use api::base::bad;
+use api::base::signals::{Signals, succumb};
+use api::client::Client;
+use api::protocol::{Report, Request, Timeline};
 use nix::sys::signal::Signal;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::widgets::TableState;
 
-use crate::base::input::bad;
-use crate::base::signals::{Signals, succumb};
-use crate::client::connection::Client;
-use crate::client::details;
-use crate::protocol::messages::{Report, Request, Timeline};
+use crate::commands::details;
 
 const REFRESH: Duration = Duration::from_millis(250);
 const PAGE: u16 = 10;

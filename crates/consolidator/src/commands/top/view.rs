@@ -1,14 +1,13 @@
 //! Draws one frame of `top`.
 
+use api::base::tame_line;
+use api::client::render::{self, figure};
+use api::protocol::{GroupReport, Queue, Report, Timeline};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Row, Table, TableState, Wrap};
-
-use crate::base::output::tame_line;
-use crate::client::render::{self, figure};
-use crate::protocol::messages::{GroupReport, Queue, Report, Timeline};
 
 /// The time that one column of the timeline stands for.
 const COLUMN_MS: u64 = 100;
@@ -89,8 +88,7 @@ fn groups(
     let name = longest.unwrap_or(0).clamp(LEAST_NAME_COLUMNS, MOST_NAME_COLUMNS) as u16;
     let widths = [name, area.width / 3, 7, 5, 5, 7];
     let room = area.width.saturating_sub(widths.iter().map(|width| width + 1).sum());
-    let columns = u64::from(room)
-        .min(crate::protocol::messages::TIMELINE_SPAN.as_millis() as u64 / COLUMN_MS);
+    let columns = u64::from(room).min(api::protocol::TIMELINE_SPAN.as_millis() as u64 / COLUMN_MS);
     let row = |GroupReport { status, process, command, stopped, .. }: &GroupReport| {
         let mut within = (0..slots.len()).filter(|&at| slots[at].contains(&status.name));
         let slot = within.next().filter(|_| slots.len() > 1 && within.next().is_none());

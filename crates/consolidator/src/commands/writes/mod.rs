@@ -7,15 +7,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
+use api::base::signals::Signals;
+use api::base::{Format, bad, print_report, proc_root};
 use clap::{Args, ValueEnum, value_parser};
 use nix::sys::signal::Signal;
 use pmu::{StoreEvent, Stores};
 use procfs::process::Process;
 
-use crate::base::input::bad;
-use crate::base::output::{self, Format};
-use crate::base::paths::proc_root;
-use crate::base::signals::Signals;
 use pages::Pages;
 use report::Writes;
 
@@ -52,12 +50,12 @@ pub struct WritesArgs {
     format: Format,
 }
 
-enum Watch {
+enum WriteSampler {
     Samples(Stores),
     Pages(Pages),
 }
 
-fn open(source: Source, faults: bool, process: &Process) -> anyhow::Result<(Watch, String)> {
+fn open(source: Source, faults: bool, process: &Process) -> anyhow::Result<(WriteSampler, String)> {
     let event = if faults { StoreEvent::Faults } else { StoreEvent::Stores };
     let mut stores = match source {
         Source::Shim => Stores::by_shim(event)?,
@@ -65,11 +63,11 @@ fn open(source: Source, faults: bool, process: &Process) -> anyhow::Result<(Watc
         _ if faults => bail!("it does not see faults"),
         Source::SoftDirty => {
             let about = "the kernel's record of written pages";
-            return Ok((Watch::Pages(Pages::by_soft_dirty(process)?), about.into()));
+            return Ok((WriteSampler::Pages(Pages::by_soft_dirty(process)?), about.into()));
         }
         Source::Compare => {
             let about = "pages whose contents changed; a write of the same bytes is missed";
-            return Ok((Watch::Pages(Pages::by_comparing(process)?), about.into()));
+            return Ok((WriteSampler::Pages(Pages::by_comparing(process)?), about.into()));
         }
     };
     stores.follow(&host::threads(proc_root(), process.pid as u32))?;
@@ -77,10 +75,10 @@ fn open(source: Source, faults: bool, process: &Process) -> anyhow::Result<(Watc
         true => "page faults: only the first touch of a page, reads included".into(),
         false => format!("PEBS, one store in {}; rarely written pages are missed", stores.period()),
     };
-    Ok((Watch::Samples(stores), about))
+    Ok((WriteSampler::Samples(stores), about))
 }
 
-fn choose(args: &WritesArgs, process: &Process) -> anyhow::Result<(Watch, Writes)> {
+fn choose(args: &WritesArgs, process: &Process) -> anyhow::Result<(WriteSampler, Writes)> {
     let mut causes = Vec::new();
     let names = ["shim", "perf", "soft-dirty", "compare"];
     for (&source, name) in Source::value_variants().iter().zip(names) {
@@ -123,7 +121,7 @@ pub fn main(args: &WritesArgs) -> anyhow::Result<()> {
         let last = gone || signals.take().is_some() || now >= args.duration;
         let mut hit = |address: u64| *hits.entry(address / page * page).or_insert(0) += 1;
         match &mut watch {
-            Watch::Samples(stores) => {
+            WriteSampler::Samples(stores) => {
                 stores.drain(&mut hit);
                 writes.lost_samples = Some(stores.lost());
                 if let Err(error) = stores.follow(&host::threads(proc_root(), pid as u32)) {
@@ -131,7 +129,7 @@ pub fn main(args: &WritesArgs) -> anyhow::Result<()> {
                     writes.notes.extend((!writes.notes.contains(&note)).then_some(note));
                 }
             }
-            Watch::Pages(pages) if last || now >= due => match pages.take(&process) {
+            WriteSampler::Pages(pages) if last || now >= due => match pages.take(&process) {
                 Ok(written) if !gone => written.into_iter().for_each(hit),
                 Err(error) if !handle.ends_within(TICK) => return Err(error),
                 _ => {
@@ -139,7 +137,7 @@ pub fn main(args: &WritesArgs) -> anyhow::Result<()> {
                     break;
                 }
             },
-            Watch::Pages(_) => {}
+            WriteSampler::Pages(_) => {}
         }
         if last || now >= due {
             maps = process.maps().ok().filter(|now| !now.0.is_empty()).unwrap_or(maps);
@@ -150,5 +148,5 @@ pub fn main(args: &WritesArgs) -> anyhow::Result<()> {
             break;
         }
     }
-    output::report(args.format, &writes, Writes::text)
+    print_report(args.format, &writes, Writes::text)
 }

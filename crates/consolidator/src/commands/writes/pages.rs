@@ -6,11 +6,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, bail};
+use api::base::proc_root;
 use procfs::process::{
     MMPermissions, MemoryMap, MemoryPageFlags, PageInfo, Process, SwapPageFlags, VmFlags,
 };
-
-use crate::base::paths::proc_root;
 
 /// The pages of a mapping that are looked up at once.
 const BATCH: u64 = 1 << 16;

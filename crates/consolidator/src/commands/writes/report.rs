@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use api::base::{row, table, tame_line};
 use bytesize::ByteSize;
 use procfs::process::{MMapPath, MemoryMap};
 use serde::Serialize;
-
-use crate::base::output::{row, table, tame_line};
 
 const VERSION: u32 = 1;
 

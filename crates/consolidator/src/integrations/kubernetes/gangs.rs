@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use engine::Turn;
 use kube::ResourceExt;
+use scheduler::Turn;
 
-use super::api::Pod;
+use super::objects::Pod;
 use super::pods;
 use crate::integrations::turns;
 

@@ -4,17 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use api::base::{BadInput, proc_root, runtime};
+use api::client::Client;
+use api::protocol::rule::Rule;
+use api::protocol::{Assignment, Report, Request};
 use kube::ResourceExt;
 
-use super::api::Pod;
 use super::args::AgentArgs;
+use super::objects::Pod;
 use super::pods::{self, CpuManager, STEM};
-use crate::base::input::BadInput;
-use crate::base::paths::proc_root;
-use crate::base::runtime;
-use crate::client::connection::Client;
-use crate::protocol::messages::{Assignment, Report, Request};
-use crate::protocol::rule::Rule;
 
 /// The daemon lifts its pauses to consider a rule, so one that it has refused is seldom sent again.
 const RETRY: Duration = Duration::from_secs(30);

@@ -1,9 +1,9 @@
 //! `kubernetes`: watches this node's pods, and has the daemon make a group of each that opts in.
 
-mod api;
 pub mod args;
 mod gangs;
 mod groups;
+mod objects;
 mod peers;
 mod pods;
 
@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
+use api::base::{bad, warn};
+use api::protocol::Assignment;
 use futures_util::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{Event, EventSource};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
@@ -18,12 +20,9 @@ use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, Resource, ResourceExt};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::base::input::bad;
-use crate::base::output::warn;
-use crate::protocol::messages::Assignment;
-use api::Pod;
 use args::AgentArgs;
 use groups::Groups;
+use objects::Pod;
 use peers::Peers;
 
 /// How often the daemon is looked at, and pods that have not started yet are looked for.
@@ -38,7 +37,7 @@ async fn tell(client: &kube::Client, node: &str, pod: &Pod, cause: &str) -> anyh
             generate_name: Some("consolidator-".into()),
             ..ObjectMeta::default()
         },
-        involved_object: pod.object_ref(&api::pods()),
+        involved_object: pod.object_ref(&objects::pods()),
         type_: Some("Warning".into()),
         reason: Some("Refused".into()),
         message: Some(cause.into()),
@@ -58,8 +57,8 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
         .map_err(|error| bad(format!("cannot find the API server: {error}")))?;
     let ours = watcher::Config::default().fields(&format!("spec.nodeName={}", args.node));
     // After an outage or an expired watch it lists again, and the store changes only once that is whole.
-    let writer = reflector::store::Writer::new(api::pods());
-    let (store, all) = (writer.as_reader(), Api::<Pod>::all_with(client.clone(), &api::pods()));
+    let writer = reflector::store::Writer::new(objects::pods());
+    let (store, all) = (writer.as_reader(), Api::<Pod>::all_with(client.clone(), &objects::pods()));
     let changes = watcher(all, ours).default_backoff().reflect(writer);
     let (mut changes, mut ticks) = (std::pin::pin!(changes), tokio::time::interval(TICK));
     let mut terminate = signal(SignalKind::terminate())?;

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use engine::Turn;
+use api::protocol::Assignment;
 use futures_util::StreamExt;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, ResourceExt};
+use scheduler::Turn;
 use tokio::task::JoinHandle;
 
-use super::api::{self, Pod};
+use super::objects::{self, Pod};
 use super::{gangs, pods};
-use crate::protocol::messages::Assignment;
 
 const LEASE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(10);
@@ -27,9 +27,9 @@ pub struct Peers {
 
 impl Peers {
     pub fn watch(client: &kube::Client) -> Self {
-        let all = Api::<Pod>::all_with(client.clone(), &api::pods());
+        let all = Api::<Pod>::all_with(client.clone(), &objects::pods());
         let (writer, is_current) =
-            (reflector::store::Writer::new(api::pods()), Arc::new(AtomicBool::new(false)));
+            (reflector::store::Writer::new(objects::pods()), Arc::new(AtomicBool::new(false)));
         let (store, current) = (writer.as_reader(), is_current.clone());
         let changes = watcher(all, watcher::Config::default().fields("status.phase=Running"));
         // Only a pod's names and its node are read.

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use engine::{Class, Secure};
+use api::protocol::rule::Rule;
 use kube::ResourceExt;
+use scheduler::{Class, Secure};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, value};
 
-use super::api::{Container, Pod, Status};
-use crate::protocol::rule::Rule;
+use super::objects::{Container, Pod, Status};
 
 const PREFIX: &str = "consolidator/";
 /// Begins the names of the rules and groups that are ours.
@@ -115,7 +115,7 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
         max_pause: longest_pause(pod),
         cpus: Some(0),
         slo: Some(Duration::ZERO),
-        slo_quantile: Some(crate::protocol::options::QUANTILE),
+        slo_quantile: Some(api::protocol::options::QUANTILE),
         peak_load: Some(0.0),
         secure: Some(Secure::Off),
         tenant: pod.namespace(),
@@ -174,7 +174,7 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
     if awaits_address {
         rule.slo = Some(Duration::ZERO);
     }
-    crate::protocol::options::check(&rule.spec())
+    api::protocol::options::check(&rule.spec())
         .map_err(|error| format!("bad annotations: {error}"))?;
     Ok(rule)
 }

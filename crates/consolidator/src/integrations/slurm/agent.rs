@@ -8,14 +8,12 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
 
-use engine::Turn;
+use api::base::{BadInput, Format, print_report, row, runtime, table, warn};
+use api::client::Client;
+use api::protocol::{Assignment, Registration, Report, Request};
+use scheduler::Turn;
 
 use super::jobs::{self, Listing};
-use crate::base::input::BadInput;
-use crate::base::output::{Format, report, row, table, warn};
-use crate::base::runtime;
-use crate::client::connection::Client;
-use crate::protocol::messages::{Assignment, Registration, Report, Request};
 
 /// Within each second: when the list may be fetched, and when turns are sent, which is in the middle of one.
 const FETCH_AT: Duration = Duration::from_millis(50);
@@ -161,7 +159,7 @@ pub fn main() -> anyhow::Result<()> {
 pub fn show(format: Format) -> anyhow::Result<()> {
     let turns = Listing::fetch()?.turns(wall().as_secs() + 1);
     let turns = BTreeMap::from([("turns", turns)]);
-    report(format, &turns, |all| {
+    print_report(format, &turns, |all| {
         let each = all
             .values()
             .flatten()

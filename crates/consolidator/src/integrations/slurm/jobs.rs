@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
 use anyhow::Context;
-use engine::Turn;
+use scheduler::Turn;
 
 use crate::integrations::turns;
 
@@ -24,7 +24,7 @@ pub fn job_of(group: &str) -> Option<u32> {
     group.strip_prefix("slurm:")?.parse().ok()
 }
 
-struct Job {
+struct SlurmJob {
     /// The first component of a job that has several.
     whole: Option<u32>,
     /// In seconds since the Unix epoch, by the controller's clock.
@@ -33,14 +33,14 @@ struct Job {
     nodes: Vec<String>,
 }
 
-pub struct Listing(BTreeMap<u32, Job>);
+pub struct Listing(BTreeMap<u32, SlurmJob>);
 
 fn output(program: &str, arguments: &[&str]) -> anyhow::Result<std::process::Output> {
     let run = Command::new(program).args(arguments).env("SLURM_TIME_FORMAT", "%s").output();
     run.with_context(|| format!("cannot run {program}"))
 }
 
-fn job(line: &str) -> Option<(u32, Job)> {
+fn job(line: &str) -> Option<(u32, SlurmJob)> {
     let [id, whole, state, start, end, nodes, _] = line.split('|').collect::<Vec<_>>()[..] else {
         return None;
     };
@@ -48,7 +48,7 @@ fn job(line: &str) -> Option<(u32, Job)> {
     // One that was cancelled in the queue has no nodes, and may have no start.
     let nodes = if nodes.is_empty() { Vec::new() } else { hostlist_parser::parse(nodes).ok()? };
     let start = start.parse().unwrap_or(u64::MAX);
-    Some((id.parse().ok()?, Job { whole: whole.parse().ok(), start, end, nodes }))
+    Some((id.parse().ok()?, SlurmJob { whole: whole.parse().ok(), start, end, nodes }))
 }
 
 impl Listing {

@@ -1,11 +1,9 @@
 //! `slurm-task`: Slurm's TaskProlog. It puts the task that is about to start in its job's group.
 
 use anyhow::Context;
-
-use crate::base::input::bad;
-use crate::base::runtime;
-use crate::client::connection::Client;
-use crate::protocol::messages::{Registration, Request};
+use api::base::{bad, runtime};
+use api::client::Client;
+use api::protocol::{Registration, Request};
 
 fn number(variable: &str) -> Option<u32> {
     std::env::var(variable).ok()?.parse().ok()

@@ -1,6 +1,0 @@
-//! The groups as they are now. Nothing here depends on a decision.
-
-pub(crate) mod contention;
-pub(crate) mod group;
-pub(crate) mod scene;
-pub(crate) mod solo;

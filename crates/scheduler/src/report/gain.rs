@@ -1,0 +1,92 @@
+//! What scheduling has gained, over the whole time that the groups have run.
+
+use serde::{Deserialize, Serialize};
+
+use super::view::View;
+use crate::estimate::account::{Command, Lifetime};
+use crate::estimate::counterfactual::{History, Interval};
+
+/// The time that the groups' work would have taken in another way, over the time that it took. It is an
+/// estimate: that other way was at most sampled.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gain {
+    /// `None` if it is not known.
+    pub ratio: Option<f64>,
+    /// The distance from `ratio` to the farther of `low` and `high`.
+    pub error: Option<f64>,
+    /// Seconds since the groups were last measured in a crowd, or if they never were, since they came.
+    pub age_s: f64,
+    /// The lower end of the interval that should hold the true gain nine times in ten.
+    #[serde(default)]
+    pub low: Option<f64>,
+    /// Its upper end.
+    #[serde(default)]
+    pub high: Option<f64>,
+}
+
+impl Gain {
+    fn of(interval: Option<Interval>, age_s: f64) -> Self {
+        let Some(Interval { low, best, high }) = interval else {
+            return Self { age_s, ..Self::default() };
+        };
+        let error = Some((best - low).max(high - best));
+        Self { ratio: Some(best), error, age_s, low: Some(low), high: Some(high) }
+    }
+
+    /// The same gain, times a factor.
+    pub fn scaled(&self, factor: f64) -> Self {
+        let [ratio, error, low, high] =
+            [self.ratio, self.error, self.low, self.high].map(|it| Some(it? * factor));
+        Self { ratio, error, low, high, ..*self }
+    }
+}
+
+/// The gains of some groups together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gains {
+    /// `None` if plain Linux was kept.
+    pub over_linux: Option<Gain>,
+    /// `None` for a single group.
+    pub over_serial: Option<Gain>,
+    /// How many groups they are, and the seconds from the first arrival to the last end.
+    pub groups: usize,
+    /// See `groups`.
+    pub span_s: f64,
+}
+
+impl View<'_> {
+    /// The gains of the jobs of one [`Listing::list`](crate::Listing::list), ended or not. Without a
+    /// list, those of the present groups and of all that they have met.
+    pub fn gains(&self, list: Option<u64>) -> Gains {
+        let (account, machine) =
+            (&self.scheduler.known.account, &self.scheduler.known.snapshot.machine);
+        let is_seen = |life: &Lifetime| self.user.is_none_or(|uid| life.user == uid);
+        let present = account.lives.values().filter(|life| is_seen(life) && life.left.is_none());
+        let since = present.map(|life| life.arrived).min();
+        let chosen = |life: &Lifetime| match list {
+            _ if !is_seen(life) => false,
+            Some(list) => life.command == Command::List(list),
+            None => since.is_some_and(|since| life.left.is_none_or(|left| left > since)),
+        };
+        let Some(history) = History::of(account, machine, chosen) else { return Gains::default() };
+        let measured = history.chosen().filter_map(|life| life.measured_at).max();
+        let age_s =
+            measured.map_or(history.span, |at| self.scheduler.now.saturating_sub(at).as_secs_f64());
+        let search = &self.scheduler.planner.search;
+        let linux_won = !search.open && search.incumbent.len() == 1;
+        let took_turns = history
+            .chosen()
+            .any(|life| life.settled_on_turns || life.was_calmed || life.took_turns && !linux_won)
+            || list.is_none() && search.incumbent.len() > 1;
+        let groups = history.chosen().filter(|life| life.job.is_none()).count();
+        // How long a job would take alone is not known once its gangs have taken turns.
+        let are_whole = groups == history.chosen().count();
+        Gains {
+            over_linux: took_turns.then(|| Gain::of(history.under_linux(), age_s)),
+            over_serial: (groups > 1)
+                .then(|| Gain::of(history.one_after_another().filter(|_| are_whole), age_s)),
+            groups,
+            span_s: history.span,
+        }
+    }
+}
