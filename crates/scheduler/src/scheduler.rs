@@ -40,7 +40,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// An scheduler with no groups. The settings must have passed [`Settings::check`].
+    /// A scheduler with no groups. The settings must have passed [`Settings::check`].
     pub fn new(settings: Settings, machine: Machine) -> Self {
         Self {
             policies: Policies::new(machine.clone()),

@@ -14,7 +14,7 @@ use crate::{Event, GroupSpec, Scheduler, Settings};
 const SAMPLES_PER_CPU_SECOND: f64 = 2000.0;
 const WORKING_PLACES: u64 = 16;
 
-/// An scheduler, and the world that it schedules. The world may be changed between calls.
+/// A scheduler, and the world that it schedules. The world may be changed between calls.
 #[derive(Debug)]
 pub struct Simulation {
     /// The truth.
