@@ -297,7 +297,8 @@ fn a_replayed_trace_gets_the_partition_of_the_thesis_formula_and_energy_can_chan
             sample.energy = Some(Joules(watts(set) * sample.length.as_secs_f64()));
             send(&mut scheduler, now, Event::Sample(sample));
         }
-        let chosen = scheduler.explain().trials.into_iter().find(|trial| trial.chosen).unwrap();
+        let chosen =
+            scheduler.view(None).explain().trials.into_iter().find(|trial| trial.chosen).unwrap();
         assert!((chosen.score / score(winner) - 1.0).abs() < 1e-6, "{chosen:?}");
         sandbox.write("trace", trace);
         let names = |set: u64| {

@@ -61,7 +61,7 @@ pub fn main(options: &DaemonOptions, on_demand: bool) -> anyhow::Result<()> {
     host::prepare_daemon();
     let mut executor = tokio::runtime::Builder::new_current_thread();
     // One thread serves the work queue, one the sampler and one the scanner. They are kept, as a later start could fail.
-    executor.max_blocking_threads(3).thread_keep_alive(Duration::MAX).thread_name("cons-aside");
+    executor.max_blocking_threads(3).thread_keep_alive(Duration::MAX).thread_name("cons-blocking");
     let executor = executor.enable_all().event_interval(TASKS_AT_A_TIME).build()?;
     let served = LocalSet::new().block_on(&executor, async {
         let parts = assemble(config, options, &dir, &lock, on_demand, inherited_trace);

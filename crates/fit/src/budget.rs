@@ -6,7 +6,7 @@
 use core::fmt;
 
 use crate::kernel::number;
-use crate::settings::{MOST_CPUS, XDIST_WORKERS};
+use crate::settings::{MOST_CPUS, OPENBLAS_TIMEOUT, XDIST_WORKERS};
 
 /// A set of CPUs, in the kernel's layout.
 pub type Mask = [u64; MOST_CPUS as usize / 64];
@@ -46,7 +46,7 @@ pub fn holds_count(name: &[u8], value: &[u8], count: u32) -> bool {
     let has =
         |sign: &str| name.windows(sign.len()).any(|it| it.eq_ignore_ascii_case(sign.as_bytes()));
     number(value) == Some(count.into())
-        && name != XDIST_WORKERS.as_bytes()
+        && [XDIST_WORKERS, OPENBLAS_TIMEOUT.0].iter().all(|ours| name != ours.as_bytes())
         && ["CPU", "PROC", "CORE", "THREAD", "JOBS", "WORKERS"].into_iter().any(has)
 }
 
@@ -156,6 +156,15 @@ mod tests {
         for text in ["", "0,0,0,0,3", "2,0,0,0", "2,0,0,0,0", "x,0,0,0,3", "2,0,0,0,3,g"] {
             assert_eq!(Budget::parse(text.as_bytes()), None, "{text}");
         }
+    }
+
+    #[test]
+    fn no_variable_of_ours_is_taken_for_a_count() {
+        let names = ["CORES", OPENBLAS_TIMEOUT.0, XDIST_WORKERS, "WIDTH"];
+        assert_eq!(
+            names.map(|it| holds_count(it.as_bytes(), b"24", 24)),
+            [true, false, false, false]
+        );
     }
 
     #[test]

@@ -6,7 +6,8 @@ use crate::pools::POOLS;
 pub const WORDS: usize = 6;
 const VERSION: u64 = 1;
 
-/// A library that keeps a pool of threads. The numbers are stored.
+/// A library that keeps a pool of threads. The numbers are stored, as the bits of one byte, which is full. So any
+/// other library is a row of [`POOLS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
     /// GCC's OpenMP.

@@ -217,15 +217,6 @@ impl Sampler {
         }
     }
 
-    /// Changes the CPU time between samples, even within a window.
-    pub fn set_period(&mut self, period: Duration) {
-        self.period = period;
-        // One that refuses has lost its thread or its CPU.
-        self.streams
-            .iter()
-            .for_each(|((_, at), stream)| _ = stream.set_period(&self.recipes[*at], period));
-    }
-
     fn stream(&self, (subject, recipe): &Key) -> io::Result<Stream> {
         let kernel = self.scope != Scope::Threads;
         let open = |target, forks| {

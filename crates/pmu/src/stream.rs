@@ -187,10 +187,6 @@ impl Stream {
         if on { self.group.leader().enable() } else { self.group.leader().disable() }
     }
 
-    pub fn set_period(&self, recipe: &Recipe, period: Duration) -> io::Result<()> {
-        self.ring.sample_on(recipe.period(period))
-    }
-
     /// Whether this many samples may have filled the ring. The kernel reports a loss only later.
     pub fn is_crowded(&self, samples: u64) -> bool {
         samples * 8 * (COUNTS_AT + self.last.len()) as u64 > self.bytes * 9 / 10
@@ -373,7 +369,11 @@ pub(crate) mod tests {
         stream.switch(true).unwrap();
         for (period, on) in [(PERIOD, true), (8 * PERIOD, true), (PERIOD, false)] {
             let mut health = Health::default();
-            stream.set_period(&recipe(), period).and_then(|()| stream.switch(on)).unwrap();
+            stream
+                .ring
+                .sample_on(recipe().period(period))
+                .and_then(|()| stream.switch(on))
+                .unwrap();
             job.go();
             job.wait();
             stream.drain(&mut health, |_| {});

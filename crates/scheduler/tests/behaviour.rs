@@ -65,6 +65,7 @@ fn exhaustive_search_tries_every_candidate_and_weights_its_slots() {
     // Of 0,1,2,3 with usages 1, 0.5, 0.25, 0.75, only these have slots within 0.5 to 1.
     let tried: Vec<_> = simulation
         .scheduler
+        .view(None)
         .explain()
         .trials
         .into_iter()
@@ -162,7 +163,7 @@ fn beside_a_hog_turns_that_would_hand_it_the_machine_are_not_taken() {
 #[test]
 fn a_window_is_discarded_if_outside_load_changed_or_a_pause_did_not_hold() {
     let mut simulation = two_cpus(&[BARRIER; 2]);
-    assert_eq!(simulation.scheduler.explain().discarded_windows, 0);
+    assert_eq!(simulation.scheduler.view(None).explain().discarded_windows, 0);
     let await_check = |simulation: &mut Simulation| {
         while !simulation.scheduler.plan().measure {
             simulation.window();
@@ -176,7 +177,7 @@ fn a_window_is_discarded_if_outside_load_changed_or_a_pause_did_not_hold() {
     let mut sample = simulation.play();
     sample.pauses.values_mut().for_each(|held| *held = false);
     simulation.send(Event::Sample(sample));
-    assert_eq!(simulation.scheduler.explain().discarded_windows, 2);
+    assert_eq!(simulation.scheduler.view(None).explain().discarded_windows, 2);
     assert!(simulation.scheduler.status().groups.iter().all(|group| group.speed.unwrap().0 > 0.49));
 }
 
@@ -267,7 +268,7 @@ fn energy_changes_the_winner_only_when_asked_to_cost_time() {
             sample.energy = Some(Joules(10.0 * busy * busy * seconds));
             simulation.send(Event::Sample(sample));
         }
-        assert_eq!(simulation.scheduler.explain().denominator, "energy");
+        assert_eq!(simulation.scheduler.view(None).explain().denominator, "energy");
         simulation.schedule().len()
     };
     assert_eq!(
@@ -439,7 +440,7 @@ fn an_ordinary_user_is_told_nothing_of_energy_or_of_other_users_groups() {
     (0..2).for_each(|job| simulation.arrive(job, |spec| spec.user = job as u32));
     simulation.settle(MINUTE);
     let (full, seen) =
-        (simulation.scheduler.explain(), simulation.scheduler.view(Some(1)).explain());
+        (simulation.scheduler.view(None).explain(), simulation.scheduler.view(Some(1)).explain());
     assert!(full.trials.len() >= 2 && full.trials.iter().all(|trial| trial.watts.is_some()));
     for trial in seen.trials {
         assert_eq!((trial.watts, trial.score), (None, trial.useful_cpus.0 / 2.0));
@@ -450,7 +451,7 @@ fn an_ordinary_user_is_told_nothing_of_energy_or_of_other_users_groups() {
 #[test]
 fn a_job_that_fills_the_machine_is_not_tried_in_company() {
     let simulation = two_cpus(&[BARRIER, BARRIER, NARROW, NARROW, BURSTY, BURSTY]);
-    for trial in &simulation.scheduler.explain().trials[1..] {
+    for trial in &simulation.scheduler.view(None).explain().trials[1..] {
         assert_eq!(trial.schedule[..2], [["0"], ["1"]]);
     }
 }

@@ -127,9 +127,10 @@ fn a_team_that_the_library_cannot_reach_leaves_its_share_unless_it_is_handed_the
     let work =
         "./static; PATH=$PWD:$PATH env static; env -i ./dynamic; CONSOLIDATOR_FIT=off ./dynamic
         /usr/bin/python3 -c 'import subprocess; subprocess.run([\"./dynamic\"], env={})'
+        /usr/bin/python3 -c 'import os; os.waitpid(os.posix_spawn(\"static\", [\"static\"], os.environ), 0); os.system(\"nproc\")'
         ./given $(nproc); CORES=$(nproc) ./team; nproc";
     for output in on_shares(&sandbox, cpus, work) {
-        assert_eq!(lines(&output), [&["1200"; 6][..], &["1 1", "1"]].concat());
+        assert_eq!(lines(&output), [&["1200"; 6][..], &["1", "1200", "1 1", "1"]].concat());
     }
 }
 

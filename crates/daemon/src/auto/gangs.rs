@@ -155,11 +155,11 @@ fn enter(
     state: &mut State,
     auto: &Subscriptions,
     seen: &FoundGang,
-    capture: NewGang,
+    new_gang: NewGang,
     subscribers: &[Subscriber],
 ) -> std::io::Result<()> {
     let (id, spec) = (state.registry.next_id(), specify(state, seen));
-    capture.join(&mut state.host.groups, id, &spec.name)?;
+    new_gang.join(&mut state.host.groups, id, &spec.name)?;
     if !is_wanted(state, auto, seen, subscribers) || !state.registry.has_room_for_gang(spec.user) {
         state.host.release(id);
         return Ok(());
@@ -216,22 +216,22 @@ pub async fn follow(
         gangs.into_iter().map(|seen| (make_way(&seen), seen)).collect::<Vec<_>>()
     })
     .await;
-    let mut captures = Vec::new();
+    let mut new_gangs = Vec::new();
     for (outcome, seen) in ready {
         match outcome {
-            Ok(()) => captures.push((
+            Ok(()) => new_gangs.push((
                 shared.edit(|state| NewGang::admit(&mut state.host.groups, &seen, is_dry)),
                 seen,
             )),
             Err(error) => failed.push((seen, format!("systemd gave it no scope: {error}"))),
         }
     }
-    let captures = blocking::run(move || {
-        Vec::from_iter(captures.into_iter().map(|(capture, seen)| (capture.enclose(), seen)))
+    let new_gangs = blocking::run(move || {
+        Vec::from_iter(new_gangs.into_iter().map(|(new_gang, seen)| (new_gang.enclose(), seen)))
     })
     .await;
-    for (capture, seen) in captures {
-        if let Err(error) = shared.edit(|state| enter(state, auto, &seen, capture, &subscribers)) {
+    for (new_gang, seen) in new_gangs {
+        if let Err(error) = shared.edit(|state| enter(state, auto, &seen, new_gang, &subscribers)) {
             failed.push((seen, format!("it cannot be held: {error}")));
         }
     }

@@ -66,8 +66,8 @@ pub async fn renew_detector(shared: &Shared) {
 /// Raises and clears the detector's alerts, and tells the scheduler.
 pub fn detect(state: &mut State) {
     let members = state.sensors.detector.is_some().then(|| state.members());
-    let (watch, settings) = (state.sensors.detector.as_mut(), &state.setup.config.detector);
-    let suspects = watch.zip(members).map(|(watch, members)| watch.suspects(members, settings));
+    let (feed, settings) = (state.sensors.detector.as_mut(), &state.setup.config.detector);
+    let suspects = feed.zip(members).map(|(feed, members)| feed.suspects(members, settings));
     let suspects = suspects.unwrap_or_default();
     let change = |(id, group): (&GroupId, &mut Registered)| {
         Some(Event::Suspect(*id, group.note_suspect(suspects.get(id).copied(), settings.mitigate)?))

@@ -27,13 +27,13 @@ const PACE: Duration = Duration::from_millis(10);
 
 pub struct MetricsServer {
     /// Where its questions go.
-    daemon: mpsc::Sender<Message>,
+    inbox: mpsc::Sender<Message>,
     listening: Option<(JoinHandle<()>, std::net::TcpListener)>,
 }
 
 impl MetricsServer {
-    pub fn new(daemon: mpsc::Sender<Message>) -> Self {
-        Self { daemon, listening: None }
+    pub fn new(inbox: mpsc::Sender<Message>) -> Self {
+        Self { inbox, listening: None }
     }
 
     /// Listens where the config says, unless it is listening already.
@@ -47,7 +47,7 @@ impl MetricsServer {
         })?;
         listener.set_nonblocking(true)?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        let task = serve(TcpListener::from_std(listener.try_clone()?)?, self.daemon.clone());
+        let task = serve(TcpListener::from_std(listener.try_clone()?)?, self.inbox.clone());
         (self.listening, *is_serving) = (Some((spawn_local(task), listener)), true);
         Ok(())
     }
@@ -61,15 +61,15 @@ impl MetricsServer {
     }
 }
 
-async fn serve(listener: TcpListener, daemon: mpsc::Sender<Message>) {
+async fn serve(listener: TcpListener, inbox: mpsc::Sender<Message>) {
     let permits = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
         if let (Ok((stream, _)), Ok(permit)) =
             (listener.accept().await, permits.clone().try_acquire_owned())
         {
-            let daemon = daemon.clone();
+            let inbox = inbox.clone();
             spawn_local(async move {
-                let service = hyper::service::service_fn(|request| answer(request, &daemon));
+                let service = hyper::service::service_fn(|request| answer(request, &inbox));
                 let mut http = http1::Builder::new();
                 http.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
                 // However an exchange ends, there is nobody left to tell.
@@ -87,7 +87,7 @@ async fn serve(listener: TcpListener, daemon: mpsc::Sender<Message>) {
 
 async fn answer(
     request: Request<Incoming>,
-    daemon: &mpsc::Sender<Message>,
+    inbox: &mpsc::Sender<Message>,
 ) -> anyhow::Result<Response<String>> {
     if request.uri().path() != "/metrics" || ![Method::GET, Method::HEAD].contains(request.method())
     {
@@ -96,7 +96,7 @@ async fn answer(
             .body("GET /metrics\n".into())?);
     }
     let (sender, report) = oneshot::channel();
-    daemon.send(Message::Scrape(sender)).await.ok().context("the daemon is ending")?;
+    inbox.send(Message::Scrape(sender)).await.ok().context("the daemon is ending")?;
     let text = metrics::render(&report.await?)?;
     Ok(Response::builder().header(CONTENT_TYPE, prometheus::TEXT_FORMAT).body(text)?)
 }

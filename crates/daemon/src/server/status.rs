@@ -61,7 +61,7 @@ fn operators_notes(state: &State) -> Vec<String> {
     notes.extend(state.host.shares.outer.notes());
     notes.extend(sensors.instruments.notes());
     notes.extend(state.decider.recorder.as_ref().and_then(|recorder| recorder.failure()));
-    notes.extend(sensors.detector.as_ref().and_then(|watch| watch.note()));
+    notes.extend(sensors.detector.as_ref().and_then(|feed| feed.note()));
     notes.extend(sensors.neighbours.as_ref().and_then(|opened| opened.as_ref().err()).cloned());
     let needs = groups().any(|group| group.spec.secure == Secure::Full || group.penalised);
     let unsanitised = state.host.tenants.handovers.unsanitised.iter().filter(|_| needs);
@@ -144,10 +144,6 @@ pub fn status(daemon: &Daemon, state: &mut State, user: Option<u32>) -> Report {
         config_refused: setup.refused.is_some(),
         isolation_lost: state.isolation.lost.is_some(),
         handovers: is_operator.then(|| host.tenants.handovers.clone()),
-        detector: sensors
-            .detector
-            .as_ref()
-            .filter(|_| is_operator)
-            .map(|watch| watch.state().into()),
+        detector: sensors.detector.as_ref().filter(|_| is_operator).map(|feed| feed.state().into()),
     }
 }

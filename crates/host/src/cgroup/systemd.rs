@@ -1,6 +1,7 @@
 //! Talks to systemd over a manager's private socket, so that no bus daemon is needed.
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use nix::sys::socket::UnixAddr;
@@ -9,6 +10,7 @@ use rustbus::connection::Timeout;
 use rustbus::connection::ll_conn::DuplexConn;
 use rustbus::message_builder::{MarshalledMessage, MessageType};
 use rustbus::wire::unmarshal::traits::Variant;
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::cgroup;
 
@@ -53,8 +55,13 @@ pub(crate) struct Manager(DuplexConn);
 
 impl Manager {
     pub fn connect(user: Option<u32>) -> io::Result<Self> {
-        let connection = DuplexConn::connect_to_bus(UnixAddr::new(&*socket(user))?, false);
-        connection.map(Self).map_err(io::Error::other)
+        // systemd reads 256 bytes for the handshake, and may not wake for a call that came wholly among them.
+        // With the offer to pass descriptors, none of ours fits.
+        let connection = DuplexConn::connect_to_bus(UnixAddr::new(&*socket(user))?, true);
+        let connection = connection.map_err(io::Error::other)?;
+        // SAFETY: the connection keeps its descriptor open.
+        fcntl_setfd(unsafe { BorrowedFd::borrow_raw(connection.as_raw_fd()) }, FdFlags::CLOEXEC)?;
+        Ok(Self(connection))
     }
 
     fn call(&mut self, call: &MarshalledMessage) -> io::Result<MarshalledMessage> {

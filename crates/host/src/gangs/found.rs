@@ -7,7 +7,7 @@ use std::time::Duration;
 use types::{CpuSet, Cpus, GroupId};
 
 use super::route::GateChoice;
-use super::scope::ScanScope;
+use super::scan_scope::ScanScope;
 use crate::gate::gates::Gate;
 use crate::procfs::process::Identity;
 

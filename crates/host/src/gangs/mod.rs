@@ -7,6 +7,6 @@ pub(crate) mod caution;
 pub(crate) mod found;
 pub(crate) mod members;
 pub(crate) mod route;
+pub(crate) mod scan_scope;
 pub(crate) mod scanner;
-pub(crate) mod scope;
 pub(crate) mod width;

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::SigSet;
 use rustix::process::Signal;
 
 use super::priority;
@@ -57,6 +58,8 @@ fn start_scope(
     slice: Option<String>,
     service: Option<String>,
 ) -> io::Result<()> {
+    // This thread may outlast the wait for it, and must take no signal that a launcher is to pass on.
+    SigSet::all().thread_block()?;
     let mut manager = Manager::connect(user)?;
     let mut properties = vec![
         ("Description", Property::Text("A job launched by consolidator".into())),

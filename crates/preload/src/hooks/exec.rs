@@ -6,6 +6,7 @@ use fit::settings::{LIBRARY, preloads};
 
 use super::trampoline::{Call, trampoline};
 use super::{lightgbm, sandbox};
+use crate::os::cpus::Cpus;
 use crate::os::elf;
 use crate::os::environment::Environment;
 use crate::os::file::{self, Path};
@@ -57,8 +58,13 @@ enum Named {
 }
 
 /// Looks at a call that has its array of arguments, and its environment, at these places. One that
-/// takes no environment passes ours on.
-fn check(call: &Call, file: Named, arguments: Option<usize>, environment: Option<usize>) {
+/// takes no environment passes ours on. Returns the share, if the thread has left that for the new program's sake.
+fn check(
+    call: &Call,
+    file: Named,
+    arguments: Option<usize>,
+    environment: Option<usize>,
+) -> Option<Cpus> {
     placement::hide();
     // SAFETY: each hook below gives the places that its function has.
     let at = |place| unsafe { Environment::at(call.argument(place)) };
@@ -78,14 +84,20 @@ fn check(call: &Call, file: Named, arguments: Option<usize>, environment: Option
     };
     program.arguments.entries().take(1).for_each(lightgbm::note_program);
     drop_if_noticed(program.environment, program.arguments);
-    program.leave_share_if_unfitted();
+    program.leave_share_if_unfitted()
 }
 
 macro_rules! hooks {
     ($($name:ident: $file:expr, $arguments:expr, $environment:expr;)*) => {$(
         trampoline!($name, |call, next| {
-            check(call, $file, $arguments, $environment);
-            next
+            let arguments: Option<usize> = $arguments;
+            // If the call returns, the thread has its share back. One with a list of arguments cannot be made here.
+            let left = check(call, $file, arguments, $environment);
+            let Some(share) = left.filter(|_| arguments.is_some()) else { return next };
+            // SAFETY: this is the call that the program made.
+            let result = unsafe { call.make(next?) };
+            share.give_to(0);
+            call.answer(result)
         });
     )*};
 }

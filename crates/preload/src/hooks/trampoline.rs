@@ -58,12 +58,12 @@ impl Call {
     ///
     /// # Safety
     ///
-    /// `next` must be the hooked function, and take no more than four arguments, all integers or pointers.
+    /// `next` must be the hooked function, and take no more than six arguments, all integers or pointers.
     pub unsafe fn make(&self, next: usize) -> usize {
-        type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> usize;
-        let [first, second, third, fourth] = self.first();
+        type Function = unsafe extern "C" fn(usize, usize, usize, usize, usize, usize) -> usize;
+        let [a, b, c, d, e, f] = self.first();
         // SAFETY: this is the call that the program made.
-        unsafe { core::mem::transmute::<usize, Function>(next)(first, second, third, fourth) }
+        unsafe { core::mem::transmute::<usize, Function>(next)(a, b, c, d, e, f) }
     }
 
     /// Makes the call of a function that counts CPUs, and has it return no more than `most`.

@@ -43,8 +43,9 @@ impl Program {
         !self.keeps_budget() || file().is_some_and(is_closed)
     }
 
-    /// It writes no memory, since the caller may be the child of a `vfork`.
-    pub fn leave_share_if_unfitted(&self) -> Option<()> {
+    /// Returns the share, if the calling thread has left it. Nothing else changes, since that may be the child of
+    /// a `vfork`.
+    pub fn leave_share_if_unfitted(&self) -> Option<Cpus> {
         let budget = budget::at_start()?;
         let count = budget.share?.count;
         let name = file::name(self.path.unwrap_or_default());
@@ -53,9 +54,10 @@ impl Program {
             handed::is_in_arguments(self.arguments, count)
                 || handed::is_in_variables(self.environment, count)
         };
-        let leaves = budget.is_share(&Cpus::of(0).0)
+        let own = Cpus::of(0);
+        let leaves = budget.is_share(&own.0)
             && (NEED_ALL_CPUS.iter().any(|known| known.as_bytes() == name)
                 || !is_handed() && self.is_out_of_reach());
-        leaves.then(|| Cpus(budget.all).give_to(0))
+        leaves.then(|| Cpus(budget.all).give_to(0)).map(|()| own)
     }
 }

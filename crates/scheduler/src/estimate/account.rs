@@ -303,7 +303,7 @@ impl Account {
     }
 
     /// What its longest measured phase, and its time when calmed, say about its program.
-    pub fn program_record(&self, id: &GroupId, group: &Group) -> Option<ProgramRecord> {
+    pub fn record(&self, id: &GroupId, group: &Group) -> Option<ProgramRecord> {
         let life = self.lives.get(id)?;
         let measured = life.phases.iter().filter(|phase| phase.spin().is_some());
         let phase = measured.max_by(|a, b| a.seconds().total_cmp(&b.seconds()));

@@ -16,7 +16,7 @@ pub(crate) struct ProgramHistory {
 impl ProgramHistory {
     pub fn recall(&mut self, programs: Vec<ProgramRecord>) {
         self.is_on = true;
-        programs.into_iter().for_each(|program_record| self.add(program_record));
+        programs.into_iter().for_each(|record| self.add(record));
     }
 
     fn position(&self, user: u32, program: u64, cpus: f64) -> Option<usize> {

@@ -125,8 +125,8 @@ impl Knowledge {
     pub fn part_with(&mut self, now: Duration, id: GroupId) {
         self.forget(id);
         let Some(group) = self.snapshot.groups.remove(&id) else { return };
-        match (self.account.program_record(&id, &group), group.program) {
-            (Some(program_record), _) => self.programs.add(program_record),
+        match (self.account.record(&id, &group), group.program) {
+            (Some(record), _) => self.programs.add(record),
             (None, Some(program)) => self.programs.doubt(group.spec.user, program, group.cpus().0),
             (None, None) => {}
         }
@@ -180,7 +180,7 @@ impl Knowledge {
     }
 
     /// What earlier groups of its program showed at its width.
-    pub fn program_record(&self, id: &GroupId) -> Option<&ProgramRecord> {
+    pub fn record(&self, id: &GroupId) -> Option<&ProgramRecord> {
         let group = &self.snapshot.groups[id];
         self.programs.find(group.spec.user, group.program?, group.cpus().0)
     }
@@ -199,11 +199,9 @@ impl Knowledge {
                 PRIOR_SPIN
             }
             true => 0.0,
-            false => self
-                .account
-                .spin(id)
-                .or_else(|| Some(self.program_record(id)?.spin))
-                .unwrap_or(PRIOR_SPIN),
+            false => {
+                self.account.spin(id).or_else(|| Some(self.record(id)?.spin)).unwrap_or(PRIOR_SPIN)
+            }
         }
     }
 
@@ -358,10 +356,7 @@ impl Knowledge {
             for (id, speed) in
                 slot.iter().zip(&mut speeds).filter(|(id, _)| groups[id].is_calmable())
             {
-                let usual = self
-                    .program_record(id)
-                    .and_then(|program_record| program_record.calm)
-                    .unwrap_or(CALM_SPEED);
+                let usual = self.record(id).and_then(|record| record.calm).unwrap_or(CALM_SPEED);
                 *speed = Speed(usual / demand.load(&groups[id].allowed));
             }
         }

@@ -114,7 +114,7 @@ fn for_company(
     running.iter().filter(|(_, group)| group.is_calmable()).filter_map(lease).collect()
 }
 
-/// The leases from now on. `windows` begin with the present one. A group of the `contenders` that is waiting has
+/// The leases from now on. `windows` begin with the present one. A contender that is waiting has
 /// the lease of its next turn, so that it is ready by then.
 pub(crate) fn leases<'a>(
     snapshot: &Snapshot,

@@ -28,14 +28,4 @@ impl Scheduler {
     pub fn status(&self) -> Status {
         self.view(None).status()
     }
-
-    /// Why the schedule is what it is, in full.
-    pub fn explain(&self) -> Explanation {
-        self.view(None).explain()
-    }
-
-    /// The slowdown of each group beside each other one, in full.
-    pub fn matrix(&self) -> Matrix {
-        self.view(None).matrix()
-    }
 }

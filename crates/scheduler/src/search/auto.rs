@@ -210,7 +210,7 @@ impl Search {
 
     /// While a group is young, it is taken to be as its program was.
     fn is_trusted(now: Duration, known: &Knowledge, id: &GroupId) -> bool {
-        known.snapshot.groups[id].is_young(now) && known.program_record(id).is_some()
+        known.snapshot.groups[id].is_young(now) && known.record(id).is_some()
     }
 
     /// The groups that must be evaluated before this can be measured.

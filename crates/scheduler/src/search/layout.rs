@@ -132,7 +132,7 @@ pub(crate) fn before(known: &Knowledge, mut first: Timetable, enforced: Timetabl
     first
 }
 
-/// The windows of a trial among the groups of the `contenders`. With `alone`, each group is evaluated truly alone.
+/// The windows of a trial among the `contenders`. With `alone`, each group is evaluated truly alone.
 pub(crate) fn trial_windows(
     known: &Knowledge,
     next: &Next,

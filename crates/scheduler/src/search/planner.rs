@@ -17,7 +17,7 @@ use crate::timetable::table::{Purpose, Timetable, Way, Window};
 
 #[derive(Debug, Default)]
 pub(crate) struct Planner {
-    /// The groups that contend and could be paused. In a dry run they never become contenders.
+    /// The groups that contend and could be paused. They are the contenders, except in a dry run.
     pub contending: Vec<GroupId>,
     /// The groups that wait for an urgent one. They are no contenders meanwhile.
     pub giving_way: BTreeSet<GroupId>,
@@ -28,7 +28,7 @@ pub(crate) struct Planner {
 
 impl Planner {
     /// Works out which groups are contenders now, and says whether that has changed. Unless
-    /// turns are `allowed`, none does.
+    /// turns are `allowed`, none is.
     pub fn regroup(&mut self, now: Duration, known: &mut Knowledge, allowed: bool) -> bool {
         let giving_way = allowed.then(|| urgency::giving_way(now, &known.snapshot));
         self.giving_way = giving_way.unwrap_or_default();

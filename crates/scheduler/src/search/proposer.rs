@@ -10,10 +10,10 @@ use crate::input::settings::Objective;
 
 #[derive(Debug)]
 pub(crate) struct Proposer {
-    /// The search's items: single groups, and all the tied groups as one.
+    /// The optimizer's items: single groups, and all the tied groups as one.
     units: Partition,
-    search: Optimizer,
-    /// The partition that is being tried, which the search may not find again.
+    optimizer: Optimizer,
+    /// The partition that is being tried, which the optimizer may not find again.
     again: Option<Partition>,
 }
 
@@ -27,7 +27,7 @@ impl Proposer {
             .partition(|id| known.snapshot.groups[id].solo.steadiness == Steadiness::Tied);
         let units = tidy(free.into_iter().map(|id| vec![id]).chain([tied]).collect());
         let sizes = units.iter().map(|unit| unit.iter().map(usage).sum()).collect();
-        Self { units, search: Optimizer::new(sizes, contenders[0].0), again: None }
+        Self { units, optimizer: Optimizer::new(sizes, contenders[0].0), again: None }
     }
 
     /// Has this partition proposed next time too.
@@ -37,18 +37,18 @@ impl Proposer {
 
     /// The partitions worth a look now, most promising first.
     pub fn propose(&mut self, known: &Knowledge) -> Vec<Partition> {
-        let Self { units, search, again } = self;
+        let Self { units, optimizer, again } = self;
         // Cheapest in energy and in time; with hope, to explore, and without, to settle.
         let mut goals = vec![(false, true), (false, false)];
         if known.has_energy() && known.snapshot.settings.objective != Objective::Throughput {
             goals.splice(0..0, [(true, true), (true, false)]);
         }
-        if !search.is_exact() {
+        if !optimizer.is_exact() {
             goals = vec![(false, false)];
         }
         let mut proposals = Vec::from_iter(again.take());
         for (by_energy, hopeful) in goals {
-            let found = search.propose(|slot| {
+            let found = optimizer.propose(|slot| {
                 let Some(estimate) = known.estimate(&expand(units, slot)) else {
                     return f64::INFINITY;
                 };
@@ -66,21 +66,21 @@ impl Proposer {
 
     /// A partition to run for what it teaches, where there are too many for hope to guide us.
     pub fn probe(&mut self, known: &Knowledge) -> Option<Partition> {
-        let Self { units, search, .. } = self;
+        let Self { units, optimizer, .. } = self;
         let can_learn = units.iter().flatten().any(|id| known.sees_caches(id))
             && known.forecast.has_more_to_learn();
-        let slots = (can_learn && !search.is_exact()).then(|| search.shuffled())?;
+        let slots = (can_learn && !optimizer.is_exact()).then(|| optimizer.shuffled())?;
         let slots = tidy(slots.iter().map(|slot| expand(units, slot)).collect());
         slots.iter().any(|slot| known.measurements.windows(slot) == 0).then_some(slots)
     }
 
     pub fn wants_thought(&self) -> bool {
-        self.search.wants_steps()
+        self.optimizer.wants_steps()
     }
 
     /// One step of annealing. It asks the model alone: almost no slot that it meets has run.
     pub fn think(&mut self, known: &Knowledge) {
-        let Self { units, search, .. } = self;
+        let Self { units, optimizer, .. } = self;
         let groups = units.concat();
         let Some(predictor) = known.forecast.model.predictor(&groups) else { return };
         let members: Vec<_> = groups.iter().map(|id| known.member(id, Speed(1.0))).collect();
@@ -100,7 +100,7 @@ impl Proposer {
             let running = running.map(|(&at, speed)| partitioner::Member { speed, ..members[at] });
             SlotTerms::of(running).turn
         };
-        search.improve(price, clash);
+        optimizer.improve(price, clash);
     }
 }
 

@@ -160,7 +160,7 @@ impl Dispatcher {
         (self.plan.measure, self.plan.until, self.began, self.ends) = (false, until, now, until);
     }
 
-    /// Claims a pause for each group of the `contenders` whose turn it is not, for those that the shuffler
+    /// Claims a pause for each contender whose turn it is not, for those that the shuffler
     /// has `benched`, and for those `giving_way`. What the arbiter makes of that becomes the plan.
     pub fn arbitrate(
         &mut self,

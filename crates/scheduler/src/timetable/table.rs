@@ -68,7 +68,7 @@ impl Window {
         (is_reference || cpus >= NEARLY_ALL * snapshot.machine.capacity.0) && !is_leased
     }
 
-    /// Drops the groups that have left, or left the `contenders`. Returns whether it is still somebody's turn.
+    /// Drops the groups that have left, or are no longer `contenders`. Returns whether it is still somebody's turn.
     pub fn amend(&mut self, snapshot: &Snapshot, contenders: &[GroupId]) -> bool {
         let was_the_rotas = !self.running.is_empty();
         self.running.retain(|id| contenders.binary_search(id).is_ok());
