@@ -12,6 +12,7 @@
 pub mod batch;
 pub mod fitting;
 pub mod foreground;
+pub mod inherited;
 pub mod jobs;
 pub mod keeper;
 pub mod relay;

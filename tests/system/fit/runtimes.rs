@@ -34,7 +34,7 @@ fn a_variable_is_answered_only_for_code_that_reads_it_and_never_over_the_users()
 #[ignore = "it needs large downloads; `tests/run --all` runs it"]
 fn each_runtime_keeps_to_a_quota_and_those_that_spin_make_room_without_one() {
     let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
-    let (Some(wheels), Some(_), Some(quota)) = (python("wheels"), several_cpus(), Quota::new())
+    let (Some(wheels), Some(cpus), Some(quota)) = (python("wheels"), several_cpus(), Quota::new())
     else {
         return;
     };
@@ -58,7 +58,7 @@ fn each_runtime_keeps_to_a_quota_and_those_that_spin_make_room_without_one() {
     has_threads(said(&sandbox, &quota.run(&format!("$C fit {llama}"))), 1);
     has_threads(said(&sandbox, &quota.run(&format!("$C fit {llama} -t 3"))), 3);
     let r = "R_DATATABLE_NUM_PROCS_PERCENT=100 $C fit Rscript -e 'cat(data.table::getDTthreads())'";
-    assert_eq!(said(&sandbox, &quota.run(&format!("env {r}"))), "1");
+    assert_eq!(said(&sandbox, &quota.run(&format!("env {r}"))), cpus.to_string(), "the user chose");
     let r = "$C fit Rscript -e 'data.table::getDTthreads(verbose = TRUE)' | tr -s ' '";
     assert!(said(&sandbox, &quota.run(r)).contains(" R_DATATABLE_NUM_THREADS 1\n"));
 

@@ -18,9 +18,9 @@ use launch::fitting::budget::Variables;
 use launch::fitting::census::{self, Census};
 use launch::fitting::environment::{self, Purpose};
 use launch::fitting::width_logs::{self, WidthHistory};
-use launch::foreground::{self, inherited};
 use launch::keeper::handle::{Keeper, cannot_run};
 use launch::tree::Tree;
+use launch::{foreground, inherited};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 /// `--verbose` counts busy threads this often, unless that would take over one part in `LOOK_COST` of the time.

@@ -3,7 +3,6 @@
 //! The job shares our process group, so the terminal's input and signals reach it directly. The
 //! shell waits for us, and we are never paused, so it never sees a slot switch.
 
-pub mod inherited;
 pub mod membership;
 pub mod terminal;
 pub mod witness;

@@ -27,7 +27,7 @@ use rustix::process::{Resource, WaitOptions, getpid, getrlimit, set_child_subrea
 use super::anchor;
 use super::attempt::Attempt;
 use super::wire::{End, News, Order, Place, Task, Wire};
-use crate::foreground::inherited;
+use crate::inherited;
 use crate::relay::handle::Relay;
 use crate::relay::wire::Faults;
 use crate::tree::Tree;

@@ -11,7 +11,7 @@ use nix::sys::signal::{SigSet, Signal};
 use super::attempt::Attempt;
 use super::orphans::OrphanWait;
 use super::wire::{Batch, Place, Task};
-use crate::foreground::inherited;
+use crate::inherited;
 use crate::relay::handle::Relay;
 
 pub struct RunningJob {
