@@ -193,7 +193,8 @@ fn see_it_count_every_cpu(build: &str) {
         return;
     }
     sandbox.daemon("priority", "schedule = [['a', 'b']]");
-    let jobs = [("a", "./counts >counted"), ("b", "./team 2")]
+    // A team with just one thread that works may calm itself before it is seen, and then needs no place.
+    let jobs = [("a", "./counts >counted"), ("b", "./team 3")]
         .map(|(name, command)| launch(&mut sandbox, name, "", command).1);
     let ways = "affinity other syscall openmp thread system popen fork vfork";
     for (done, way) in ways.split(' ').enumerate() {
