@@ -21,7 +21,7 @@ BENCH = "benches/bench.py --seconds 4 --limit 3.5 --parts"
 # By the name that marks its place in the page: the command that prints a block of tables.
 HEADLINE = {
     "score": "benches/score.py --rivals serial no-spin linux --minutes 8",
-    "score-fit": "benches/score.py --ours fitted --rivals serial no-spin one-thread --minutes 20",
+    "score-fit": "benches/score.py --ours fitted --rivals serial no-spin one-thread --minutes 18",
     "fit": f"{BENCH} fit --cases {CASES}",
 }
 REST = {
