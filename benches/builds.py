@@ -13,7 +13,9 @@ from tables import print_table, spread
 
 def seconds_to_build(commit: str) -> float:
     """Downloads are not timed."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("CARGO_PROFILE")}
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith("CARGO_PROFILE")
+    }
     with tempfile.TemporaryDirectory(prefix="build") as tree:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)

@@ -48,7 +48,6 @@ REST = {
     "sampling": "benches/bench.py --seconds 1 --parts sampling",
     "shuffle": "benches/shuffle.py --repeats 15",
     "checkpoints": "cargo bench --quiet -p writetrace --bench checkpoints",
-    "builds": "benches/builds.py dfdd0b5",
 }
 
 

@@ -124,7 +124,7 @@ def two_pools(units):
 
 
 def refit(work, units):
-    """As in a search for parameters: a pool does half of the work, and then the parent does the rest."""
+    """As in a search for parameters: a pool does half of the work, and its parent the rest."""
     tasks = 2 * os.cpu_count()
     with multiprocessing.get_context("fork").Pool() as pool:
         pool.map(work, [max(1, units // (2 * tasks))] * tasks, chunksize=1)
