@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-/// The published parsers of this format each refuse pages that exporters write: with timestamps, with a comma
-/// after the last label, or with a brace in a label's value.
+/// `nom-openmetrics` refuses pages that exporters write, with timestamps or a comma after the last label. These
+/// patterns also read a selector.
 #[allow(clippy::unwrap_used, reason = "the patterns are constant")]
 static PATTERNS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
     [
