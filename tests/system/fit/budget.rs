@@ -120,17 +120,18 @@ fn a_team_that_the_library_cannot_reach_leaves_its_share_unless_it_is_handed_the
     let Some(cpus) = several_cpus() else { return };
     let build = "gcc -fopenmp -DCOUNT=ONLINE -c $P/bands.c && gcc -fopenmp bands.o -o dynamic &&
         gcc -fopenmp -static -s bands.o -o static 2>&1 && gcc -fopenmp -static $P/bands.c -o given 2>&1 &&
+        gcc -fopenmp -DCOUNT=CPUINFO -c $P/bands.c -o own.o && gcc own.o -l:libgomp.a -o own &&
         gcc -fopenmp -static $P/team.c -o team 2>&1";
     if !builds(&sandbox, build) {
         return;
     }
     let work =
-        "./static; PATH=$PWD:$PATH env static; env -i ./dynamic; CONSOLIDATOR_FIT=off ./dynamic
+        "./own; ./static; PATH=$PWD:$PATH env static; env -i ./dynamic; CONSOLIDATOR_FIT=off ./dynamic
         /usr/bin/python3 -c 'import subprocess; subprocess.run([\"./dynamic\"], env={})'
         /usr/bin/python3 -c 'import os; os.waitpid(os.posix_spawn(\"static\", [\"static\"], os.environ), 0); os.system(\"nproc\")'
         ./given $(nproc); CORES=$(nproc) ./team; nproc";
     for output in on_shares(&sandbox, cpus, work) {
-        assert_eq!(lines(&output), [&["1200"; 6][..], &["1", "1200", "1 1", "1"]].concat());
+        assert_eq!(lines(&output), [&["1200"; 7][..], &["1", "1200", "1 1", "1"]].concat());
     }
 }
 

@@ -74,6 +74,13 @@ pub fn check_budget(object: &Object, uses: Uses) -> Option<()> {
     is_past.then(budget::give_up)
 }
 
+/// An OpenMP that is linked into the program asks for its CPUs as it starts. Its imports do not show how the
+/// program counts, so the budget is given up.
+fn check_own_openmp(program: &Object, uses: Uses) -> Option<()> {
+    let count = budget::count().filter(|_| is_new(program))?;
+    (!is_handed(count, uses.variables) && imports::has_own_openmp(program)).then(budget::give_up)
+}
+
 fn is_python(object: &Object) -> bool {
     object.defines(b"Py_Initialize").is_some()
 }
@@ -128,6 +135,8 @@ pub fn note(caller: usize, question: Question) -> Option<u32> {
     let uses = Uses::of(object);
     if uses.openmp {
         check_budget(object, uses);
+    } else if question == Question::Mask && object.path().is_empty() {
+        check_own_openmp(object, uses);
     }
     let is_for_a_team = uses.openmp && !uses.needs_lasting_count();
     let told = budget_for(object, uses).filter(|count| match question {

@@ -76,6 +76,16 @@ pub fn is_runtime(object: &Object) -> bool {
         || Runtime::suggested_by(object.path()).is_some()
 }
 
+/// Each OpenMP has the names of its variables in it.
+pub const SIGN_OF_OPENMP: &[u8] = b"OMP_WAIT_POLICY";
+
+/// Whether an OpenMP has been linked into it.
+pub fn has_own_openmp(object: &Object) -> bool {
+    let is_sign = |text: &[u8]| text[0] == SIGN_OF_OPENMP[0] && text == SIGN_OF_OPENMP;
+    let mut constants = object.constants(libc::segments_of(object));
+    constants.any(|bytes| bytes.windows(SIGN_OF_OPENMP.len()).any(is_sign))
+}
+
 /// Whether it has the name of a file that lists the CPUs.
 pub fn names_cpu_list(object: &Object) -> bool {
     let begins_name = |text: &[u8]| {

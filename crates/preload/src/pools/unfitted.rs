@@ -5,6 +5,7 @@
 use fit::settings::{BUDGET, MODE, Mode, is_library, preloads};
 
 use super::handed;
+use super::imports::SIGN_OF_OPENMP;
 use crate::os::cpus::Cpus;
 use crate::os::environment::Environment;
 use crate::os::executable::Executable;
@@ -13,8 +14,6 @@ use crate::peers::budget;
 
 /// The first three are setuid, and drop the environment. `numactl` refuses CPUs that it does not have.
 const NEED_ALL_CPUS: [&str; 4] = ["sudo", "su", "doas", "numactl"];
-/// Each OpenMP has the names of its variables in it.
-const SIGN_OF_OPENMP: &[u8] = b"OMP_WAIT_POLICY";
 
 /// A program that is about to be started.
 pub struct Program {
