@@ -27,7 +27,7 @@ impl Share {
     }
 }
 
-/// It is written as four numbers and then the words of its mask in hexadecimal, with commas between.
+/// It is written as five numbers and then the words of its mask in hexadecimal, with commas between.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Budget {
     /// The most CPUs that a count gives: the quota, or a job's part of that.
@@ -37,6 +37,8 @@ pub struct Budget {
     /// How many variables [held](holds_count) its [first count](Self::first_count) before anything had been
     /// told that, and so by chance.
     pub inherited: u32,
+    /// Tells one command or job from the others, in the [ledger](crate::ledger::COUNTED). It is not zero.
+    pub id: u32,
     /// The CPUs of the whole command.
     pub all: Mask,
 }
@@ -74,12 +76,12 @@ impl Budget {
         let mut count = || u32::try_from(number(parts.next()?)?).ok();
         let most = count().filter(|most| *most > 0)?;
         let (share, mut all) = (Share { count: count()?, hash: count()? }, [0; _]);
-        let inherited = count()?;
+        let (inherited, id) = (count()?, count()?);
         for (word, part) in all.iter_mut().zip(parts) {
             *word = u64::from_str_radix(core::str::from_utf8(part).ok()?, 16).ok()?;
         }
         let share = (share.count > 0).then_some(share);
-        (all != [0; _]).then_some(Self { most, share, inherited, all })
+        (all != [0; _]).then_some(Self { most, share, inherited, id, all })
     }
 
     /// What a count of CPUs gives as the command or the job starts.
@@ -132,7 +134,7 @@ pub fn told(own: &Mask, count: u32, real: &Mask, has_pinned: bool) -> Mask {
 impl fmt::Display for Budget {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Share { count, hash } = self.share.unwrap_or(Share { count: 0, hash: 0 });
-        write!(out, "{},{count},{hash},{}", self.most, self.inherited)?;
+        write!(out, "{},{count},{hash},{},{}", self.most, self.inherited, self.id)?;
         let length = self.all.iter().rposition(|word| *word != 0).map_or(0, |last| last + 1);
         self.all.iter().take(length).try_for_each(|word| write!(out, ",{word:x}"))
     }
@@ -150,10 +152,10 @@ mod tests {
     fn a_budget_reads_back_as_it_was_written() {
         let share = mask(&[1, 130]);
         let all = mask(&[1, 5, 130]);
-        let budget = Budget { most: 4, share: Some(Share::of(&share)), inherited: 1, all };
+        let budget = Budget { most: 4, share: Some(Share::of(&share)), inherited: 1, id: 9, all };
         assert_eq!(Budget::parse(budget.to_string().as_bytes()), Some(budget));
         assert!(budget.is_share(&share) && !budget.is_share(&mask(&[1, 5])));
-        for text in ["", "0,0,0,0,3", "2,0,0,0", "2,0,0,0,0", "x,0,0,0,3", "2,0,0,0,3,g"] {
+        for text in ["", "0,0,0,0,9,3", "2,0,0,0,9", "2,0,0,0,9,0", "x,0,0,0,9,3", "2,0,0,0,9,3,g"] {
             assert_eq!(Budget::parse(text.as_bytes()), None, "{text}");
         }
     }

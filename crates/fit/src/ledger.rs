@@ -41,6 +41,8 @@ pub const LOADS: Table = Table { start: ARRIVALS.end(), rows: 512, words: 4 };
 /// The latest [`width_log::Change`]s of each process, at the row of its PID.
 pub const WIDTH_LOGS: Table =
     Table { start: LOADS.end(), rows: 1024, words: KEPT * width_log::WORDS };
+/// The [id](crate::budget::Budget::id) of each budget whose count some program has been told, at that row.
+pub const COUNTED: Table = Table { start: WIDTH_LOGS.end(), rows: 1 << 16, words: 1 };
 /// How many changes are kept for each process.
 pub const KEPT: usize = 8;
 

@@ -133,6 +133,11 @@ fn a_team_that_the_library_cannot_reach_leaves_its_share_unless_it_is_handed_the
     for output in on_shares(&sandbox, cpus, work) {
         assert_eq!(lines(&output), [&["1200"; 7][..], &["1", "1200", "1 1", "1"]].concat());
     }
+    // Until a job has counted, a number that equals its share is no count.
+    let by_chance = "./static 1; ./own 1; CORES=1 ./static; env -i ./dynamic 1; ./static -j1";
+    for output in on_shares(&sandbox, cpus, by_chance) {
+        assert_eq!(lines(&output), ["1200"; 5]);
+    }
 }
 
 #[test]

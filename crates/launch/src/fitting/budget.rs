@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::env::var_os;
 use std::ffi::OsString;
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use api::base::proc_root;
 use fit::budget::{Budget, Share, holds_count, mask_of};
@@ -37,6 +39,13 @@ fn inherited() -> Option<Budget> {
     Budget::parse(var_os(BUDGET)?.as_bytes())
 }
 
+/// They follow each other, so the jobs of a batch have different rows of the ledger.
+fn new_id() -> u32 {
+    static LAST: LazyLock<AtomicU32> =
+        LazyLock::new(|| AtomicU32::new(RandomState::new().hash_one(()) as u32 / 2));
+    LAST.fetch_add(1, Ordering::Relaxed) + 1
+}
+
 /// The CPUs that we may run on, and how many of them we may keep busy.
 pub fn cpus() -> Option<(CpuSet, u32)> {
     let (set, Cpus(capacity)) = host::cpus(proc_root()).ok()?;
@@ -48,9 +57,11 @@ pub fn cpus() -> Option<(CpuSet, u32)> {
 pub fn variables(all: &CpuSet, most: u32, share: Option<&CpuSet>) -> Variables {
     let share = share.map(|cpus| Share::of(&mask_of(cpus.iter())));
     let workers = |it: Budget| it.first_count().to_string();
-    let mut budget = Budget { most, share, inherited: 0, all: mask_of(all.iter()) };
-    // Inside another command of ours, they may have come from that one's count.
-    if inherited().is_none_or(|outer| outer.first_count() != budget.first_count()) {
+    let mut budget = Budget { most, share, inherited: 0, id: new_id(), all: mask_of(all.iter()) };
+    // Inside another command of ours, arguments and variables may have come from that one's count.
+    if let Some(outer) = inherited().filter(|outer| outer.first_count() == budget.first_count()) {
+        budget.id = outer.id;
+    } else {
         let holds = |(name, value): &(OsString, OsString)| {
             holds_count(name.as_bytes(), value.as_bytes(), budget.first_count())
         };

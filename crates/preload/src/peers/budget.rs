@@ -9,12 +9,14 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 use fit::budget::{Budget, Mask};
-use fit::settings::{BUDGET, Mode};
+use fit::settings::{BUDGET, LEDGER, Mode};
 use fit::width_log::{Reason, Width};
 
+use super::ledger::Ledger;
 use super::limits::Limits;
 use crate::os::cpus::Cpus;
 use crate::os::environment::{self, Environment, variable};
+use crate::os::file::Path;
 use crate::os::sys;
 
 /// It is zero until it is settled.
@@ -24,7 +26,23 @@ static OWN: [AtomicU64; size_of::<Mask>() / 8] = [const { AtomicU64::new(0) }; _
 /// Whether the program has been given the count.
 static IS_TOLD: AtomicBool = AtomicBool::new(false);
 static IS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
-static FIRST_TEXT: AtomicPtr<c_char> = AtomicPtr::new(core::ptr::null_mut());
+static FIRST_BUDGET: FirstValue = FirstValue(AtomicPtr::new(core::ptr::null_mut()));
+static FIRST_LEDGER: FirstValue = FirstValue(AtomicPtr::new(core::ptr::null_mut()));
+
+/// What a variable held as the process started. It may since have cleared its environment, as `env -i` does.
+struct FirstValue(AtomicPtr<c_char>);
+
+impl FirstValue {
+    fn note(&self, name: &str) {
+        self.0.store(Environment::ours().find(name).unwrap_or_default(), Relaxed);
+    }
+
+    fn get(&self) -> Option<&'static [u8]> {
+        let text = NonNull::new(self.0.load(Relaxed))?;
+        // SAFETY: a value ends in a zero, and the first environment lasts as long as the process.
+        Some(unsafe { CStr::from_ptr(text.as_ptr()) }.to_bytes())
+    }
+}
 
 /// A team that binds its threads is never narrowed, so it is within a budget only on a share.
 pub fn of_command() -> Option<Budget> {
@@ -35,14 +53,25 @@ pub fn of_command() -> Option<Budget> {
 
 /// Call as the library starts.
 pub fn note_start() {
-    FIRST_TEXT.store(Environment::ours().find(BUDGET).unwrap_or_default(), Relaxed);
+    FIRST_BUDGET.note(BUDGET);
+    FIRST_LEDGER.note(LEDGER);
 }
 
-/// The budget that the process started with. It may since have cleared its environment, as `env -i` does.
+/// The budget that the process started with.
 pub fn at_start() -> Option<Budget> {
-    let text = NonNull::new(FIRST_TEXT.load(Relaxed))?;
-    // SAFETY: a value ends in a zero, and the first environment lasts as long as the process.
-    Budget::parse(unsafe { CStr::from_ptr(text.as_ptr()) }.to_bytes())
+    Budget::parse(FIRST_BUDGET.get()?)
+}
+
+/// The ledger, and the id that the process's command or job has there.
+fn record() -> Option<(Ledger, u32)> {
+    let id = of_command().or_else(at_start)?.id;
+    Some((Ledger::open(&Path::of(&[variable(LEDGER).or(FIRST_LEDGER.get())?]))?, id))
+}
+
+/// Whether any program of the command or the job may have been told the count. If none has, then an argument or a
+/// variable that equals it does so by chance.
+pub fn may_be_known() -> bool {
+    record().is_none_or(|(ledger, id)| ledger.has_counted(id))
 }
 
 /// How many CPUs its job was started on, if that was given a share.
@@ -70,7 +99,9 @@ pub fn own_cpus() -> Cpus {
 }
 
 pub fn note_told() {
-    IS_TOLD.store(true, Relaxed);
+    if !IS_TOLD.swap(true, Relaxed) {
+        record().inspect(|(ledger, id)| ledger.note_counted(*id));
+    }
 }
 
 pub fn is_told() -> bool {

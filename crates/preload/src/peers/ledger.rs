@@ -1,7 +1,7 @@
 //! Reads and writes the ledger. It is never mapped, since a file that is cut short or a disk that is
 //! full would then kill the program.
 
-use fit::ledger::{ARRIVALS, CROWDS, KEPT, LOADS, LoadEntry, WIDTH_LOGS};
+use fit::ledger::{ARRIVALS, COUNTED, CROWDS, KEPT, LOADS, LoadEntry, WIDTH_LOGS};
 use fit::share::{WORTH_A_CPU, Wish};
 use fit::width_log::{self, Change};
 
@@ -104,6 +104,16 @@ impl Ledger {
 
     pub fn note_lasting_crowd(&self, place: u64, now: u64) {
         self.0.write_at(CROWDS.offset((place >> 32) as u32), &[now, place]);
+    }
+
+    pub fn has_counted(&self, budget: u32) -> bool {
+        let mut row = [0];
+        self.0.read_at(COUNTED.offset(budget), &mut row);
+        row == [budget.into()]
+    }
+
+    pub fn note_counted(&self, budget: u32) {
+        self.0.write_at(COUNTED.offset(budget), &[budget.into()]);
     }
 
     /// Stores a process's change of this number, over its oldest.

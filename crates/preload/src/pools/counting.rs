@@ -58,16 +58,19 @@ fn has_higher_numbers(count: u32) -> bool {
     fit::budget::cpus_of(&budget::own_cpus().0).take(count as usize).any(|cpu| cpu >= count)
 }
 
+/// A program that has been handed the budget's count most likely goes by that.
+fn goes_by(count: u32, uses: Uses) -> bool {
+    is_handed(count, uses.variables) && budget::may_be_known()
+}
+
 /// Gives the budget up if this OpenMP code could meet a team or a count that is not within it.
 pub fn check_budget(object: &Object, uses: Uses) -> Option<()> {
     let budget = budget::of_command().filter(|_| !uses.is_trusted(object) && is_new(object))?;
     let (count, asked) = (budget::count()?, loaded::width_from(&["OMP_NUM_THREADS"]));
-    // A program that has been handed the count most likely goes by that.
-    let may_count_unseen = !is_handed(count, uses.variables)
-        && (uses.commands
-            || uses.own_cpu && (uses.cpu_count || uses.cpu_mask)
-            || uses.cpu_count && uses.cpu_mask && has_higher_numbers(count));
-    let is_past = may_count_unseen
+    let may_count_unseen = uses.commands
+        || uses.own_cpu && (uses.cpu_count || uses.cpu_mask)
+        || uses.cpu_count && uses.cpu_mask && has_higher_numbers(count);
+    let is_past = may_count_unseen && !goes_by(count, uses)
         || asked.is_some_and(|asked| asked.threads > count)
         || count < budget.cpus() && is_handed(budget.cpus(), uses.variables)
         || imports::names_cpu_list(object);
@@ -78,7 +81,7 @@ pub fn check_budget(object: &Object, uses: Uses) -> Option<()> {
 /// program counts, so the budget is given up.
 fn check_own_openmp(program: &Object, uses: Uses) -> Option<()> {
     let count = budget::count().filter(|_| is_new(program))?;
-    (!is_handed(count, uses.variables) && imports::has_own_openmp(program)).then(budget::give_up)
+    (imports::has_own_openmp(program) && !goes_by(count, uses)).then(budget::give_up)
 }
 
 fn is_python(object: &Object) -> bool {

@@ -50,13 +50,14 @@ impl Program {
         let name = file::name(self.path.unwrap_or_default());
         // A program that has been handed the count most likely goes by that.
         let is_handed = || {
-            handed::is_in_arguments(self.arguments, count)
-                || handed::is_in_variables(self.environment, count)
+            (handed::is_in_arguments(self.arguments, count)
+                || handed::is_in_variables(self.environment, count))
+                && budget::may_be_known()
         };
         let own = Cpus::of(0);
         let leaves = budget.is_share(&own.0)
             && (NEED_ALL_CPUS.iter().any(|known| known.as_bytes() == name)
-                || !is_handed() && self.is_out_of_reach());
+                || self.is_out_of_reach() && !is_handed());
         leaves.then(|| Cpus(budget.all).give_to(0)).map(|()| own)
     }
 }
