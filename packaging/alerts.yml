@@ -44,12 +44,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Taking turns is slower than plain Linux, as only objective = "efficiency" allows.
-      - alert: ConsolidatorGainStale
-        expr: consolidator_gain_age_seconds > 3600
-        for: 15m
-        labels: {severity: info}
-        annotations:
-          summary: Plain Linux has not been measured for an hour, so the gain may be out of date.
       - alert: ConsolidatorOverheadHigh
         expr: sum without (role) (rate(consolidator_cpu_seconds_total[10m])) > 0.1
         for: 30m

@@ -22,8 +22,8 @@ fn batch(sandbox: &mut Sandbox, flags: &str, enough: impl Fn(&Value) -> bool) ->
     serde_json::from_str(&sandbox.read("summary.json")).unwrap()
 }
 
-fn has_gain(status: &Value) -> bool {
-    status["phase"] == "enforcing" && status["gain"]["ratio"].is_f64()
+fn has_turns(status: &Value) -> bool {
+    status["phase"] == "enforcing" && status["trial_rounds"].as_u64() > Some(0)
 }
 
 #[test]
@@ -58,12 +58,13 @@ fn a_batch_is_explained_and_remembered_after_its_daemon_has_gone() {
     let mut sandbox = Sandbox::new();
     fs::create_dir_all(sandbox.path(MEMORY).parent().unwrap()).unwrap();
     sandbox.write(MEMORY, "{\"version\": 1, \"programs\": [{\"us");
-    let summary = batch(&mut sandbox, "", has_gain);
-    for gain in [&summary["gain"], &summary["gain_over_serial"]] {
-        let [low, ratio, high] = ["low", "ratio", "high"].map(|key| gain[key].as_f64().unwrap());
-        assert!(low < ratio && ratio < high, "{gain}");
-    }
-    assert!(sandbox.read("err").contains("one after another"));
+    let summary = batch(&mut sandbox, "", |status| {
+        has_turns(status) && status["gain_over_serial"].is_object()
+    });
+    let gain = &summary["gain_over_serial"];
+    let [low, ratio, high] = ["low", "ratio", "high"].map(|key| gain[key].as_f64().unwrap());
+    assert!(low < ratio && ratio < high, "{gain}");
+    assert!(sandbox.read("err").contains(" s for others"), "{}", sandbox.read("err"));
     let text = stdout(&sandbox.ok("explain"));
     assert!(
         text.starts_with(
@@ -88,12 +89,12 @@ fn a_batch_is_explained_and_remembered_after_its_daemon_has_gone() {
             .any(|line| line.contains("recall") && line.contains(&program))
     );
     fs::remove_file(sandbox.path(MEMORY)).unwrap();
-    batch(&mut sandbox, "--record trace --no-memory", has_gain);
+    batch(&mut sandbox, "--record trace --no-memory", has_turns);
     assert!(!sandbox.read("trace").contains("recall") && !sandbox.path(MEMORY).exists());
 
     let later = "{\"version\": 2, \"programs\": 7}";
     sandbox.write(MEMORY, later);
-    batch(&mut sandbox, "", has_gain);
+    batch(&mut sandbox, "", has_turns);
     assert_eq!(sandbox.read(MEMORY), later);
 }
 
@@ -106,11 +107,12 @@ fn no_gain_is_claimed_for_jobs_that_were_never_paused_or_never_ran_together() {
         );
         (text, serde_json::from_str::<Value>(&sandbox.read("summary.json")).unwrap())
     };
-    assert_eq!(summary("").1["gain"], Value::Null);
-    let (text, summary) = summary("-j 1");
-    assert!(
-        summary["gain"]["ratio"].is_null() && text.contains("not known against plain Linux"),
-        "{text}"
-    );
-    assert!(summary["gain_over_serial"]["low"].as_f64().unwrap() < 1.0, "{summary:#}");
+    for flags in ["", "-j 1"] {
+        let (text, summary) = summary(flags);
+        assert_eq!([&summary["gain"], &summary["gain_over_serial"]], [&Value::Null; 2]);
+        assert!(
+            text.contains("No running job was made to wait") && !text.contains("fast"),
+            "{text}"
+        );
+    }
 }

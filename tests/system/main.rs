@@ -4,6 +4,7 @@
 mod access;
 mod calm;
 mod churn;
+mod compare;
 mod counters;
 mod crashes;
 mod errors;
@@ -26,6 +27,7 @@ mod priority;
 mod protect;
 mod released;
 mod reload;
+mod reports;
 mod restart;
 mod rules;
 mod run;

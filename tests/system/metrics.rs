@@ -83,6 +83,8 @@ fn every_alert_has_its_metric_once_there_is_a_gain() {
         sandbox.job(name, &format!("exec $C workload {width} 1000000000"));
     }
     let page = find("a gain", || {
+        // Only the operator has plain Linux measured for as long as a gain needs.
+        sandbox.ok("matrix --measure");
         Some(scrape(&address)).filter(|page| value(page, "gain_ratio").is_some())
     });
     assert!(

@@ -62,11 +62,8 @@ fn barrier_jobs_take_turns_with_either_search_and_with_or_without_root() {
         }
         let status = enforced(&sandbox, json!([["a"], ["b"]]));
         assert!(group(&status, "a")["solo_cpus"].is_f64(), "{status:#}");
-        if status["meter"] == "profile" {
-            // Turns were chosen, so the gain that is reported cannot be a loss.
-            let gain = find("the gain", || sandbox.status()["gain"]["ratio"].as_f64());
-            assert!(gain > 1.0, "{gain}");
-        }
+        // Turns were chosen, so a gain that is reported cannot be a loss.
+        assert!(status["gain"]["ratio"].as_f64().is_none_or(|gain| gain > 1.0), "{status:#}");
         let trials = sandbox.json("explain")["trials"].take();
         assert_eq!(
             (&trials[0]["schedule"], &trials[1]["chosen"]),

@@ -31,7 +31,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const KVM_PATIENCE: Duration = Duration::from_secs(8);
 const BLIND_TURN: Duration = Duration::from_millis(100);
 /// A suspended experiment would time its own suspension, so that too ends it.
-const ENDING: [Signal; 5] =
+pub const ENDING: [Signal; 5] =
     [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT, Signal::SIGTSTP];
 
 /// The error that a signal to end becomes.

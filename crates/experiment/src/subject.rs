@@ -11,20 +11,21 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use api::base::mitigation::Mitigation;
-use api::base::{ourselves, proc_root};
+use api::base::proc_root;
 use bytesize::ByteSize;
 use procfs::WithCurrentSystemInfo;
 use regex_lite::Regex;
-use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, waitid};
+use rustix::process::{Resource, Rlimit};
 
 use crate::file::{Throughput, Workload};
+use crate::qemu;
 use crate::results::WorkloadResult;
-use crate::{qemu, warden};
+use crate::warden::{self, Warden};
 
 const MARK: &str = "consolidator-mark";
 const LONGEST_LINE: usize = 64 * 1024;
@@ -56,7 +57,7 @@ pub struct Launch<'a> {
 pub struct Subject {
     pub job: WorkloadResult,
     pub ready: bool,
-    warden: Child,
+    warden: Warden,
     output: PipeReader,
     line: Vec<u8>,
     last_line: String,
@@ -127,24 +128,18 @@ pub fn disk_use(path: &Path) -> u64 {
 impl Subject {
     pub fn start(launch: Launch) -> anyhow::Result<Self> {
         let (script, (output, writer)) = (script(&launch)?, std::io::pipe()?);
-        let mut command = ourselves("warden");
-        match &launch.guest {
-            Some((qemu, ..)) => command.arg("--").args(qemu),
-            None => command.args(["--", "/bin/sh", "-c", &script]),
+        let mut command = match &launch.guest {
+            Some((qemu, ..)) => warden::command(qemu, false),
+            None => warden::command(&["/bin/sh", "-c", &script], false),
         };
         command
             .current_dir(&launch.dir)
             .env("TMPDIR", &launch.dir)
             .env("PATH", qemu::search_path());
-        command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
-        let (mitigate, us) = (launch.mitigate.to_vec(), rustix::process::getpid());
+        command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
+        let mitigate = launch.mitigate.to_vec();
         let largest = Some(launch.disk.as_u64());
         let confine = move || {
-            let end = rustix::process::Signal::from_named_raw(warden::END as i32);
-            rustix::process::set_parent_process_death_signal(end)?;
-            if rustix::process::getppid() != Some(us) {
-                return Err(rustix::io::Errno::SRCH.into());
-            }
             rustix::process::setrlimit(
                 Resource::Fsize,
                 Rlimit { current: largest, maximum: largest },
@@ -156,7 +151,7 @@ impl Subject {
         let log = (File::create(&launch.log)?, launch.log, 0);
         let pattern = launch.workload.throughput.pattern()?;
         let name = &launch.workload.name;
-        let warden = command.spawn().with_context(|| match launch.mitigate {
+        let warden = command.spawn().map(Warden).with_context(|| match launch.mitigate {
             [] => format!("cannot start {name}"),
             _ => format!("cannot start {name} with mitigations; this kernel may not offer them"),
         })?;
@@ -182,12 +177,12 @@ impl Subject {
     }
 
     pub fn pid(&self) -> i32 {
-        self.warden.id() as i32
+        self.warden.pid()
     }
 
     fn send(&mut self, text: &str) {
         // If it has ended, its output ends too, and that is reported.
-        let _ = self.warden.stdin.as_mut().map(|input| input.write_all(text.as_bytes()));
+        let _ = self.warden.0.stdin.as_mut().map(|input| input.write_all(text.as_bytes()));
     }
 
     pub fn go(&mut self) {
@@ -330,8 +325,7 @@ impl Subject {
 
     /// Has it ended, without waiting for that.
     pub fn dismiss(&self) {
-        // The warden has not been waited for, so the PID is still its own.
-        let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.pid()), warden::END);
+        self.warden.dismiss();
     }
 }
 
@@ -339,17 +333,6 @@ impl Subject {
 impl AsFd for Subject {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.output.as_fd()
-    }
-}
-
-impl Drop for Subject {
-    fn drop(&mut self) {
-        self.dismiss();
-        // If it was killed, its descendants are left. Until it is waited for, their group is its own.
-        let warden = rustix::process::Pid::from_child(&self.warden);
-        let _ = waitid(WaitId::Pid(warden), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
-        let _ = rustix::process::kill_process_group(warden, rustix::process::Signal::KILL);
-        let _ = self.warden.wait();
     }
 }
 

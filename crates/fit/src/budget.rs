@@ -155,7 +155,8 @@ mod tests {
         let budget = Budget { most: 4, share: Some(Share::of(&share)), inherited: 1, id: 9, all };
         assert_eq!(Budget::parse(budget.to_string().as_bytes()), Some(budget));
         assert!(budget.is_share(&share) && !budget.is_share(&mask(&[1, 5])));
-        for text in ["", "0,0,0,0,9,3", "2,0,0,0,9", "2,0,0,0,9,0", "x,0,0,0,9,3", "2,0,0,0,9,3,g"] {
+        for text in ["", "0,0,0,0,9,3", "2,0,0,0,9", "2,0,0,0,9,0", "x,0,0,0,9,3", "2,0,0,0,9,3,g"]
+        {
             assert_eq!(Budget::parse(text.as_bytes()), None, "{text}");
         }
     }

@@ -43,6 +43,8 @@ pub const WIDTH_LOGS: Table =
     Table { start: LOADS.end(), rows: 1024, words: KEPT * width_log::WORDS };
 /// The [id](crate::budget::Budget::id) of each budget whose count some program has been told, at that row.
 pub const COUNTED: Table = Table { start: WIDTH_LOGS.end(), rows: 1 << 16, words: 1 };
+/// When `fit` last started a command, in microseconds since 1970.
+pub const LAST_COMMAND: Table = Table { start: COUNTED.end(), rows: 1, words: 1 };
 /// How many changes are kept for each process.
 pub const KEPT: usize = 8;
 

@@ -41,3 +41,4 @@ pub use stream::Health;
 pub use switches::Switches;
 pub use topdown::perf_output::from_perf_output;
 pub use topdown::{Analysis, Core, Focus, Share};
+pub use waiting::spinning_runtime;

@@ -33,6 +33,16 @@ const RUNTIMES: [&str; 13] = [
     "libtbb.",
     "libtbb-",
 ];
+/// A part of the name of each library whose threads spin for long while they wait, and its name for users.
+const SPINNING: [(&str, &str); 7] = [
+    ("libmpi", "MPI"),
+    ("onnxruntime", "ONNX Runtime"),
+    ("libggml", "llama.cpp"),
+    ("libgomp", "OpenMP"),
+    ("libomp", "OpenMP"),
+    ("libiomp", "OpenMP"),
+    ("openblas", "OpenBLAS"),
+];
 /// `pause`, and a call of `sched_yield`.
 #[cfg(not(target_arch = "aarch64"))]
 const HINTS: &[&[u8]] = &[&[0xf3, 0x90], &[0xb8, 0x18, 0, 0, 0, 0x0f, 0x05]];
@@ -74,6 +84,14 @@ fn name(file: &[u8]) -> &[u8] {
 
 fn has(bytes: &[u8], part: &[u8]) -> bool {
     bytes.windows(part.len()).any(|window| window == part)
+}
+
+/// A runtime that this process has loaded, and whose threads spin while they wait.
+pub fn spinning_runtime(proc_root: &Path, pid: u32) -> Option<&'static str> {
+    let maps = std::fs::read(proc_root.join(format!("{pid}/maps"))).ok()?;
+    let is_loaded =
+        |part: &str| maps.split(|byte| *byte == b'\n').any(|line| has(name(line), part.as_bytes()));
+    SPINNING.into_iter().find(|(part, _)| is_loaded(part)).map(|(_, runtime)| runtime)
 }
 
 fn has_hint(proc_root: &Path, place: Place, Unknown { pid, file, .. }: &Unknown) -> Option<bool> {

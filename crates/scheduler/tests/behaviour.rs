@@ -505,7 +505,7 @@ fn guests_whose_samples_show_only_the_exit_path_take_turns_and_the_meter_is_call
         simulation.send(Event::Sample(sample));
     }
     let status = simulation.scheduler.status();
-    assert_eq!((status.schedule.len(), status.gain.unwrap().ratio), (2, None));
+    assert_eq!((status.schedule.len(), status.gain), (2, None));
     assert!(status.notes.iter().any(|note| note.contains("the meter is blind")));
     for group in status.groups {
         assert!(group.meter.unwrap() == "proc" && group.longest_pause_s <= 0.2);

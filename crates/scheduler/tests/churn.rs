@@ -105,8 +105,7 @@ fn a_passing_group_changes_neither_the_window_nor_the_decision() {
     churn(&mut simulation, SHORT, 3..100);
     let after = simulation.scheduler.status();
     assert_eq!((after.phase, after.schedule), (Phase::Enforcing, before.schedule));
-    // Plain Linux is measured once more, for the gain.
-    assert!(after.trial_rounds <= before.trial_rounds + 1);
+    assert_eq!(after.trial_rounds, before.trial_rounds);
 }
 
 #[test]

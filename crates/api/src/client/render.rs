@@ -50,22 +50,16 @@ fn method(report: &Report) -> String {
 }
 
 /// A gain over `what`, in words. One whose interval holds 1 is not called a gain.
-pub fn gain_over(gain: &Gain, what: &str) -> String {
-    match (gain.ratio, gain.low.zip(gain.high)) {
-        (Some(_), Some((low, high))) if (low..=high).contains(&1.0) => {
-            format!(
-                "none is certain: between {low:.2}x and {high:.2}x as fast as {what} (estimated)"
-            )
-        }
-        (Some(ratio), Some((low, high))) => {
-            format!("{ratio:.2}x as fast as {what} (estimated, {low:.2}x to {high:.2}x)")
-        }
-        _ => format!("not known against {what}, which was left unmeasured"),
-    }
+fn gain_over(gain: Option<&Gain>, what: &str) -> Option<String> {
+    let (ratio, low, high) = (gain?.ratio?, gain?.low?, gain?.high?);
+    Some(match (low..=high).contains(&1.0) {
+        true => format!("about as fast as {what} (estimated, {low:.2}x to {high:.2}x)"),
+        false => format!("{ratio:.2}x as fast as {what} (estimated, {low:.2}x to {high:.2}x)"),
+    })
 }
 
 pub fn gain(report: &Report) -> Option<String> {
-    Some(gain_over(report.status.gain.as_ref()?, "plain Linux"))
+    gain_over(report.status.gain.as_ref(), "plain Linux")
 }
 
 /// One line, for live progress.
@@ -77,7 +71,7 @@ pub fn headline(report: &Report) -> String {
 }
 
 /// The schedule, why it was chosen, and what it gains.
-pub fn verdict(report: &Report) -> String {
+fn verdict(report: &Report) -> String {
     let status = &report.status;
     let per = match &report.energy_source {
         Some(source) => format!("joule (RAPL, from {source})"),
@@ -85,11 +79,8 @@ pub fn verdict(report: &Report) -> String {
     };
     let mut rows = vec![row!["schedule", method(report)], row!["reason", status.reason]];
     rows.extend(gain(report).map(|gain| row!["gain", gain]));
-    let serial = status
-        .gain_over_serial
-        .iter()
-        .filter(|_| status.gain.is_some() || !status.contending.is_empty());
-    rows.extend(serial.map(|gain| row!["loop", gain_over(gain, "one after another")]));
+    let serial = gain_over(status.gain_over_serial.as_ref(), "one after another");
+    rows.extend(serial.filter(|_| !status.contending.is_empty()).map(|gain| row!["loop", gain]));
     if status.schedule.len() == 1 && !status.contending.is_empty() {
         rows.push(row!["contending", status.contending.join(", ")]);
     }

@@ -43,6 +43,8 @@ pub enum Command {
     Run(RunArgs),
     /// Find running programs that fight for CPUs, and have them take turns
     Auto(crate::commands::args::AutoArgs),
+    /// Time a command in several ways, and say which is fastest
+    Compare(experiment::compare::CompareArgs),
     /// Run one command in a group, with this terminal
     Exec(ExecArgs),
     /// Put processes, a program, a unit, a container, a VM or a cgroup in a group
@@ -74,7 +76,7 @@ pub enum Command {
     Off,
     /// Start scheduling again
     On,
-    /// Compare built-in jobs under plain Linux and consolidated
+    /// Compare the ways to run a batch of built-in jobs
     Demo(Format),
     /// Run an experiment on commands or VMs, and plot it
     #[command(subcommand)]
@@ -159,6 +161,8 @@ pub enum Command {
     Manuals { dir: PathBuf },
     #[command(hide = true)]
     Warden {
+        #[arg(long)]
+        gentle: bool,
         #[arg(required = true, last = true)]
         command: Vec<OsString>,
     },
@@ -172,7 +176,7 @@ pub enum Command {
 
 const WAYS_IN: [&str; 3] = ["fit", "run", "auto"];
 const OTHERS: [(&str, &[&str]); 6] = [
-    ("Try it", &["demo", "doctor"]),
+    ("Try it", &["compare", "demo", "doctor"]),
     ("Groups", &["exec", "register", "unregister", "off", "on", "restore"]),
     ("Reports", &["status", "top", "explain", "matrix"]),
     ("Service", &["daemon", "check-config", "calibrate", "slurm-agent", "kubernetes"]),

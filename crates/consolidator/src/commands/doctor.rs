@@ -7,6 +7,8 @@ use api::base::sink::{self, Sink};
 use api::base::{Format, bad, print_report, proc_root, row, runtime, sys_root, table, tame, warn};
 use api::client::Client;
 use api::config::Config;
+use fit::settings::{self, Mode};
+use launch::fitting::environment::{self, Purpose};
 use pmu::{Core, Description, Energy, Sampler, Scope};
 use serde::Serialize;
 
@@ -44,6 +46,34 @@ fn check(name: &str, outcome: Result<impl Display, impl Display>, without: &str)
     Check { name: name.into(), state, detail, needs_action: false }
 }
 
+/// Has a shell start with the library, and say whether it is there.
+fn try_library() -> anyhow::Result<()> {
+    let variables = environment::variables(Mode::Calm, Purpose::Command)?;
+    let script =
+        "while read -r line; do case $line in *\"$0\"*) exit 0; esac; done </proc/$$/maps; exit 1";
+    let mut shell = std::process::Command::new("/bin/sh");
+    let output = shell.args(["-c", script, settings::LIBRARY]).envs(variables).output()?;
+    anyhow::ensure!(output.status.success(), "/bin/sh did not load the library, which needs glibc");
+    Ok(())
+}
+
+/// A quota below the number of CPUs, which most thread pools take no notice of.
+fn quota(cpus: usize, capacity: f64) -> Option<Check> {
+    let is_fitted = std::env::var_os(settings::BUDGET).is_some();
+    let remedy = match is_fitted {
+        true => "This shell is fitted, so its programs keep to that",
+        false => {
+            "Most thread pools start a thread for each CPU, and spend the quota on spinning; start them with `consolidator fit`"
+        }
+    };
+    (capacity.round() < cpus as f64).then(|| Check {
+        name: "CPU quota".into(),
+        state: "active",
+        detail: format!("it allows {capacity} of the {cpus} CPUs. {remedy}"),
+        needs_action: !is_fitted,
+    })
+}
+
 pub fn main(format: Format) -> anyhow::Result<()> {
     let (cpus, capacity) = host::cpus(proc_root())?;
     let description = Description::read(proc_root(), sys_root());
@@ -72,7 +102,8 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             .map(|_| format!("from {}", path.display()))
             .map_err(|e| format!("{}: {e}", path.display()))
     };
-    let dir = runtime::dir();
+    let (dir, library) = (runtime::dir(), try_library());
+    let is_calm_off = std::env::var_os(settings::CALM).is_some_and(|value| value == "off");
     let mut checks = vec![
         Check {
             name: "machine".into(),
@@ -80,6 +111,21 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             detail: format!("CPUs {cpus}, of which {} may be used", capacity.0),
             needs_action: false,
         },
+        check(
+            "fit",
+            library.as_ref().map(|()| "programs load the library that sizes their thread pools"),
+            "Commands run as they are; see docs/fit.md",
+        )
+        .needed_if(true),
+        check(
+            "calming",
+            match &library {
+                Ok(()) if is_calm_off => Err(format!("{} is off", settings::CALM)),
+                Ok(()) => Ok("the waiting threads of crowded jobs give up their CPUs"),
+                Err(_) => Err("it needs the same library".into()),
+            },
+            "Jobs of `run` and `exec` go on spinning, unless they take turns",
+        ),
         check(
             "cpu meter",
             file("schedstat"),
@@ -169,6 +215,7 @@ pub fn main(format: Format) -> anyhow::Result<()> {
             "That is normal when no job is running",
         ),
     ];
+    checks.extend(quota(cpus.len(), capacity.0));
     checks.extend(host::quirks(proc_root(), sys_root()).into_iter().map(|detail| Check {
         name: "CPU settings".into(),
         state: "unavailable",

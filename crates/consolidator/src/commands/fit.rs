@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use api::base::{Format, print, print_report, runtime, say, warn};
 use fit::settings::{self, MOST_THREADS, Mode};
-use launch::fitting::budget::Variables;
+use launch::fitting::budget::{self, Variables};
 use launch::fitting::census::{self, Census};
 use launch::fitting::environment::{self, Purpose};
 use launch::fitting::width_logs::{self, WidthHistory};
+use launch::fitting::{last, verdict};
 use launch::keeper::handle::{Keeper, cannot_run};
 use launch::tree::Tree;
 use launch::{foreground, inherited};
@@ -33,7 +34,7 @@ const LOOK_COST: u32 = 100;
     change from run to run. Use --threads for runs that must repeat exactly."
 )]
 pub struct FitArgs {
-    /// At the end, list each process, its busy threads and its widths, with the reasons
+    /// At the end, say what was changed, and list each program with its widths and their reasons
     #[arg(short, long, conflicts_with = "env")]
     verbose: bool,
     /// Never change a width once it is set
@@ -70,6 +71,7 @@ pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
             Variables::new()
         }
     };
+    last::note_start();
     if args.verbose {
         return run_and_report(&args.command, variables);
     }
@@ -114,9 +116,12 @@ fn count_threads(keeper: i32, end: &mpsc::Receiver<()>) -> Census {
 
 fn say_widths(mut histories: Vec<WidthHistory>, census: &Census) {
     let unsized_pools = census.account(&mut histories);
+    if let Some((cpus, budget)) = budget::cpus() {
+        warn(verdict::text(&histories, &census.totals(), cpus.len() as u32, budget));
+    }
     match histories.is_empty() {
-        true => warn("no process loaded a runtime that can be fitted"),
-        false => say(width_logs::text(&histories)),
+        true => say("no process loaded a runtime that can be fitted"),
+        false => say(width_logs::text(&histories, false)),
     }
     if !unsized_pools.is_empty() {
         say(census::text(&unsized_pools));

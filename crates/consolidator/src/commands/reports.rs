@@ -1,6 +1,6 @@
 //! `status`, `explain` and `matrix`.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use api::base::{BadInput, Format, print_report, runtime};
 use api::client::{Client, render, rivals};
@@ -8,8 +8,9 @@ use api::formats::explained::Explained;
 use api::protocol::{Report, Request, VERSION};
 use indicatif::ProgressBar;
 use launch::fitting::census::{self, Census, Unsized};
+use launch::fitting::last;
 use launch::fitting::width_logs::{self, WidthHistory};
-use scheduler::report::Matrix;
+use scheduler::report::{Explanation, Matrix};
 use serde::Serialize;
 use serde_json::json;
 
@@ -41,7 +42,8 @@ pub fn status(format: Format) -> anyhow::Result<()> {
     }
     let mut parts = vec![daemon.as_ref().map_or("no daemon is running".into(), render::status)];
     parts.extend(
-        (!fitted.is_empty()).then(|| format!("fitted processes\n{}", width_logs::text(&fitted))),
+        (!fitted.is_empty())
+            .then(|| format!("fitted processes\n{}", width_logs::text(&fitted, true))),
     );
     parts.extend((!unsized_pools.is_empty()).then(|| census::text(&unsized_pools)));
     let instead = daemon.is_none().then(|| json!({"version": VERSION, "groups": []}));
@@ -52,15 +54,54 @@ pub fn explain(format: Format) -> anyhow::Result<()> {
     let asked = Client::existing().and_then(|mut client| client.ask::<Explained>(Request::Explain));
     // Once the jobs have ended, so may their daemon have.
     let explained = match (asked, Explained::load(&runtime::dir())) {
-        (Ok(asked), Some(saved)) if !asked.is_live() && saved.ended > asked.ended => saved,
+        (Ok(asked), Some(saved)) if !asked.is_live() && saved.ended > asked.ended => Ok(saved),
         (Err(error), Some(saved))
             if !error.is::<BadInput>() && Client::unresponsive(&runtime::dir()).is_none() =>
         {
-            saved
+            Ok(saved)
         }
-        (asked, _) => asked?,
+        (asked, _) => asked,
     };
-    print_report(format, &explained, render::explanation)
+    let is_later = |(began, _): &(SystemTime, _)| match &explained {
+        Ok(jobs) => !jobs.is_live() && jobs.ended < Some(*began),
+        Err(error) => !error.is::<BadInput>() && Client::unresponsive(&runtime::dir()).is_none(),
+    };
+    match last::command().filter(is_later) {
+        Some((began, fitted)) => explain_fit(format, began, fitted),
+        None => print_report(format, &explained?, render::explanation),
+    }
+}
+
+/// The answer to `explain` when the latest command was `fit`.
+#[derive(Serialize)]
+struct ExplainedFit {
+    #[serde(flatten)]
+    explained: Explained,
+    fitted: Vec<WidthHistory>,
+}
+
+fn explain_fit(format: Format, began: SystemTime, fitted: Vec<WidthHistory>) -> anyhow::Result<()> {
+    let ago = humantime::format_duration(Duration::from_secs(
+        began.elapsed().unwrap_or_default().as_secs(),
+    ));
+    let decision = format!(
+        "The last command was `fit`, {ago} ago, which sizes thread pools and gives no turns."
+    );
+    let (why, rows) = match fitted.is_empty() {
+        true => ("No process has loaded a runtime that can be fitted.", String::new()),
+        false => {
+            ("These are the latest widths of its pools.", width_logs::text(&fitted, false) + "\n")
+        }
+    };
+    let text = format!(
+        "{decision} {why}\n{rows}`fit -v` also counts busy threads, and `compare` times the gain."
+    );
+    let explanation = Explanation { decision, why: why.into(), ..Explanation::default() };
+    print_report(
+        format,
+        &ExplainedFit { explained: Explained::new(explanation, 0), fitted },
+        |_| text,
+    )
 }
 
 pub fn matrix(measure: bool, format: Format) -> anyhow::Result<()> {

@@ -53,6 +53,7 @@ impl LastExplanation {
                 continue;
             };
             explained.ended = Some(SystemTime::now());
+            explained.explanation.forget_holds();
             // No group is left, so no switch waits for this.
             if let Some(Err(error)) =
                 self.dir.as_deref().filter(|_| user.is_none()).map(|dir| explained.save(dir))

@@ -1,11 +1,11 @@
 //! Reports: of an experiment, as a page, plots, CSV, JSON and text; and of an ordinary run, as a page.
 
 pub(super) mod analysis;
-mod figures;
-mod page;
-mod plots;
+pub(super) mod figures;
+pub(super) mod page;
+pub(super) mod plots;
 mod sheet;
-mod stats;
+pub(super) mod stats;
 mod verdict;
 
 use std::fs;

@@ -28,6 +28,8 @@ pub struct ScanRequest {
     pub scopes: Vec<ScanScope>,
     /// One gang outside the jobs is worth reporting, since there is something else for it to take turns with.
     pub has_rivals: bool,
+    /// So is a gang that only its own quota holds back, though turns cannot help it.
+    pub has_quota_bound: bool,
     pub(crate) gate: Gate,
     /// Each group's gate. A gang has its job's.
     pub(crate) gates: BTreeMap<GroupId, Gate>,

@@ -293,8 +293,15 @@ impl GangScanner {
             let is_held = holders(procs, &pids, &[]).any(|daemon| job.is_none() || daemon != us);
             // One that gets all of its quota is not short of CPUs.
             let got = info.width.as_ref().map_or(0.0, |width| width.got.0);
-            let is_held = is_held
-                || machine::own_quota(procs, pids[0]).is_some_and(|quota| got >= SERVED * quota);
+            if !is_held
+                && machine::own_quota(procs, pids[0]).is_some_and(|quota| got >= SERVED * quota)
+            {
+                return Some(
+                    request
+                        .has_quota_bound
+                        .then(|| Err("only its own CPU quota holds it back".into())),
+                );
+            }
             let objections = scopes.iter().map(|at| {
                 members
                     .iter()

@@ -353,7 +353,7 @@ impl<'a> Batch<'a> {
         Tally {
             all: self.jobs.len(),
             done: done.clone().count(),
-            failed: done.count() - times.len(),
+            failed: done.filter(Outcome::has_failed).count(),
             typical: times
                 .iter()
                 .sum::<Duration>()
@@ -428,7 +428,12 @@ impl<'a> Batch<'a> {
             while signals.take().is_some() {}
             self.reap();
         }
-        self.summary.conclude(self.jobs, self.daemon.gains(), self.starter.has_held_back);
+        self.summary.conclude(
+            self.jobs,
+            self.daemon.gains(),
+            self.starter.has_held_back,
+            self.starter.fits,
+        );
         self.daemon.close();
         self.starter.output.close(matches!(self.summary.stop, Some(Stop::Signal(_))));
         Ok(self.summary)

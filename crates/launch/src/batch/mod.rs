@@ -14,6 +14,7 @@ mod share;
 mod shares;
 mod starter;
 pub mod summary;
+mod treatment;
 pub mod worker;
 
 use std::io::{IsTerminal, Write};

@@ -51,6 +51,7 @@ pub struct Starter<'a> {
     pub pace: Pace,
     /// Some job has had to wait for room.
     pub has_held_back: bool,
+    pub fits: bool,
     memory: Option<Guard>,
     /// Only fitted jobs have them.
     pub shares: Option<JobShares>,
@@ -80,6 +81,7 @@ impl<'a> Starter<'a> {
         Self {
             args,
             shell,
+            fits,
             pace: Pace::new(capacity, fits, now),
             shares: fits.then(|| JobShares::new(at_once)).flatten(),
             variables,

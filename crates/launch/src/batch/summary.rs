@@ -17,10 +17,11 @@ use serde_json::{Value, json};
 
 use super::advice;
 use super::output::Trouble;
+use super::treatment::Treatments;
 use crate::jobs::Job;
 use crate::jobs::args::RunArgs;
 
-/// A line of the daemon's verdict is cut at this many columns, since it may name hundreds of jobs.
+/// A note of the daemon's is cut at this many columns, since it may name hundreds of jobs.
 const WIDEST: usize = 300;
 
 /// The status of a program whose reader has gone.
@@ -47,6 +48,7 @@ pub struct Summary {
     results: Option<PathBuf>,
     pub stop: Option<Stop>,
     fitting_would_help: bool,
+    treatments: Treatments,
 }
 
 impl Summary {
@@ -61,6 +63,7 @@ impl Summary {
             results: args.results.clone(),
             stop: None,
             fitting_would_help: false,
+            treatments: Treatments::default(),
         }
     }
 
@@ -75,6 +78,7 @@ impl Summary {
         self.last_seen.extend(ours.map(|group| (group.status.name.clone(), group.clone())));
         self.fitting_would_help =
             self.fitting_would_help || advice::fitting_would_help(&report, is_ours);
+        self.treatments.observe(&report, is_ours);
         let rank = report.worth(is_ours);
         if self.report.as_ref().is_none_or(|(best, _)| rank >= *best) {
             self.report = Some((rank, report));
@@ -82,21 +86,26 @@ impl Summary {
     }
 
     /// `held_back` says that some job had to wait for room. Plain Linux would have started it at once.
-    pub(super) fn conclude(&mut self, jobs: Vec<Job>, gains: Option<Gains>, held_back: bool) {
+    pub(super) fn conclude(
+        &mut self,
+        jobs: Vec<Job>,
+        gains: Option<Gains>,
+        held_back: bool,
+        fits: bool,
+    ) {
         (self.wall, self.jobs) = (self.began.elapsed(), jobs);
+        (self.treatments.held_back, self.treatments.fits) = (held_back, fits);
+        let gains = gains.unwrap_or_default();
+        gains.treatments.iter().for_each(|(name, treatment)| self.treatments.add(name, *treatment));
         let Some((_, Report { status, .. })) = &mut self.report else { return };
+        // The daemon knows nothing of what fitting has changed, or of jobs that were too brief to be told of.
         let attempts: u32 = self.jobs.iter().map(|job| job.attempts).sum();
-        let whole = gains.filter(|gains| gains.groups == attempts as usize);
-        let unknown = || Some(Gain::default());
-        (status.gain, status.gain_over_serial) = match whole {
-            // The daemon does not see the time that we take to start the first job, and to end.
-            Some(Gains { over_linux, over_serial, span_s, .. }) => {
-                let scaled =
-                    |gain: Option<Gain>| Some(gain?.scaled(span_s / self.wall.as_secs_f64()));
-                (if held_back { unknown() } else { scaled(over_linux) }, scaled(over_serial))
-            }
-            None => (status.gain.take().and_then(|_| unknown()), None),
-        };
+        let is_whole = gains.groups == attempts as usize && !fits;
+        // Nor does it see the time that we take to start the first job, and to end.
+        let part = gains.span_s / self.wall.as_secs_f64();
+        let scaled = |gain: Option<Gain>| Some(gain.filter(|_| is_whole)?.scaled(part));
+        status.gain = scaled(gains.over_linux).filter(|_| !held_back);
+        status.gain_over_serial = scaled(gains.over_serial);
     }
 
     pub fn report(&self) -> Option<&Report> {
@@ -132,6 +141,7 @@ impl Summary {
             ),
             (count(|job| job.attempts == 0 && job.outcome.is_some()), "had succeeded before"),
             (count(Job::has_failed), "failed"),
+            (count(Job::was_interrupted), "interrupted"),
             (
                 count(|job| job.outcome.is_some_and(|end| end.code == 0 && end.cut.is_some())),
                 "ended when told to",
@@ -142,7 +152,7 @@ impl Summary {
         present.map(|(count, kind)| format!("{count} {kind}")).collect::<Vec<_>>().join(", ")
     }
 
-    fn row(job: &Job) -> Vec<String> {
+    fn row(&self, job: &Job) -> Vec<String> {
         let (code, time) = match job.outcome {
             Some(_) if job.attempts == 0 => ("0".into(), "done before".into()),
             Some(end) => {
@@ -151,7 +161,13 @@ impl Summary {
             }
             None => ("-".into(), "not started".into()),
         };
-        row![job.name(), code, time, render::brief(&job.text())]
+        row![
+            job.name(),
+            code,
+            time,
+            render::brief(&job.text()),
+            self.treatments.of(job.name()).unwrap_or_default()
+        ]
     }
 
     /// A long batch lists only its failures, and not all of those.
@@ -165,7 +181,7 @@ impl Summary {
         let listed =
             if self.jobs.len() > LISTED { failures.clone() } else { self.jobs.iter().collect() };
         if !listed.is_empty() {
-            let rows = listed.iter().take(LISTED).map(|job| Self::row(job));
+            let rows = listed.iter().take(LISTED).map(|job| self.row(job));
             lines.push(table([row!["job", "exit", "time", "command"]].into_iter().chain(rows)));
         }
         lines.extend(
@@ -180,11 +196,13 @@ impl Summary {
             }
             _ => None,
         });
-        let verdict = self.report().map(render::verdict).unwrap_or_default();
-        lines.extend(
-            verdict.lines().map(|line| console::truncate_str(line, WIDEST, "...").into_owned()),
-        );
-        lines.extend(self.fitting_would_help.then(|| format!("advice    {}", advice::FIT)));
+        lines.extend(self.jobs.iter().any(|job| job.attempts > 0).then(|| self.treatments.text()));
+        lines.extend(self.report().and_then(render::gain).map(|gain| format!("That was {gain}.")));
+        let notes = self.report().into_iter().flat_map(|report| &report.status.notes);
+        let notes = notes.map(String::as_str).chain(self.fitting_would_help.then_some(advice::FIT));
+        lines.extend(notes.map(|note| {
+            format!("note: {}", console::truncate_str(&tame_line(note), WIDEST, "..."))
+        }));
         let shown = |path: &PathBuf| tame_line(&path.to_string_lossy());
         let logs =
             failures.iter().take(LISTED).filter_map(|job| Some((job.name(), job.folder.as_ref()?)));

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::activity::Activity;
 use super::environment::ledger_path;
-use super::width_logs::WidthHistory;
+use super::width_logs::{self, WidthHistory};
 
 /// A thread is busy if it runs, or waits for a CPU, for this part of the time.
 const BUSY: f64 = 0.25;
@@ -61,6 +61,23 @@ pub struct Unsized {
 pub struct Census {
     activity: Activity,
     seen: BTreeMap<u32, Unsized>,
+    most_busy: u32,
+}
+
+/// Of all the processes together.
+#[derive(Default)]
+pub struct Totals {
+    /// The most at once.
+    pub busy_threads: u32,
+    pub ran: Duration,
+    /// For a CPU.
+    pub waited: Duration,
+}
+
+/// Threads that work one after another count as one.
+fn at_once(threads: &[f64]) -> u32 {
+    let each = threads.iter().filter(|part| **part >= BUSY).count();
+    each.min((threads.iter().sum::<f64>() - BUSY).ceil() as usize) as u32
 }
 
 fn pool_of(pid: i32) -> Option<[&'static str; 3]> {
@@ -102,14 +119,10 @@ impl Census {
     }
 
     pub fn look(&mut self, processes: &[Stat]) {
-        for (process, threads) in
-            processes.iter().zip(self.activity.look(processes).unwrap_or_default())
-        {
-            let each = threads.iter().copied();
-            // Threads that work one after another count as one.
-            let at_once = (each.clone().sum::<f64>() - BUSY).ceil();
-            let busy_threads =
-                each.filter(|part| *part >= BUSY).count().min(at_once as usize) as u32;
+        let all = self.activity.look(processes).unwrap_or_default();
+        self.most_busy = self.most_busy.max(at_once(&all.concat()));
+        for (process, threads) in processes.iter().zip(all) {
+            let busy_threads = at_once(&threads);
             let pid = process.pid as u32;
             if busy_threads > self.busy_threads(pid).unwrap_or(0) {
                 let known = (busy_threads > 1).then(|| pool_of(process.pid)).flatten();
@@ -135,6 +148,14 @@ impl Census {
         self.seen.values().filter(is_left).cloned().collect()
     }
 
+    pub fn totals(&self) -> Totals {
+        Totals {
+            busy_threads: self.most_busy,
+            ran: self.activity.ran,
+            waited: self.activity.waited,
+        }
+    }
+
     /// How many processes with no history have had just one busy thread.
     pub fn single(&self, histories: &[WidthHistory]) -> usize {
         let has_history = |pid| histories.iter().any(|history| history.pid == pid);
@@ -142,10 +163,14 @@ impl Census {
     }
 }
 
+/// Like processes share a row.
 pub fn text(all: &[Unsized]) -> String {
-    let each = all
-        .iter()
-        .map(|it| row![it.pid, tame_line(&it.name), it.busy_threads, it.pool, it.setting]);
+    let mut kinds = BTreeMap::<_, Vec<&Unsized>>::new();
+    all.iter().for_each(|it| kinds.entry((&it.name, it.pool, it.setting)).or_default().push(it));
+    let each = kinds.iter().map(|((name, pool, setting), like)| {
+        let busy = like.iter().map(|it| it.busy_threads).max().unwrap_or_default();
+        row![width_logs::who(like[0].pid, like.len()), tame_line(name), busy, pool, setting]
+    });
     let heading = row!["pid", "program", "busy threads", "pool", "what would size it"];
     format!("pools that cannot be fitted\n{}", table([heading].into_iter().chain(each)))
 }

@@ -6,6 +6,8 @@ pub mod args;
 pub mod budget;
 pub mod census;
 pub mod environment;
+pub mod last;
 mod library;
 mod seccomp;
+pub mod verdict;
 pub mod width_logs;

@@ -1,6 +1,6 @@
 //! What fitted processes have reported, from the ledger or from a log, as JSON and as text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 
@@ -10,9 +10,6 @@ use fit::width_log::{Change, Reason, WORDS, Width};
 use serde::Serialize;
 
 use super::environment::ledger_path;
-
-/// A table shows only this many of a process's latest changes.
-const SHOWN: usize = 12;
 
 #[derive(Serialize)]
 pub struct WidthHistory {
@@ -44,11 +41,39 @@ struct Threads {
     reason: &'static str,
     #[serde(skip)]
     in_words: &'static str,
+    #[serde(skip)]
+    cause: Reason,
+}
+
+impl WidthHistory {
+    fn all_widths(&self) -> impl Iterator<Item = &Threads> {
+        self.widths.iter().flat_map(|step| [&step.blas, &step.openmp, &step.other]).flatten()
+    }
+
+    /// The fewest threads that it was left with, if it had to make room on this many CPUs.
+    pub fn narrowest(&self, cpus: u32) -> Option<u32> {
+        use Reason::{Callers, Outside, Peers, Quota, Share};
+        let made_room =
+            |width: &&Threads| matches!(width.cause, Quota | Peers | Outside | Callers | Share);
+        self.all_widths()
+            .filter(made_room)
+            .map(|width| width.threads)
+            .min()
+            .filter(|least| *least < cpus)
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.all_widths().any(|width| width.cause == Reason::Fixed)
+    }
+
+    pub fn was_calmed(&self) -> bool {
+        self.widths.iter().any(|step| step.passive_waits)
+    }
 }
 
 impl From<Width> for Threads {
-    fn from(Width { threads, reason }: Width) -> Self {
-        let (reason, in_words) = match reason {
+    fn from(Width { threads, reason: cause }: Width) -> Self {
+        let (reason, in_words) = match cause {
             Reason::Alone => ("alone", "the CPUs are free"),
             Reason::Quota => ("quota", "a CPU quota"),
             Reason::Peers => ("peers", "other fitted processes are busy"),
@@ -61,7 +86,7 @@ impl From<Width> for Threads {
             Reason::Share => ("share", "its job's share of the CPUs"),
             Reason::Idle => ("idle", "it is resting or forking"),
         };
-        Self { threads, reason, in_words }
+        Self { threads, reason, in_words, cause }
     }
 }
 
@@ -116,45 +141,73 @@ pub fn in_log(log: &[u8], began: u64) -> Vec<WidthHistory> {
     histories(log, |_| Some(began))
 }
 
-/// This user's fitted processes that have a runtime and are running now.
-pub fn running() -> Vec<WidthHistory> {
+/// The processes of the ledger. `began` gives the time from which one's changes count, or `None` to leave it out.
+pub fn in_ledger(began: impl Fn(u32) -> Option<u64>) -> Vec<WidthHistory> {
     let mut ledger = Vec::new();
     // There is none until something is fitted.
     let _ = File::open(ledger_path())
         .and_then(|file| file.take(WIDTH_LOGS.end()).read_to_end(&mut ledger));
-    histories(ledger.get(WIDTH_LOGS.offset(0) as usize..).unwrap_or_default(), |pid| {
+    histories(ledger.get(WIDTH_LOGS.offset(0) as usize..).unwrap_or_default(), began)
+}
+
+/// This user's fitted processes that have a runtime and are running now.
+pub fn running() -> Vec<WidthHistory> {
+    in_ledger(|pid| {
         let stat = procfs::process::Process::new(pid as i32).ok()?.stat().ok()?;
         (stat.state != 'Z').then(|| stat.starttime * 1_000_000 / procfs::ticks_per_second())
     })
 }
 
-pub fn text(histories: &[WidthHistory]) -> String {
-    let cell = |width: &Option<Threads>| {
-        width.as_ref().map_or("-".into(), |w| format!("{} ({})", w.threads, w.in_words))
-    };
-    let heading = ["pid", "program", "busy", "runtimes", "from", "BLAS threads", "OpenMP threads"];
-    let mut rows = vec![Vec::from(heading.map(String::from))];
-    let has_others =
-        histories.iter().flat_map(|history| &history.widths).any(|it| it.other.is_some());
-    rows[0].extend(has_others.then(|| "other threads".into()));
-    for history in histories {
-        let busy = history.busy_threads.map_or("-".into(), |threads| threads.to_string());
-        let mut who =
-            row![history.pid, tame_line(&history.name), busy, history.runtimes.join(", ")];
-        let earlier = history.widths.len().saturating_sub(SHOWN);
-        let mut add = |cells: Vec<String>| {
-            rows.push([std::mem::replace(&mut who, row!["", "", "", ""]), cells].concat())
+/// The first cell of a row that stands for this many processes.
+pub fn who(first_pid: u32, count: usize) -> String {
+    if count == 1 { first_pid.to_string() } else { format!("{count} processes") }
+}
+
+/// The range of some widths, with the reasons for the least of them.
+fn range<'a>(widths: impl Iterator<Item = &'a Threads> + Clone) -> Option<String> {
+    let working = widths.clone().any(|width| width.cause != Reason::Idle);
+    let widths = widths.filter(|width| !working || width.cause != Reason::Idle);
+    let counts = widths.clone().map(|width| width.threads);
+    let (least, most) = (counts.clone().min()?, counts.max()?);
+    let reasons = widths.filter(|width| width.threads == least).map(|width| width.in_words);
+    let reasons = Vec::from_iter(BTreeSet::from_iter(reasons)).join("; ");
+    Some(format!(
+        "{least} ({reasons}){}",
+        if most > least { format!(", up to {most}") } else { String::new() }
+    ))
+}
+
+/// Like processes share a row. With `only_latest`, it has the widths of now, and otherwise all that there have been.
+pub fn text(histories: &[WidthHistory], only_latest: bool) -> String {
+    let mut kinds = BTreeMap::<_, Vec<&WidthHistory>>::new();
+    histories.iter().for_each(|it| kinds.entry((&it.name, &it.runtimes)).or_default().push(it));
+    let each = kinds.iter().map(|((name, runtimes), like)| {
+        let shown = if only_latest { 1 } else { usize::MAX };
+        let steps = like.iter().flat_map(|history| history.widths.iter().rev().take(shown));
+        let cell = |of: fn(&Step) -> Option<&Threads>| {
+            range(steps.clone().filter_map(of)).unwrap_or("-".into())
         };
-        if earlier > 0 {
-            add(row!["", format!("{earlier} earlier changes")]);
-        }
-        for step in &history.widths[earlier..] {
-            let waits = if step.passive_waits { ", sleeping while they wait" } else { "" };
-            let mut cells =
-                row![format!("{:.2} s", step.at_s), cell(&step.blas), cell(&step.openmp) + waits];
-            cells.extend(has_others.then(|| cell(&step.other)));
-            add(cells);
-        }
-    }
-    table(rows)
+        let busy = like.iter().filter_map(|history| history.busy_threads).max();
+        row![
+            who(like[0].pid, like.len()),
+            tame_line(name),
+            busy.map_or("-".into(), |threads| threads.to_string()),
+            runtimes.join(", "),
+            cell(|step| step.blas.as_ref()),
+            cell(|step| step.openmp.as_ref()),
+            cell(|step| step.other.as_ref()),
+            if steps.clone().any(|step| step.passive_waits) { "calm" } else { "-" },
+        ]
+    });
+    let heading = row![
+        "pid",
+        "program",
+        "busy",
+        "runtimes",
+        "BLAS threads",
+        "OpenMP threads",
+        "other threads",
+        "waits"
+    ];
+    table([heading].into_iter().chain(each))
 }

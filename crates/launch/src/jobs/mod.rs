@@ -28,6 +28,13 @@ pub struct Outcome {
     pub cut: Option<Cut>,
 }
 
+impl Outcome {
+    /// A job that the user ended, or that was ended for another's failure, has not failed itself.
+    pub fn has_failed(&self) -> bool {
+        self.code != 0 && !matches!(self.cut, Some(Cut::Signal | Cut::Halt))
+    }
+}
+
 pub struct Job {
     pub command: OsString,
     /// A template's values for it, as `--tag` shows them.
@@ -52,7 +59,11 @@ impl Job {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.outcome.is_some_and(|outcome| outcome.code != 0)
+        self.outcome.as_ref().is_some_and(Outcome::has_failed)
+    }
+
+    pub fn was_interrupted(&self) -> bool {
+        self.outcome.is_some_and(|outcome| outcome.code != 0 && !outcome.has_failed())
     }
 }
 

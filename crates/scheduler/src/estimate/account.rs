@@ -75,8 +75,12 @@ impl JobPhase {
     /// A little spin is an error of measurement. That it has none takes more proof than one good spell.
     fn spin(&self) -> Option<f64> {
         let spin = self.exponent().filter(|_| self.width > WIDE)?.value - 1.0;
-        let windows: f64 = self.speeds.values().map(|speed| speed.weight).sum();
-        if spin > ONSET { Some(spin) } else { (windows >= PATIENCE.into()).then_some(0.0) }
+        if spin > ONSET { Some(spin) } else { (self.windows() >= PATIENCE.into()).then_some(0.0) }
+    }
+
+    /// The windows in which it was measured in a crowd.
+    pub fn windows(&self) -> f64 {
+        self.speeds.values().map(|speed| speed.weight).sum()
     }
 
     /// The seconds that it ran with less CPU than it wanted.
@@ -108,6 +112,7 @@ impl Command {
 
 #[derive(Debug)]
 pub(crate) struct Lifetime {
+    pub name: String,
     pub user: u32,
     pub command: Command,
     /// The job that it is a gang of.
@@ -119,8 +124,8 @@ pub(crate) struct Lifetime {
     pub served: f64,
     /// When its speed in a crowd was last measured.
     pub measured_at: Option<Duration>,
-    /// It has been paused, and not only for trials that plain Linux went on to win.
-    pub took_turns: bool,
+    /// The seconds for which it has been paused.
+    pub paused: f64,
     /// A settled plan has paused it.
     pub settled_on_turns: bool,
     /// It has run calmed, so its time says nothing of how long it would have needed otherwise.
@@ -191,6 +196,7 @@ impl Account {
             return;
         }
         let life = Lifetime {
+            name: group.spec.name.clone(),
             user: group.spec.user,
             command: Command::of(id, group),
             job: group.job,
@@ -199,7 +205,7 @@ impl Account {
             phases: Vec::new(),
             served: 0.0,
             measured_at: None,
-            took_turns: false,
+            paused: 0.0,
             settled_on_turns: false,
             was_calmed: false,
             calmed: None,
@@ -251,8 +257,7 @@ impl Account {
         for (id, life) in self.lives.iter_mut().filter(|(_, life)| life.left.is_none()) {
             let paused = plan.paused.contains(id);
             life.settled_on_turns |= paused && settled;
-            let linux_won = settled && plan.paused.is_empty();
-            life.took_turns = life.settled_on_turns || paused || (life.took_turns && !linux_won);
+            life.paused += if paused { seconds } else { 0.0 };
         }
     }
 

@@ -10,10 +10,12 @@ use types::{CpuSet, Cpus, Machine};
 
 use super::account::{Account, Exponent, JobPhase, Lifetime};
 use crate::groups::contention::Demand;
-use crate::input::tuning::{ALIKE, METER_BIAS, NOISE, PRIOR_SPIN, SMOOTHING, SURE, WIDE};
+use crate::input::tuning::{ALIKE, MEMORY, METER_BIAS, NOISE, PRIOR_SPIN, SMOOTHING, SURE, WIDE};
 
 /// A replay visits every group at the end of every phase, and must not hold up a switch.
 const MOST_STEPS: usize = 16_000;
+/// In fewer seconds than this, starting and ending weigh too much, and those are not measured.
+const SHORTEST_SPAN: f64 = 5.0;
 
 /// A time over ours.
 #[derive(Clone, Copy, Debug)]
@@ -45,23 +47,22 @@ pub(crate) struct History<'a> {
     /// In order of arrival, and whether each is one of those that are asked about.
     lives: Vec<(&'a Lifetime, bool)>,
     began: Duration,
-    /// No group of that time is missing from the account, and none has run at speeds that it does not have.
+    /// No group of that time is missing from the account, none has run at speeds that it does not have, and none is
+    /// a gang inside a job, whose other parts may have waited for it.
     is_whole: bool,
     /// How long they have taken, in seconds.
     pub span: f64,
 }
 
-/// A phase that was not measured is taken to be like a longer one of its width. A shorter one may have
-/// been its start-up, measured against a reference that no longer held.
-fn measured(life: &Lifetime, phase: &JobPhase) -> Option<Exponent> {
-    let like = |other: &&JobPhase| other.is_like(phase.width) && other.seconds() >= phase.seconds();
-    phase.exponent().or_else(|| life.phases.iter().filter(like).find_map(JobPhase::exponent))
+/// A few windows in a crowd say too little, since such a speed swings for seconds on end.
+fn measured(phase: &JobPhase) -> Option<Exponent> {
+    phase.exponent().filter(|_| phase.windows() >= MEMORY.into())
 }
 
 fn tasks(life: &Lifetime, lean: Lean) -> Vec<ReplayedJob<'_>> {
     let task = |phase| {
         let &JobPhase { width, ref allowed, .. } = phase;
-        let exponent = match measured(life, phase) {
+        let exponent = match measured(phase) {
             Some(Exponent { value, error, bias }) if lean.measured > 0.0 => {
                 value + (SURE * error).hypot(bias)
             }
@@ -97,7 +98,8 @@ impl<'a> History<'a> {
             lives,
             began,
             span,
-            is_whole: account.gap < Some(began) && !ours().any(|life| life.was_calmed),
+            is_whole: account.gap < Some(began)
+                && !ours().any(|life| life.was_calmed || life.job.is_some()),
         })
     }
 
@@ -109,22 +111,14 @@ impl<'a> History<'a> {
         life.arrived.as_secs_f64() - self.began.as_secs_f64()
     }
 
-    /// Whether a job has started a gang after another had ended. Under plain Linux it may have started
-    /// that one later, so a replay of the same arrivals would crowd the machine too much.
-    fn has_successors(&self) -> bool {
-        let gangs = || self.lives.iter().map(|(life, _)| life).filter(|life| life.job.is_some());
-        let first_end = gangs().filter_map(|life| life.left).min();
-        first_end.is_some_and(|end| gangs().any(|life| life.arrived >= end))
-    }
-
     pub fn under_linux(&self) -> Option<Interval> {
         // The wide phases are what can spin, so if there are any, one of those must have been measured.
         let all = || self.chosen().flat_map(|life| &life.phases);
         let has_wide = all().any(|phase| phase.width > WIDE);
         let is_known =
-            all().any(|phase| (phase.width > WIDE) == has_wide && phase.exponent().is_some());
+            all().any(|phase| (phase.width > WIDE) == has_wide && measured(phase).is_some());
         let phases: usize = self.lives.iter().map(|(life, _)| life.phases.len()).sum();
-        (is_known && !self.has_successors() && phases * self.lives.len() <= MOST_STEPS)
+        (is_known && phases * self.lives.len() <= MOST_STEPS)
             .then(|| self.interval(Self::replay))?
     }
 
@@ -142,11 +136,11 @@ impl<'a> History<'a> {
         Some(Interval { low: interval.low / (1.0 + METER_BIAS * crowded), ..interval })
     }
 
-    /// `None` if the answer depends on what was not measured.
+    /// `None` if the answer depends on what was not measured, or is too vague to be of use.
     fn interval(&self, seconds: impl Fn(&Self, Lean) -> f64) -> Option<Interval> {
         let ratio = |measured, unmeasured| seconds(self, Lean { measured, unmeasured }) / self.span;
         let (less, more) = (ratio(0.0, -1.0), ratio(0.0, 1.0));
-        if !self.is_whole || less.max(more) > ALIKE * less.min(more) {
+        if !self.is_whole || self.span < SHORTEST_SPAN || less.max(more) > ALIKE * less.min(more) {
             return None;
         }
         let (best, ends) = (ratio(0.0, 0.0), [ratio(-1.0, -1.0), ratio(1.0, 1.0)]);
@@ -154,10 +148,11 @@ impl<'a> History<'a> {
         let doubt = SURE * NOISE + SMOOTHING / self.span;
         let reach = |end: f64| (end / best).ln().hypot(doubt).exp();
         let (low, high) = (ends[0].min(ends[1]).min(best), ends[0].max(ends[1]).max(best));
-        (best > 0.0 && high.is_finite()).then(|| Interval {
-            low: best / reach(low),
+        let (low, high) = (best / reach(low), best * reach(high));
+        (best > 0.0 && best <= ALIKE * low && high <= ALIKE * best).then_some(Interval {
+            low,
             best,
-            high: best * reach(high),
+            high,
         })
     }
 

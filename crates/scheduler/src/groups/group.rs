@@ -13,6 +13,8 @@ use crate::input::tuning::{
 };
 use crate::input::turn::Turn;
 
+pub(crate) const HELD: &str = "its owner has suspended it, or is signalling it";
+
 /// A group whose pauses do not hold is left alone for this long.
 const QUIET_TIME: Duration = Duration::from_secs(60);
 /// The least that a planned pause stays under its limit.
@@ -376,7 +378,7 @@ impl Group {
         match self.escape(now) {
             Some(reason) => Some(reason),
             _ if self.apart => Some("it has cores of its own"),
-            _ if self.held => Some("its owner has suspended it, or is signalling it"),
+            _ if self.held => Some(HELD),
             _ if self.is_split => Some("its gangs take turns instead"),
             _ if self.is_ungated => Some("no gate that stops nothing can hold it here"),
             _ if now < self.grace_until => Some("it has just started"),

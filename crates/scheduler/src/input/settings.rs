@@ -38,10 +38,11 @@ pub enum SearchMode {
 }
 
 /// What makes one partition better than another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Objective {
     /// The best score among plans no slower than plain Linux.
+    #[default]
     Balanced,
     /// The best score, at any cost in time.
     Efficiency,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use types::{Cpus, Speed, Watts};
 
 use super::view::View;
+use crate::groups::group::HELD;
 use crate::input::settings::Objective;
 use crate::search::evaluation::{Evaluation, Flaw};
 use crate::timetable::table::Way;
@@ -48,7 +49,7 @@ pub struct Trial {
 }
 
 /// Why the schedule is what it is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Explanation {
     /// What was decided, as a plain sentence.
     #[serde(default)]
@@ -72,6 +73,13 @@ pub struct Explanation {
     pub discarded_windows: u64,
     /// Groups that are never paused at present, and why.
     pub exempt: BTreeMap<String, String>,
+}
+
+impl Explanation {
+    /// For groups that have ended. Each is held as it ends, which says nothing of how it ran.
+    pub fn forget_holds(&mut self) {
+        self.exempt.retain(|_, why| why != HELD);
+    }
 }
 
 impl View<'_> {

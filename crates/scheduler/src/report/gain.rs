@@ -1,5 +1,7 @@
 //! What scheduling has gained, over the whole time that the groups have run.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::view::View;
@@ -10,7 +12,7 @@ use crate::estimate::counterfactual::{History, Interval};
 /// estimate: that other way was at most sampled.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gain {
-    /// `None` if it is not known.
+    /// `None` only in what an earlier release has stored.
     pub ratio: Option<f64>,
     /// The distance from `ratio` to the farther of `low` and `high`.
     pub error: Option<f64>,
@@ -25,10 +27,7 @@ pub struct Gain {
 }
 
 impl Gain {
-    fn of(interval: Option<Interval>, age_s: f64) -> Self {
-        let Some(Interval { low, best, high }) = interval else {
-            return Self { age_s, ..Self::default() };
-        };
+    fn of(Interval { low, best, high }: Interval, age_s: f64) -> Self {
         let error = Some((best - low).max(high - best));
         Self { ratio: Some(best), error, age_s, low: Some(low), high: Some(high) }
     }
@@ -41,7 +40,16 @@ impl Gain {
     }
 }
 
-/// The gains of some groups together.
+/// What was done to a job, or to the gangs inside it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Treatment {
+    /// The longest that it, or one of those, has been paused in all.
+    pub paused_s: f64,
+    /// Whether it has been calmed.
+    pub calmed: bool,
+}
+
+/// The gains of some groups together. One that does not rest on enough measurement is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gains {
     /// `None` if plain Linux was kept.
@@ -52,6 +60,9 @@ pub struct Gains {
     pub groups: usize,
     /// See `groups`.
     pub span_s: f64,
+    /// By each group's name.
+    #[serde(default)]
+    pub treatments: BTreeMap<String, Treatment>,
 }
 
 impl View<'_> {
@@ -72,21 +83,21 @@ impl View<'_> {
         let measured = history.chosen().filter_map(|life| life.measured_at).max();
         let age_s =
             measured.map_or(history.span, |at| self.scheduler.now.saturating_sub(at).as_secs_f64());
-        let search = &self.scheduler.planner.search;
-        let linux_won = !search.open && search.incumbent.len() == 1;
-        let took_turns = history
-            .chosen()
-            .any(|life| life.settled_on_turns || life.was_calmed || life.took_turns && !linux_won)
-            || list.is_none() && search.incumbent.len() > 1;
+        let took_turns = history.chosen().any(|life| life.settled_on_turns);
         let groups = history.chosen().filter(|life| life.job.is_none()).count();
-        // How long a job would take alone is not known once its gangs have taken turns.
-        let are_whole = groups == history.chosen().count();
+        let mut treatments = BTreeMap::<String, Treatment>::new();
+        for life in history.chosen().filter(|_| list.is_some()) {
+            let job = life.job.and_then(|job| account.lives.get(&job)).unwrap_or(life);
+            let Treatment { paused_s, calmed } = treatments.entry(job.name.clone()).or_default();
+            (*paused_s, *calmed) = (paused_s.max(life.paused), *calmed || life.was_calmed);
+        }
+        let gain = |interval: Option<Option<Interval>>| Some(Gain::of(interval??, age_s));
         Gains {
-            over_linux: took_turns.then(|| Gain::of(history.under_linux(), age_s)),
-            over_serial: (groups > 1)
-                .then(|| Gain::of(history.one_after_another().filter(|_| are_whole), age_s)),
+            over_linux: gain(took_turns.then(|| history.under_linux())),
+            over_serial: gain((groups > 1).then(|| history.one_after_another())),
             groups,
             span_s: history.span,
+            treatments,
         }
     }
 }

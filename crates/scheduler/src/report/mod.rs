@@ -10,7 +10,7 @@ mod status;
 mod view;
 
 pub use explain::{Explanation, Trial};
-pub use gain::{Gain, Gains};
+pub use gain::{Gain, Gains, Treatment};
 pub use matrix::{Cell, Matrix, SURVEY_LIMIT};
 pub use protection::{Protected, SloStatus};
 pub use status::{GroupStatus, Phase, Status};

@@ -106,7 +106,7 @@ pub struct Status<G = GroupStatus> {
     pub schedule: Vec<Vec<String>>,
     /// Each slot's part of the time.
     pub shares: Vec<f64>,
-    /// Over plain Linux, since the present groups came. `None` while plain Linux has been kept.
+    /// Over plain Linux, since the present groups came. `None` unless there have been turns, and enough measurement.
     pub gain: Option<Gain>,
     /// Over running the same groups one after another. `None` for a single group.
     #[serde(default)]
@@ -344,7 +344,7 @@ impl View<'_> {
                     .windows(&self.scheduler.planner.search.contenders)
                     > 0 =>
             {
-                "this partition scored best, and beat calm waits"
+                "this partition scored best, with calm waits among those tried"
             }
             Phase::Enforcing => {
                 match self
@@ -354,7 +354,7 @@ impl View<'_> {
                     .windows(&self.scheduler.planner.search.contenders)
                 {
                     0 => "this partition is expected to do most, from what is known of its groups",
-                    _ => "this partition scored best, and beat plain Linux",
+                    _ => "this partition scored best, with plain Linux among those tried",
                 }
             }
         };
@@ -407,7 +407,7 @@ impl View<'_> {
             if wanted > ALIKE * room && !group.is_calmable() {
                 notes.push(format!(
                     "{name} has {wanted:.1} busy threads for {room} CPUs, and turns cannot part them; \
-                     if they spin, start it with `consolidator fit` or with fewer threads"
+                     if they spin, give it fewer threads"
                 ));
             }
             if group.solo.is_coarse() {

@@ -1,6 +1,7 @@
 //! `auto`: has the daemon look for gangs among the caller's processes for as long as it runs, and says what
 //! is done. With `--dry-run` it needs no daemon, and only reports.
 
+mod advice;
 mod survey;
 
 use std::os::fd::AsFd;
@@ -15,6 +16,7 @@ use nix::sys::signal::Signal;
 use scheduler::report::Phase;
 
 use crate::commands::args::AutoArgs;
+use advice::LoneGangs;
 
 /// How often the daemon is asked for news while it holds gangs, and while it holds none.
 const BUSY_POLL: Duration = Duration::from_millis(250);
@@ -38,7 +40,7 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     if args.dry_run {
         return survey::main(args);
     }
-    let mut client = Client::shared()?;
+    let (mut client, lone) = (Client::shared()?, LoneGangs::new(args.below)?);
     let signals = Signals::catch(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP])?;
     client
         .ask::<Vec<String>>(Request::Auto { below: args.below, gate: args.gate })?
@@ -47,7 +49,7 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     let whose =
         args.below.map_or("among your processes".into(), |pid| format!("below process {pid}"));
     print(format!("looking for gangs {whose}; Ctrl-C lets them all go"))?;
-    if let Err(error) = follow(&mut client, &signals, below.as_ref()) {
+    if let Err(error) = follow(&mut client, &signals, below.as_ref(), lone) {
         // Its guardian may have been killed with it.
         client.clear_up();
         return Err(error).context("the gangs run on under plain Linux");
@@ -60,6 +62,7 @@ fn follow(
     client: &mut Client,
     signals: &Signals,
     below: Option<&host::Process>,
+    mut lone: LoneGangs,
 ) -> anyhow::Result<()> {
     let (mut has_gangs, mut said, mut is_last) = (false, None, false);
     loop {
@@ -75,6 +78,7 @@ fn follow(
                 print(tame_line(said.insert(line)))?;
             }
         }
+        (!has_gangs).then(|| lone.look()).flatten().into_iter().try_for_each(print)?;
         let watched: Vec<_> =
             below.iter().map(|process| process.as_fd()).chain([client.as_fd()]).collect();
         let ready = signals.wait(&watched, Some(if has_gangs { BUSY_POLL } else { IDLE_POLL }))?;

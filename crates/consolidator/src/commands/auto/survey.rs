@@ -13,6 +13,7 @@ use pmu::{Sampler, Target};
 use serde::Serialize;
 use types::{CpuSet, GroupId, Profile};
 
+use super::advice::RESTART;
 use crate::commands::args::AutoArgs;
 use crate::commands::details;
 
@@ -25,13 +26,14 @@ const ROUND: Duration = Duration::from_millis(250);
 const LEAST_SAMPLES: f64 = 50.0;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
 /// With less of its samples in waiting code than this, a gang is not said to spin.
-const NOTABLE: f64 = 0.05;
+const NOTABLE: f64 = 0.15;
 
 /// A gang, over the rounds in which it was seen.
 struct Followed {
     id: GroupId,
     last: FoundGang,
     command: Option<String>,
+    runtime: Option<&'static str>,
     /// The sums over those rounds.
     wanted: f64,
     got: f64,
@@ -53,6 +55,10 @@ struct Entry {
     got_cpus: f64,
     /// The part of its CPU time that was spent in code that waits.
     spinning: Option<f64>,
+    /// A library that it has loaded, whose threads spin while they wait.
+    runtime: Option<&'static str>,
+    /// Whether it probably loses time by spinning. `None` if that cannot be told, as it never can be ruled out.
+    spins: Option<bool>,
     /// What that cost, over the whole time that was watched.
     lost_cpus: Option<f64>,
     short_pauses: bool,
@@ -69,6 +75,8 @@ struct DryRun {
     /// Why no samples could be taken.
     unsampled: Option<String>,
     gangs: Vec<Entry>,
+    /// Whether some program probably loses time by spinning. It is false only if none was short of CPUs.
+    spins: Option<bool>,
     /// The sum for the gangs that could take turns.
     lost_cpus: Option<f64>,
 }
@@ -104,6 +112,7 @@ fn watch(
                     id,
                     last: seen.clone(),
                     command: details::command_line(first),
+                    runtime: None,
                     wanted,
                     got,
                     rounds,
@@ -113,6 +122,8 @@ fn watch(
             });
             (gang.wanted, gang.got, gang.rounds) =
                 (gang.wanted + seen.wanted.0, gang.got + seen.got.0, gang.rounds + 1.0);
+            gang.runtime =
+                gang.runtime.or_else(|| pmu::spinning_runtime(proc_root(), first as u32));
             gang.last = seen;
             targets.push(target(gang));
         }
@@ -134,7 +145,7 @@ fn watch(
 }
 
 fn entry(gang: Followed, rounds: u32) -> Entry {
-    let Followed { last, command, wanted, got, rounds: seen, spin, .. } = gang;
+    let Followed { last, command, runtime, wanted, got, rounds: seen, spin, .. } = gang;
     Entry {
         left_alone: last.objection().map(str::to_owned),
         user_name: User::from_uid(last.user.into()).ok().flatten().map(|user| user.name),
@@ -147,6 +158,9 @@ fn entry(gang: Followed, rounds: u32) -> Entry {
         wanted_cpus: wanted / seen,
         got_cpus: got / seen,
         spinning: spin,
+        runtime,
+        // Its threads wait for CPUs and seldom sleep, so with no samples such a library is evidence enough.
+        spins: spin.map_or(runtime.is_some(), |part| part >= NOTABLE).then_some(true),
         lost_cpus: spin.map(|spin| spin * got / f64::from(rounds)),
         short_pauses: last.answers,
     }
@@ -162,7 +176,7 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     let mut scope = config.scope().map_err(bad)?;
     scope.below = args.below;
     let (only_user, mut request) = (scope.user, ScanRequest::default());
-    (request.scopes, request.has_rivals) = (vec![scope], true);
+    (request.scopes, request.has_rivals, request.has_quota_bound) = (vec![scope], true, true);
     let (cpus, capacity) = host::cpus(proc_root())?;
     let mut sampler = Sampler::open(proc_root(), &cpus, SAMPLE_PERIOD, &[]);
     let rounds = duration.div_duration_f64(ROUND).round() as u32;
@@ -177,29 +191,49 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
         only_user,
         unsampled: sampler.err().map(|error| error.to_string()),
         lost_cpus: free.filter_map(|gang| gang.lost_cpus).reduce(|a, b| a + b),
+        spins: if gangs.is_empty() {
+            Some(false)
+        } else {
+            gangs.iter().find_map(|gang| gang.spins)
+        },
         gangs,
     };
     print_report(Format { json: args.json }, &survey, text)
 }
 
 fn verdict(survey: &DryRun) -> String {
-    let free: Vec<&Entry> = survey.gangs.iter().filter(|gang| gang.left_alone.is_none()).collect();
-    let spinning = free.iter().filter(|gang| gang.spinning >= Some(NOTABLE)).count();
-    let (count, all, lost) = (free.len(), survey.machine_cpus, survey.lost_cpus.unwrap_or(0.0));
-    match count {
-        0 if survey.gangs.is_empty() => "No parallel program was short of CPUs, so `auto` would pause nothing.".into(),
-        0 => "Every parallel program that was short of CPUs would be left alone, so `auto` would pause nothing.".into(),
-        1 => "One parallel program was short of CPUs. `auto` would pause it only to take turns with another, or with a registered group.".into(),
-        _ if spinning > 0 => format!(
-            "{count} parallel programs compete for CPUs, and {spinning} of them {} spinning. That probably loses {lost:.1} of the {all} CPUs. \
-             `auto` would have them take turns, and keep to that if it measures a gain.",
-            if spinning == 1 { "is" } else { "are" }
+    let (count, all) = (survey.gangs.len(), &survey.gangs);
+    let found = match count {
+        0 => return "No parallel program was seen to be short of CPUs, so `auto` would pause nothing.".into(),
+        1 => "One parallel program is short of CPUs".into(),
+        _ => format!("{count} parallel programs compete for CPUs"),
+    };
+    let spinning = Vec::from_iter(all.iter().filter(|gang| gang.spins == Some(true)));
+    let who = match spinning.len() {
+        _ if count == 1 => "it is".into(),
+        1 => "1 of them is".into(),
+        several => format!("{several} of them are"),
+    };
+    let lost = spinning.iter().map(|gang| gang.lost_cpus).sum::<Option<f64>>();
+    let harm = match lost {
+        _ if spinning.is_empty() => {
+            ". Whether that costs time could not be told: a loop that only polls looks like work."
+                .into()
+        }
+        Some(lost) => format!(
+            ", and {who} spinning. That probably loses {lost:.1} of the {} CPUs.",
+            survey.machine_cpus
         ),
-        _ if survey.lost_cpus.is_none() => format!("{count} parallel programs compete for CPUs. Whether they spin could not be seen."),
-        _ => format!(
-            "{count} parallel programs compete for CPUs, but none was seen to spin. `auto` would measure them, and keep plain Linux unless turns do better."
+        None => format!(
+            ", and {who} probably spinning: threads wait for CPUs and seldom sleep, in a runtime that spins."
         ),
-    }
+    };
+    let plan = match all.iter().filter(|gang| gang.left_alone.is_none()).count() {
+        0 => "`auto` would pause nothing.",
+        1 => "`auto` would pause one only to take turns with another, or with a registered group.",
+        _ => "`auto` would have them take turns, and keep to that if it measures a gain.",
+    };
+    format!("{found}{harm} {plan}")
 }
 
 fn text(survey: &DryRun) -> String {
@@ -211,7 +245,11 @@ fn text(survey: &DryRun) -> String {
             format!("{}{more}", gang.pids[0]),
             format!("{:.1}", gang.wanted_cpus),
             format!("{:.1}", gang.got_cpus),
-            gang.spinning.map_or("?".into(), |part| format!("{:.0}%", part * 100.0)),
+            match (gang.spinning, gang.runtime) {
+                (Some(part), _) => format!("{:.0}%", part * 100.0),
+                (None, Some(runtime)) => format!("likely: {runtime}"),
+                (None, None) => "?".into(),
+            },
             gang.lost_cpus.map_or("?".into(), |cpus| format!("{cpus:.1}")),
             render::brief(gang.command.as_ref().unwrap_or(&gang.process)),
             match &gang.left_alone {
@@ -229,7 +267,7 @@ fn text(survey: &DryRun) -> String {
         parts.push(table([heading].into_iter().chain(survey.gangs.iter().map(line))));
         parts.push(
             "Wants, gets and lost are in CPUs. Spinning is the part of its time that a program spent in loops that wait.\n\
-             Some of that would remain if it ran alone, and a loop that only polls, as MPI's do, is not always recognised."
+             Some of that would remain if it ran alone, and a program's own loop is not recognised if it only polls."
                 .into(),
         );
     }
@@ -245,5 +283,7 @@ fn text(survey: &DryRun) -> String {
         "Nothing was paused or changed in the {} s that this watched.{whose}",
         survey.duration_s
     ));
+    parts
+        .extend((!survey.gangs.is_empty()).then(|| format!("What you can do yourself: {RESTART}")));
     parts.join("\n\n")
 }
