@@ -1,6 +1,6 @@
 """Runs a command as an ordinary user to whom perf_event_open is denied, as Docker denies it.
 
-Usage: deny_perf.py CMD...
+Usage: deny_perf.py [--as-root] CMD...
 """
 
 import ctypes
@@ -31,7 +31,9 @@ def main() -> None:
         PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program
     ):
         sys.exit(f"cannot install the filter: {os.strerror(ctypes.get_errno())}")
-    if os.geteuid() == 0:
+    if sys.argv[1] == "--as-root":
+        del sys.argv[1]
+    elif os.geteuid() == 0:
         os.setgroups([])
         os.setgid(NOBODY)
         os.setuid(NOBODY)

@@ -39,4 +39,5 @@ mod soak;
 mod terminal;
 mod turns;
 mod vms;
+mod wheel;
 mod writes;

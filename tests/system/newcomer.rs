@@ -26,7 +26,7 @@ fn typed(sandbox: &Sandbox, script: &str) -> (String, Vec<String>) {
 #[ignore = "it needs Python's wheels; `tests/run --all` runs it"]
 fn the_readmes_and_the_recipes_commands_work_as_typed() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
-    for name in ["pool.py", "train.py", "plot.py", "solve.py"] {
+    for name in ["pool.py", "train.py", "plot.py", "serve.py", "solve.py"] {
         sandbox.write(name, PROGRAM);
     }
     sandbox.write(
@@ -48,6 +48,10 @@ fn the_readmes_and_the_recipes_commands_work_as_typed() {
             &["train.py 0.1 fitted", "train.py 0.3 fitted", "train.py 1 fitted"],
         ),
         (commands(RECIPES, "A sweep"), &[]),
+        (
+            commands(RECIPES, "PyTorch and ONNX Runtime workers"),
+            &["serve.py fitted", "train.py 1 fitted", "train.py 2 fitted"],
+        ),
         (commands(RECIPES, "An urgent job"), &["plot.py plain", "train.py plain"]),
     ] {
         assert_eq!(typed(&sandbox, &script).1, ran, "{script}");
@@ -58,8 +62,8 @@ fn the_readmes_and_the_recipes_commands_work_as_typed() {
 fn the_readmes_experiment_needs_nothing_installed_and_opens_with_a_verdict() {
     let (_machine, sandbox) = (share_machine(), Sandbox::new());
     let command = commands(README, "Try it on your own work");
-    let (text, _) =
-        typed(&sandbox, &format!("ln -s {ROOT}/configs .; {command} --quick --set STEPS=20"));
+    let (text, _) = typed(&sandbox, &format!("{command} --quick --set STEPS=20"));
+    sandbox.refuses("experiment init", "File exists");
     assert!(text.lines().nth(1).unwrap().starts_with("In a single round, "), "{text}");
     assert!(
         sandbox
@@ -81,4 +85,22 @@ fn help_fits_a_screen_and_names_every_command_with_the_three_ways_in_first() {
     let names: Vec<&str> = names.filter(|name| !name.starts_with("experiment-")).collect();
     let missing = |name: &&&str| !help.split([' ', ',', '\n']).any(|word| word == **name);
     assert_eq!((names.len() > 20, names.iter().find(missing)), (true, None));
+}
+
+#[test]
+fn the_reference_is_what_the_program_writes() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("manuals man");
+    // A build without the agent has one section fewer.
+    let sections = |page: &str| -> Vec<String> {
+        let is_built =
+            |it: &&str| cfg!(feature = "kubernetes") || !it.starts_with("consolidator kubernetes");
+        page.split("\n## ").filter(is_built).map(String::from).collect()
+    };
+    let (written, kept) =
+        (sandbox.read("man/reference.md"), include_str!("../../docs/reference.md"));
+    assert!(
+        sections(&written) == sections(kept),
+        "write docs/reference.md again, as its first lines say"
+    );
 }

@@ -1,7 +1,9 @@
 //! `experiment`: runs workloads under several strategies, keeps each result, and reports on them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
 use api::base::signals::succumb;
 use api::base::{Format, bad, print_report, say, tame_line, warn};
@@ -19,6 +21,12 @@ use crate::{qemu, report};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Write an experiment to start from, which needs nothing else installed
+    Init {
+        /// The file to make
+        #[arg(default_value = "first.toml")]
+        file: PathBuf,
+    },
     /// Run the trials that have no result yet, and write the report
     Run(Choice),
     /// Show the trials, the duration, and the differences from the paper; run nothing
@@ -100,6 +108,7 @@ fn require(lacks: &[String]) -> anyhow::Result<()> {
 
 pub fn main(command: Command) -> anyhow::Result<u8> {
     match command {
+        Command::Init { file } => write_starter(&file)?,
         Command::Run(choice) => return run(&choice),
         Command::Check(choice) => forecast(&choice)?,
         Command::Report { dir, format } => report::write(&Results::read(&dir)?, &dir, format)?,
@@ -108,6 +117,17 @@ pub fn main(command: Command) -> anyhow::Result<u8> {
         }
     }
     Ok(0)
+}
+
+fn write_starter(path: &Path) -> anyhow::Result<()> {
+    let text = include_bytes!("../../../configs/experiments/first.toml");
+    let written = File::create_new(path).and_then(|mut file| file.write_all(text));
+    written.map_err(|error| bad(format!("cannot make {}: {error}", path.display())))?;
+    let name = shlex::try_quote(&path.to_string_lossy())?.into_owned();
+    say(tame_line(&format!(
+        "Put your own commands in {name}, and then: consolidator experiment run {name}"
+    )));
+    Ok(())
 }
 
 fn forecast(choice: &Choice) -> anyhow::Result<()> {

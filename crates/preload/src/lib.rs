@@ -3,7 +3,8 @@
 //! `hooks` stand in front of a few functions of the C library, and so notice when a runtime is loaded or starts
 //! threads. Each becomes a `Loaded` in `pools`, where `Controls` sizes them and sets how they wait. `watcher` is the
 //! one thread that we add. Its `LoadFollower` measures the process, learns of other load from the `Ledger` and the
-//! `Limits` in `peers`, and gives `Controls` the width that there is room for.
+//! `Limits` in `peers`, and gives `Controls` the width that there is room for. The Python package
+//! loads the library into a process that is running already, and calls `hooks::attach`.
 //!
 //! The library runs inside programs that know nothing of it, often before their own start-up code.
 //! So it has no heap and no thread-local data, links to no other library, makes its own system

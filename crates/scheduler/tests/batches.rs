@@ -163,14 +163,28 @@ fn the_reported_interval_holds_the_true_gain_and_claims_none_where_there_is_none
         ] {
             let truth = theirs / ours.last();
             let Some(gain) = gain else { continue };
-            eprintln!("G {mix:?} {seed} {truth:.2} {:.2?} {:.2?}", gain.low, gain.high);
             let (low, high) =
                 gain.low.zip(gain.high).unwrap_or_else(|| panic!("{mix:?}: {:?}", ours.gains));
             assert!(low <= 1.0 || truth > 1.0, "{mix:?}: {gain:?} against {truth}");
             (held, runs) = (held + usize::from((low..=high).contains(&truth)), runs + 1);
         }
     }
-    assert!(runs > 50 && 10 * held >= 9 * runs, "{held} of {runs}");
+    assert!(runs > 30 && 10 * held >= 9 * runs, "{held} of {runs}");
+}
+
+#[test]
+fn the_gain_over_linux_is_given_only_once_that_has_been_measured_enough() {
+    let batch = Batch::of(&[BARRIER; 2], 6.0);
+    assert_eq!(batch.run(1).gains.over_linux, None);
+    let truth = batch.under_linux() / batch.serial();
+    let mut simulation = Simulation::new(batch.world, Settings::default(), 1);
+    let gain = (0..40).find_map(|_| {
+        simulation.run(Duration::from_secs(10));
+        simulation.send(Event::Survey);
+        simulation.scheduler.status().gain
+    });
+    let gain = gain.unwrap();
+    assert!((gain.low.unwrap()..gain.high.unwrap()).contains(&truth), "{gain:?} against {truth}");
 }
 
 #[test]

@@ -158,6 +158,8 @@ pub enum Command {
     #[command(hide = true)]
     Relay,
     #[command(hide = true)]
+    PythonSettings,
+    #[command(hide = true)]
     Manuals { dir: PathBuf },
     #[command(hide = true)]
     Warden {

@@ -47,6 +47,7 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Simulate(args) => offline::simulate(&args)?,
         Command::Guardian { daemon, dir } => daemon::guardian(daemon, &dir)?,
         Command::Keeper { channel, relay } => keeper::process::main(channel, relay)?,
+        Command::PythonSettings => fit::print_for_python()?,
         Command::Relay => relay::process::main()?,
         Command::Manuals { dir } => manuals::main(&dir)?,
         #[cfg(feature = "kubernetes")]

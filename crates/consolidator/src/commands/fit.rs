@@ -100,6 +100,20 @@ fn print_settings(variables: &Variables, json: bool) -> anyhow::Result<()> {
     })
 }
 
+/// What the Python package needs, to fit the process that has started us.
+pub fn print_for_python() -> anyhow::Result<()> {
+    let variables = environment::variables(Mode::Follow, Purpose::Command)?;
+    let dir = environment::library_dir(&variables).context("the library has no directory")?;
+    let library = std::path::Path::new(dir).join(std::env::consts::ARCH).join(settings::LIBRARY);
+    let texts = variables.iter().map(|(name, value)| {
+        Ok((*name, value.to_str().with_context(|| format!("cannot print {name}"))?))
+    });
+    let texts: std::collections::BTreeMap<_, _> = texts.collect::<anyhow::Result<_>>()?;
+    last::note_start();
+    let cpus = budget::cpus().map(|(_, most)| most);
+    print(serde_json::json!({"variables": texts, "library": library.to_str(), "cpus": cpus}))
+}
+
 /// Looks at the processes below a keeper until `end` is closed.
 fn count_threads(keeper: i32, end: &mpsc::Receiver<()>) -> Census {
     let mut census = Census::default();

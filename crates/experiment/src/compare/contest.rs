@@ -12,9 +12,10 @@ pub const PLAIN: usize = 0;
 /// A smaller difference than this factor, or these seconds, is not worth a change of habit.
 const WORTHWHILE: f64 = 1.05;
 const NOTICEABLE_S: f64 = 0.02;
-/// How sure we must be that one way beats another. It is this high since the question is asked after each round,
-/// and of each way.
-const TO_CLAIM: f64 = 0.999;
+/// One way beats another if it is ahead by one of these factors, with that chance of being wrong. The chances are
+/// this small since the question is asked of each way, and after each round. They shrink after `FEW_ROUNDS`.
+const CLAIMS: [(f64, f64); 2] = [(1.0, 0.001), (1.1, 0.01)];
+const FEW_ROUNDS: f64 = 4.0;
 /// How sure that more runs would find nothing worthwhile.
 const TO_STOP: f64 = 0.95;
 /// No machine is taken to repeat a time better than this.
@@ -96,11 +97,14 @@ impl Contest {
         (!logs.is_empty()).then(|| mean(&logs).exp())
     }
 
+    fn fastest(&self, counts: impl Fn(usize) -> bool) -> Option<usize> {
+        let timed = self.ways().filter(|way| counts(*way)).filter_map(|way| Some((way, self.seconds(way)?)));
+        timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(way, _)| way)
+    }
+
     /// The fastest so far, of those that have run to their end.
     pub fn leader(&self) -> Option<usize> {
-        let whole = self.ways().filter(|way| self.runs(*way).any(|run| !run.is_cut()));
-        let timed = whole.filter_map(|way| Some((way, self.seconds(way)?)));
-        timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(way, _)| way)
+        self.fastest(|way| self.runs(way).any(|run| !run.is_cut()))
     }
 
     /// A leader of one run may be a slow way that came first, so the first run of all still bounds it.
@@ -148,12 +152,14 @@ impl Contest {
     }
 
     pub fn beats(&self, way: usize, other: usize) -> bool {
-        if self.runs(way).filter(|run| !run.is_cut()).count() < 2 {
+        if way == other || self.runs(way).filter(|run| !run.is_cut()).count() < 2 {
             return false;
         }
         let saved = self.seconds(other).zip(self.seconds(way)).map(|(more, less)| more - less);
         let is_clear = |lead: Lead| {
-            lead.rounds > 1 && lead.ratio > WORTHWHILE && lead.bound(1.0 - TO_CLAIM) > 1.0
+            let looks = (lead.rounds as f64 / FEW_ROUNDS).max(1.0);
+            let holds = |(factor, risk): (f64, f64)| lead.bound(risk / looks) > factor;
+            lead.rounds > 1 && lead.ratio > WORTHWHILE && CLAIMS.into_iter().any(holds)
         };
         self.is_hopeless(other)
             || saved > Some(NOTICEABLE_S) && self.lead(way, other).is_some_and(is_clear)
@@ -167,10 +173,10 @@ impl Contest {
         self.ways().filter(|way| !has_lost(*way)).collect()
     }
 
-    /// The leader, if it clearly beats the plain way. The plain way must clearly beat every other.
+    /// The fastest of those that clearly beat the plain way. The plain way must clearly beat every other.
     pub fn winner(&self) -> Option<usize> {
         let beats_all = |way| self.ways().all(|other| other == way || self.beats(way, other));
-        self.leader().filter(|way| self.beats(*way, PLAIN) || beats_all(*way))
+        self.fastest(|way| if way == PLAIN { beats_all(way) } else { self.beats(way, PLAIN) })
     }
 
     /// Whether no way that is left could be better by enough than the one that would be advised.
@@ -181,7 +187,10 @@ impl Contest {
             let is_small = |lead: Lead| lead.rounds > 1 && lead.bound(TO_STOP) < enough;
             way == choice || self.lead(way, choice).is_some_and(is_small)
         };
-        self.runs[choice].len() >= *ROUNDS.start() as usize
+        // More runs may yet show that every other way does harm.
+        let is_behind = |way| self.lead(PLAIN, way).is_some_and(|lead| lead.ratio > enough);
+        let may_win = self.winner().is_none() && self.ways().skip(1).all(is_behind);
+        !may_win && self.runs[choice].len() >= *ROUNDS.start() as usize
             && self.contenders().into_iter().all(is_no_better)
     }
 

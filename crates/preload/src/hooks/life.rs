@@ -51,7 +51,12 @@ unsafe extern "C" fn pthread_create(
 }
 
 /// A thread that begins in a runtime's code is one of its pool.
-unsafe fn create(thread: *mut usize, attributes: usize, start: usize, argument: usize) -> i32 {
+pub unsafe extern "C" fn create(
+    thread: *mut usize,
+    attributes: usize,
+    start: usize,
+    argument: usize,
+) -> i32 {
     let pool = loaded::at(start).filter(|(_, pool)| !pool.is_mpi()).inspect(|(place, pool)| {
         pool.routine.store(start, Relaxed);
         match pool.is(Runtime::OpenBlas) {

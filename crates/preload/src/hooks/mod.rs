@@ -1,6 +1,7 @@
 //! The functions that this library exports. Each does what the C library's does, and a little more.
 
 mod affinity;
+mod attach;
 mod counts;
 mod discover;
 mod exec;

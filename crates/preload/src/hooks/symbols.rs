@@ -60,9 +60,7 @@ extern "C" fn mkl<const FUNCTION: usize>(count: i32) -> i32 {
 }
 
 fn stand_in_for(function: usize) -> Option<usize> {
-    let object = libc::object_at(function)?;
-    discover::add_quiet_blas(object);
-    let (place, _) = loaded::find(object)?;
+    let (place, _) = loaded::find(libc::object_at(function)?)?;
     let (get, set) = *STAND_INS.get(place)?;
     let of_openblas = with_openblas(place, |blas, _| {
         [(blas.get as usize, get as usize), (blas.set as usize, set as usize)]
@@ -75,6 +73,10 @@ fn stand_in_for(function: usize) -> Option<usize> {
         .chain(of_mkl)
         .find(|(real, _)| *real == function)
         .map(|(_, ours)| ours)
+}
+
+pub fn may_reach_a_width(name: &[u8]) -> bool {
+    unseen::has(name, "_threads") || unseen::has(name, "openblas_")
 }
 
 fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
@@ -101,7 +103,7 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
             false => pools::torch::note_library(),
         }
     }
-    if !(unseen::has(text, "_threads") || unseen::has(text, "openblas_"))
+    if !may_reach_a_width(text)
         || !environment::sizes_pools()
         || libc::object_at(call.caller).is_some_and(unseen::is_part_of_mkl)
     {
@@ -123,12 +125,18 @@ fn look_up(call: &mut Call, next: Option<usize>) -> Option<usize> {
             handle, name,
         )
     };
+    libc::object_at(function).and_then(discover::add_quiet_blas);
+    call.answer(watched(text, function))
+}
+
+/// What to give a program that has looked this function up.
+pub fn watched(name: &[u8], function: usize) -> usize {
     let stand_in = stand_in_for(function);
     // An OpenBLAS that is not in the table, such as its OpenMP build, is none of ours to leave.
     if stand_in.is_none() && loaded::at(function).is_some() {
-        unseen::note(text);
+        unseen::note(name);
     }
-    call.answer(stand_in.unwrap_or(function))
+    stand_in.unwrap_or(function)
 }
 
 /// No runtime is touched while it may be being unloaded.

@@ -5,7 +5,8 @@
 
 use core::ffi::{CStr, c_char};
 use core::ops::Range;
-use core::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_RELA: usize = 7;
@@ -92,9 +93,16 @@ pub fn us() -> Option<&'static Object> {
     from_us().next()
 }
 
-/// The objects whose symbols this library's hide.
+static IS_LATE: AtomicBool = AtomicBool::new(false);
+
+/// Call first, if a running program has loaded this library. The C library then comes before it.
+pub fn note_late_load() {
+    IS_LATE.store(true, Relaxed);
+}
+
+/// The objects whose symbols this library's hide, or would have hidden.
 pub fn after_us() -> impl Iterator<Item = &'static Object> {
-    from_us().skip(1)
+    up_to_us().take_while(|_| IS_LATE.load(Relaxed)).chain(from_us().skip(1))
 }
 
 /// The records of a table of versions. Each has the distance to the next, or zero, in this word.

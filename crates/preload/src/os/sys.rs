@@ -131,10 +131,15 @@ pub fn clock(id: i32) -> Option<u64> {
     Some(time[0] * 1_000_000 + time[1] / 1000)
 }
 
+/// The clock of a thread's CPU time.
+pub fn clock_of(tid: u32) -> i32 {
+    const SCHEDULED_TIME_OF_A_THREAD: i32 = 6;
+    !(tid as i32) << 3 | SCHEDULED_TIME_OF_A_THREAD
+}
+
 /// In microseconds. `None` unless it is a live thread of this process.
 pub fn cpu_time_of(tid: u32) -> Option<u64> {
-    const SCHEDULED_TIME_OF_A_THREAD: i32 = 6;
-    clock(!(tid as i32) << 3 | SCHEDULED_TIME_OF_A_THREAD)
+    clock(clock_of(tid))
 }
 
 /// Microseconds since boot.

@@ -88,14 +88,18 @@ fn function(object: &Object, name: &str) -> Option<usize> {
     names.find_map(|name| object.defines(name.bytes()))
 }
 
-/// The address of its width, if it needs a [`FullStart`].
-fn width_of_faulty_release(object: &Object) -> Option<usize> {
+fn description(object: &Object) -> Option<&[u8]> {
     let describe = function(object, "get_config")?;
     // SAFETY: this is the function's published signature. It only joins constants into a text.
-    let description = unsafe {
+    unsafe {
         let describe = core::mem::transmute::<usize, extern "C" fn() -> *const c_char>(describe);
-        CStr::from_ptr(describe()).to_bytes()
-    };
+        Some(CStr::from_ptr(describe()).to_bytes())
+    }
+}
+
+/// The address of its width, if it needs a [`FullStart`].
+fn width_of_faulty_release(object: &Object) -> Option<usize> {
+    let description = description(object)?;
     // The fault came in while 0.3.28 was being made.
     ["0.3.28", "0.3.27.dev"].iter().find(|release| unseen::has(description, release))?;
     object.defines(b"blas_cpu_number")
@@ -129,6 +133,25 @@ pub fn timeout(blas: &Loaded) -> Option<&'static AtomicU32> {
     };
     let mut found = blas.object().short_data().filter(is_it);
     found.next().filter(|_| found.next().is_none())
+}
+
+/// The width that the user has given it, or that it has because it binds a thread to each of its `cpus`.
+pub fn chosen_width(object: &Object, cpus: u32) -> Option<Width> {
+    let variables = [
+        "OPENBLAS_NUM_THREADS",
+        "GOTO_NUM_THREADS",
+        "OMP_NUM_THREADS",
+        "OPENBLAS_DEFAULT_NUM_THREADS",
+    ];
+    let binds = object.imports().any(|name| name == b"sched_setaffinity");
+    loaded::width_from(&variables)
+        .or(binds.then_some(Width { threads: cpus, reason: Reason::Bound }))
+}
+
+/// The most threads that it was built for.
+pub fn most_threads(object: &Object) -> Option<u32> {
+    let mut words = description(object)?.split(|byte| *byte == b' ');
+    Some(fit::kernel::number(words.find_map(|word| word.strip_prefix(b"MAX_THREADS="))?)? as u32)
 }
 
 impl OpenBlas {
@@ -165,15 +188,7 @@ impl OpenBlas {
         mode: Mode,
         limits: &Limits,
     ) -> Option<u32> {
-        let variables = [
-            "OPENBLAS_NUM_THREADS",
-            "GOTO_NUM_THREADS",
-            "OMP_NUM_THREADS",
-            "OPENBLAS_DEFAULT_NUM_THREADS",
-        ];
-        let binds = blas.object().imports().any(|name| name == b"sched_setaffinity");
-        let bound = binds.then(|| Width { threads: limits.cpus.count(), reason: Reason::Bound });
-        let theirs = loaded::width_from(&variables).or(bound);
+        let theirs = chosen_width(blas.object(), limits.cpus.count());
         self.follows = theirs.is_none() && mode == Mode::Follow;
         let mut width = match theirs {
             Some(theirs) => theirs,
@@ -195,7 +210,16 @@ impl OpenBlas {
         (theirs.is_none() && variable.is_none()).then_some(width.threads)
     }
 
-    fn count(&self) -> i32 {
+    /// Call after [`Self::start`], for one that had started before we came.
+    pub fn adopt(&mut self) {
+        self.given = self.count();
+        self.full_start.inspect(|start| {
+            start.full.store(self.given, Relaxed);
+            start.next.store(0, Relaxed);
+        });
+    }
+
+    pub fn count(&self) -> i32 {
         // SAFETY: the runtime is in the table, so it is loaded.
         unsafe { (self.get)() }
     }

@@ -348,7 +348,7 @@ impl Search {
         trial.or_else(|| is_thinking.then(|| TrialValue::new(known, Next::Enforce, NOISE, best)))
     }
 
-    /// The trial that is wanted, if the budget can pay for it.
+    /// The trial that is wanted, if the budget can pay for it. If none is, a review checks turns against plain Linux.
     fn afford(
         &mut self,
         known: &Knowledge,
@@ -360,17 +360,30 @@ impl Search {
         let is_thorough = settings.search == SearchMode::Exhaustive
             || settings.objective == Objective::Efficiency;
         let likely_gain = (1.0 - linux.useful.0 / best.useful.0).max(0.0);
-        let trial = self.wish.clone()?;
-        let debt = match is_thorough {
+        let is_seen = |id: &GroupId| known.needs_reference(id) && !known.is_blind_to(id);
+        let (trial, debt) = match self.wish.clone() {
             // These two were asked for at any cost in time, and half of such a search is worth nothing.
-            true if self.trials > 0 || self.tried.is_empty() => f64::INFINITY,
-            false if trial.worth(horizon) < 0.0 => return None,
-            _ => ADVANCE + GAIN_SHARE * likely_gain * horizon,
+            Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => {
+                (wish, f64::INFINITY)
+            }
+            Some(wish) if wish.worth(horizon) < 0.0 && !is_thorough => return None,
+            Some(wish) => (wish, ADVANCE + GAIN_SHARE * likely_gain * horizon),
+            // A job may cease to spin, and look the same when it runs alone.
+            None if self.reviewed > self.began
+                && best.takes_turns()
+                && linux.windows < LEAST_WINDOWS
+                && self.contenders.iter().any(is_seen)
+                && !self.contenders.iter().any(|id| known.lacks_reference(id))
+                && is_measurable(known, &self.contenders) =>
+            {
+                (TrialValue::new(known, Next::TryLinux, 0.0, best), 0.0)
+            }
+            None => return None,
         };
         self.budget.affords(trial.price, debt).then(|| {
             self.rounds += u64::from(matches!(trial.next, Next::Try(_) | Next::TryLinux));
-            self.trials += 1;
-            (self.wish, self.basis) = (None, None);
+            self.trials += usize::from(self.wish.take().is_some());
+            self.basis = None;
             trial
         })
     }
