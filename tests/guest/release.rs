@@ -15,7 +15,7 @@ const SUDO: &str = "sudo() { \"$@\"; }";
 fn use_it(program: &str) {
     let mut sandbox = Sandbox::ordinary_with(program);
     let demo: Value = sandbox.json("demo");
-    assert!(demo["verdict"].is_string() && demo["jobs"] == 2, "{demo:#}");
+    assert!(demo["verdict"].is_string() && demo["ways"][3]["name"] == "fit", "{demo:#}");
     let job = sandbox.start("SLOW=1 exec $C fit --threads 1 /payload/blas until end");
     let width =
         find("its width", || std::fs::read_link(sandbox.path(&format!("width.{job}"))).ok());

@@ -104,3 +104,41 @@ fn the_reference_is_what_the_program_writes() {
         "write docs/reference.md again, as its first lines say"
     );
 }
+
+/// The words of a line up to the first that may differ between runs. Numbers are all alike.
+fn opening(line: &str) -> String {
+    let stable = line.split([',', '(']).next().unwrap().split(". ").next().unwrap();
+    let digits = regex_lite::Regex::new(r"(over )?\b[\d.]+").unwrap();
+    let words = digits.replace_all(stable, "N");
+    words.split_whitespace().take(7).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+#[ignore = "it needs Python's wheels; `tests/run --all` runs it"]
+fn the_guides_output_is_what_its_commands_print() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    if crate::fit::support::several_cpus().is_none() {
+        return;
+    }
+    sandbox.write("solve.py", include_str!("../../docs/guide/solve.py"));
+    for heading in ["Will anything help?", "What does `fit` do?", "Many runs"] {
+        let shown = commands(include_str!("../../docs/guide.md"), heading);
+        let (command, output) = shown.strip_prefix("$ ").unwrap().split_once('\n').unwrap();
+        let printed = typed(&sandbox, &format!("{command} 2>&1")).0;
+        for line in output.lines() {
+            let is_there = match line {
+                // Either of two ways may win.
+                _ if line.contains("was fastest") => {
+                    printed.contains("as fast as the command as it is")
+                }
+                _ if line.starts_with(' ') => printed.trim_end().ends_with("python solve.py 0"),
+                // The program's results are exact.
+                _ if line.contains("426.") || line.contains("427.") => printed.contains(line),
+                _ => printed.lines().any(|it| {
+                    opening(it).starts_with(opening(line).trim_end_matches(['x', '-', ' ']))
+                }),
+            };
+            assert!(is_there, "{line:?} is not in:\n{printed}");
+        }
+    }
+}

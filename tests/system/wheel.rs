@@ -50,7 +50,8 @@ fn an_ordinary_user_installs_it_and_the_demo_shows_a_gain_with_no_cgroup_or_perf
     assert!(sandbox.read("compared").contains("\"winner\": null"));
     let demo = typed(&sandbox, "python deny_perf.py venv/bin/consolidator demo --json");
     let demo: Value = serde_json::from_str(&demo).unwrap();
-    assert!(several_cpus().is_none() || demo["speedup"].as_f64() > Some(1.2), "{demo:#}");
+    let has_gain = demo["winner"].is_string() && demo["speedup"].as_f64() > Some(1.2);
+    assert!(several_cpus().is_none() || has_gain, "{demo:#}");
 }
 
 #[test]

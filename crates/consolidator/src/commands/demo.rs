@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::workload;
 
-const JOBS: usize = 2;
-const JOB_ALONE: Duration = Duration::from_millis(800);
-const TIME: Duration = Duration::from_secs(25);
+const JOBS: usize = 3;
+const JOB_ALONE: Duration = Duration::from_millis(400);
+const TIME: Duration = Duration::from_secs(18);
 
 #[derive(Serialize)]
 struct Outcome {

@@ -98,7 +98,10 @@ impl Contest {
     }
 
     fn fastest(&self, counts: impl Fn(usize) -> bool) -> Option<usize> {
-        let timed = self.ways().filter(|way| counts(*way)).filter_map(|way| Some((way, self.seconds(way)?)));
+        let timed = self
+            .ways()
+            .filter(|way| counts(*way))
+            .filter_map(|way| Some((way, self.seconds(way)?)));
         timed.min_by(|a, b| a.1.total_cmp(&b.1)).map(|(way, _)| way)
     }
 
@@ -190,7 +193,8 @@ impl Contest {
         // More runs may yet show that every other way does harm.
         let is_behind = |way| self.lead(PLAIN, way).is_some_and(|lead| lead.ratio > enough);
         let may_win = self.winner().is_none() && self.ways().skip(1).all(is_behind);
-        !may_win && self.runs[choice].len() >= *ROUNDS.start() as usize
+        !may_win
+            && self.runs[choice].len() >= *ROUNDS.start() as usize
             && self.contenders().into_iter().all(is_no_better)
     }
 

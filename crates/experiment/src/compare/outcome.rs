@@ -73,10 +73,8 @@ impl std::fmt::Display for Speedup {
 fn speedup(contest: &Contest, way: usize) -> Option<Speedup> {
     let lead = contest.lead(way, PLAIN).filter(|_| way != PLAIN)?;
     let is_whole = |way| !contest.runs(way).any(Timing::is_cut);
-    // A run that was ended early took at least that long, however noisy the machine is.
-    let doubt = |other| if contest.runs(other).all(Timing::is_cut) { 0.5 } else { 0.975 };
-    let low = is_whole(way).then(|| lead.bound(1.0 - doubt(PLAIN)));
-    let high = is_whole(PLAIN).then(|| lead.bound(doubt(way)));
+    let (low, high) =
+        (is_whole(way).then(|| lead.bound(0.025)), is_whole(PLAIN).then(|| lead.bound(0.975)));
     (low.is_some() || high.is_some()).then_some(Speedup { ratio: lead.ratio, low, high })
 }
 
