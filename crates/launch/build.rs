@@ -4,9 +4,18 @@
 //! whatever ours is. It has no dependency but `fit`, so two calls of the compiler make it.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
+
+/// To work this out at each start would take most of the time that `fit` adds to a command.
+fn export_hash(library: &Path) -> Result<(), Box<dyn Error>> {
+    let mut hash = DefaultHasher::new();
+    fs::read(library)?.hash(&mut hash);
+    println!("cargo::rustc-env=PRELOAD_HASH={:016x}", hash.finish());
+    Ok(())
+}
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=../fit/src\ncargo::rerun-if-changed=../preload/src");
@@ -14,7 +23,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (rlib, library) = (out.join("libfit.rlib"), out.join("preload.so"));
     let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
     if !["x86_64", "aarch64"].contains(&&*arch) {
-        return Ok(fs::write(library, [])?);
+        fs::write(&library, [])?;
+        return export_hash(&library);
     }
     let rustc = |name: &str, kind: &str| {
         let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
@@ -50,5 +60,5 @@ fn main() -> Result<(), Box<dyn Error>> {
             return Err(format!("cannot build the preloaded library: {step:?} failed").into());
         }
     }
-    Ok(())
+    export_hash(&library)
 }

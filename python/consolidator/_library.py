@@ -26,7 +26,9 @@ class State(enum.IntEnum):
 def _look_up_again() -> None:
     """ctypes keeps the functions that it has looked up, as threadpoolctl's setters. A call of one
     of those would go unseen, and a limit could then be exceeded."""
-    for library in (it for it in gc.get_objects() if issubclass(type(it), ctypes.CDLL)):
+    # To hold every object, as `gc.get_objects` does, would break a tuple that a thread is building.
+    holders = gc.get_referrers(ctypes.CDLL, *ctypes.CDLL.__subclasses__())
+    for library in [it for it in holders if issubclass(type(it), ctypes.CDLL)]:
         for name, old in list(vars(library).items()):
             if "openblas_" in name and hasattr(old, "restype"):
                 with contextlib.suppress(AttributeError):

@@ -93,14 +93,15 @@ fn a_failure_a_signal_or_the_time_stops_it_and_nothing_is_left_running() {
 #[test]
 fn a_batch_runs_in_four_ways_and_each_line_does_what_was_timed() {
     let (_machine, sandbox) = (own_machine(), Sandbox::new());
-    let jobs = "'sleep 0.2; echo a' \"sleep 0.2 && echo 'b c' # a remark\"";
+    let jobs = "'(sleep 0.2; echo a)' \"sleep 0.2\necho 'b c' # a remark\"";
     let output = sandbox.ok(&format!("compare --json --time 4s --batch {jobs}"));
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert!(way(&report, "loop")["runs_s"][0].as_f64() > Some(0.4), "{report:#}");
     for name in ["plain", "loop", "run", "fit"] {
         assert_eq!(way(&report, name)["same_output"], true, "{report:#}");
         let line = way(&report, name)["line"].as_str().unwrap();
-        let typed = sandbox.shell(&format!("PATH=$(dirname $C):$PATH; ({line}\n) | sort")).output();
+        let mut bash = sandbox.shell("PATH=$(dirname $C):$PATH; bash -c \"$LINE\" | sort");
+        let typed = bash.env("LINE", line).output();
         assert_eq!(stdout(&typed.unwrap()), "a\nb c\n", "{line}");
     }
 }

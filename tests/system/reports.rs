@@ -26,6 +26,11 @@ fn fit_opens_with_a_verdict_and_like_workers_are_one_row() {
     let Some(quota) = Quota::new() else { return };
     let report = said(&sandbox, &quota.run("$C fit -v ./team 2>&1 >/dev/null"));
     assert!(report.starts_with("consolidator: `fit` narrowed the pools of 1 process"), "{report}");
+    for (program, start) in [("true", "Nothing needed fitting"), ("nproc", "`fit` gave the quota")]
+    {
+        let report = said(&sandbox, &quota.run(&format!("$C fit -v {program} 2>&1 >/dev/null")));
+        assert!(report.starts_with(&format!("consolidator: {start}")), "{report}");
+    }
 }
 
 #[test]

@@ -128,10 +128,16 @@ fn count_threads(keeper: i32, end: &mpsc::Receiver<()>) -> Census {
     }
 }
 
-fn say_widths(mut histories: Vec<WidthHistory>, census: &Census) {
+fn say_widths(mut histories: Vec<WidthHistory>, census: &Census, variables: &Variables) {
     let unsized_pools = census.account(&mut histories);
     if let Some((cpus, budget)) = budget::cpus() {
-        warn(verdict::text(&histories, &census.totals(), cpus.len() as u32, budget));
+        warn(verdict::text(
+            &histories,
+            &census.totals(),
+            cpus.len() as u32,
+            budget,
+            last::was_told_budget(variables),
+        ));
     }
     match histories.is_empty() {
         true => say("no process loaded a runtime that can be fitted"),
@@ -169,7 +175,7 @@ fn run_and_report(command: &[OsString], mut variables: Variables) -> anyhow::Res
     let census = counter.ok().and_then(|counter| counter.join().ok()).unwrap_or_default();
     let mut changes = Vec::new();
     if log.take().is_some_and(|mut log| log.read_to_end(&mut changes).is_ok()) {
-        say_widths(width_logs::in_log(&changes, began), &census);
+        say_widths(width_logs::in_log(&changes, began), &census, &variables);
     }
     foreground::end_as(status)
 }

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use serde::Serialize;
 
 use super::contest::{Contest, PLAIN, Timing};
-use super::ways::Way;
+use super::ways::{Way, is_in_fitted_shell};
 use crate::machine::Machine;
 use crate::report::figures::Figure;
 use crate::report::page;
@@ -103,32 +103,34 @@ fn verdict(ways: &[Way], contest: &Contest, results: &[WayResult]) -> String {
         let rival = contest.leader().filter(|way| *way != PLAIN);
         return match rival.and_then(|way| Some((ways[way].title, results[way].speedup?))) {
             _ if contest.is_clear() => format!("Nothing is clearly faster than {plain}."),
-            _ if contest.runs(PLAIN).count() < 2 => {
-                "There were too few runs to tell; give it more --time.".into()
-            }
-            Some((title, speedup)) => format!(
+            Some((title, speedup)) if contest.runs(PLAIN).count() > 1 => format!(
                 "Nothing was clearly faster than {plain}: {title} was {speedup} as fast, and more --time may tell."
             ),
-            None => format!("Nothing was faster than {plain}."),
+            _ if contest.leader() == Some(PLAIN) && contest.runs(PLAIN).count() > 1 => {
+                format!("Nothing was faster than {plain}.")
+            }
+            _ => "There were too few runs to tell; give it more --time.".into(),
         };
     };
     let title = capitalised(ways[winner].title);
-    let Some(speedup) = results[winner].speedup else {
+    if winner == PLAIN {
         return format!("{title} is fastest, and every other way only slows it down.");
-    };
+    }
+    let speed = results[winner]
+        .speedup
+        .map_or("faster than".into(), |speedup| format!("{speedup} as fast as"));
     let (level, lost): (Vec<usize>, Vec<usize>) =
         (1..ways.len()).filter(|way| *way != winner).partition(|way| !contest.beats(winner, *way));
-    let titles =
-        |some: &[usize]| Vec::from_iter(some.iter().map(|way| ways[*way].title)).join(" or ");
     let ours = Vec::from_iter(lost.into_iter().filter(|way| ways[*way].name == "fit"));
-    let rest = match (&*level, &*ours) {
-        (_, [_]) => format!(", and faster than {}", titles(&ours)),
-        ([_, ..], _) => format!(", and not clearly faster than {}", titles(&level)),
-        _ => String::new(),
+    let clause = |(how, some): (&str, Vec<usize>)| {
+        let titles = Vec::from_iter(some.iter().map(|way| ways[*way].title)).join(" or ");
+        (!some.is_empty()).then(|| format!(", and {how} than {titles}"))
     };
+    let rest: String =
+        [("faster", ours), ("not clearly faster", level)].into_iter().filter_map(clause).collect();
     let differs = results[winner].same_output == Some(false);
     let warning = if differs { ", but it printed something else" } else { "" };
-    format!("{title} was fastest: {speedup} as fast as {plain}{rest}{warning}.")
+    format!("{title} was fastest: {speed} {plain}{rest}{warning}.")
 }
 
 impl Comparison {
@@ -169,6 +171,9 @@ impl Comparison {
         notes.extend(
             is_cut.then(|| "The last run was ended early, so its files may be incomplete.".into()),
         );
+        notes.extend(is_in_fitted_shell().then(|| {
+            "This shell is fitted, so every way has its settings for waiting. Use another to see the whole gain.".into()
+        }));
         let winner = contest.winner().map(|way| &ways[way]);
         Self {
             version: VERSION,

@@ -88,7 +88,6 @@ impl Runner {
         let ((out, to_out), (err, to_err)) = (std::io::pipe()?, std::io::pipe()?);
         let input = self.input.as_ref().map(std::fs::File::open).transpose()?;
         let mut command = warden::command(&way.argv, true);
-        // In a fitted shell, the library does nothing without this variable.
         command.env_remove(fit::settings::MODE).envs(way.variables.iter().copied());
         command.stdin(input.map_or(Stdio::null(), Stdio::from)).stdout(to_out).stderr(to_err);
         let (began, warden) = (Instant::now(), Warden(command.spawn()?));

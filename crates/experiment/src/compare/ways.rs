@@ -43,12 +43,17 @@ pub struct Way {
 /// Quotes each word for a shell.
 fn typed(words: &[OsString]) -> String {
     let quote = |word: &OsString| {
-        let word = word.to_string_lossy();
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "%+,-./:=@_".contains(c);
-        match !word.is_empty() && word.chars().all(is_plain) {
-            true => word.into_owned(),
+        let spelt = |byte: &u8| match byte {
+            b'\n' => "\\n".into(),
+            b' '..=b'~' if !b"\\'".contains(byte) => char::from(*byte).to_string(),
+            _ => format!("\\{byte:03o}"),
+        };
+        match word.to_str().filter(|text| !text.contains(char::is_control)) {
+            Some(text) if !text.is_empty() && text.chars().all(is_plain) => text.into(),
             // Unlike `shlex`'s choice of quotes, these are safe from an interactive shell's `!`.
-            false => format!("'{}'", word.replace('\'', "'\\''")),
+            Some(text) => format!("'{}'", text.replace('\'', "'\\''")),
+            None => format!("$'{}'", word.as_encoded_bytes().iter().map(spelt).collect::<String>()),
         }
     };
     Vec::from_iter(words.iter().map(quote)).join(" ")
@@ -103,9 +108,9 @@ fn of_batch(jobs: &[OsString]) -> anyhow::Result<Vec<Way>> {
     let lines = Vec::from_iter(jobs.iter().map(|job| {
         let job = job.to_string_lossy();
         // A list needs brackets to be one job, and a comment would hide what follows it.
-        match job.contains(['#', '\n']) {
+        match job.contains(|c: char| c == '#' || c.is_control()) {
             true => format!("{start} {}", typed(&words([&job]))),
-            false if job.contains([';', '&']) => format!("({job})"),
+            false if job.contains([';', '&']) => format!("( {job} )"),
             false => job.into_owned(),
         }
     }));
@@ -147,10 +152,20 @@ fn of_batch(jobs: &[OsString]) -> anyhow::Result<Vec<Way>> {
     ])
 }
 
+/// The library is then in every program, and does nothing once this variable is unset.
+pub fn is_in_fitted_shell() -> bool {
+    std::env::var_os(fit::settings::MODE).is_some_and(|mode| mode != "off")
+}
+
 /// The first is `plain`, against which the others are judged.
 pub fn list(is_batch: bool, command: &[OsString], skip: &[String]) -> anyhow::Result<Vec<Way>> {
     let mut ways = if is_batch { of_batch(command) } else { of_command(command) }?;
     let others = Vec::from_iter(ways[1..].iter().map(|way| way.name));
+    if is_in_fitted_shell() {
+        for way in ways.iter_mut().filter(|way| way.name != "fit") {
+            way.line = format!("(unset {}; {})", fit::settings::MODE, way.line);
+        }
+    }
     ways.retain(|way| !skip.iter().any(|name| name == way.name));
     match ways.len() > 1 && skip.iter().all(|name| others.contains(&&**name)) {
         true => Ok(ways),

@@ -45,7 +45,7 @@ impl Treatments {
     pub fn text(&self) -> String {
         let any = |has: fn(&Treatment) -> bool| self.jobs.values().any(has);
         let sentences = [
-            (self.fits, "Thread pools were fitted to the CPUs."),
+            (self.fits, "The jobs ran under `fit`."),
             (self.held_back, "Some jobs were started only when there was room."),
             (any(|job| job.calmed), "Calmed jobs gave up their CPUs instead of spinning on them."),
             (any(|job| job.paused_s > 0.0), "Some jobs were held back while others had the CPUs."),

@@ -2,8 +2,8 @@
 //!
 //! Its directory is named after its contents, so a new release never replaces a running job's copy.
 
+use std::borrow::Cow;
 use std::fs::{self, DirBuilder, Permissions};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -22,14 +22,14 @@ const OTHERS_WRITE: u32 = 0o022;
 
 /// What goes in each directory that `${PLATFORM}` can stand for. musl does not replace that text,
 /// finds no file and says nothing. A script that expands it as a variable leaves an empty name.
-fn files() -> Vec<(&'static str, Vec<u8>)> {
+fn files() -> Vec<(&'static str, Cow<'static, [u8]>)> {
     let (ours, older): (&[_], &[_]) = match cfg!(target_arch = "x86_64") {
         true => (&["x86_64", "haswell", "xeon_phi"], &["i686", "i586"]),
         false => (&["aarch64"], &[]),
     };
     let stubs = older.iter().map(|name| (*name, I386)).chain([("", OURS)]);
-    let stubs = stubs.map(|(name, machine)| (name, shared_object(machine)));
-    stubs.chain(ours.iter().map(|name| (*name, CONTENTS.to_vec()))).collect()
+    let stubs = stubs.map(|(name, machine)| (name, shared_object(machine).into()));
+    stubs.chain(ours.iter().map(|name| (*name, CONTENTS.into()))).collect()
 }
 
 /// Places that outlast a login come first, since a job may. Root's is one that every user can read,
@@ -95,9 +95,7 @@ fn install_in(place: &Path) -> anyhow::Result<PathBuf> {
     let special = |byte: &u8| byte.is_ascii_whitespace() || b":;$".contains(byte);
     ensure!(!place.as_os_str().as_bytes().iter().any(special), "LD_PRELOAD cannot hold its name");
     make_private(place)?;
-    let mut hash = DefaultHasher::new();
-    CONTENTS.hash(&mut hash);
-    let dir = place.join(format!("fit-{:016x}", hash.finish()));
+    let dir = place.join(concat!("fit-", env!("PRELOAD_HASH")));
     make_private(&dir)?;
     for (platform, contents) in files() {
         let (path, alias) = (dir.join(platform).join(LIBRARY), dir.join(platform).join(ALIAS));

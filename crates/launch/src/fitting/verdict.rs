@@ -10,8 +10,14 @@ fn counted(count: usize, one: &str, several: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { several })
 }
 
-/// The command had `cpus` to run on, and could keep `budget` of them busy.
-pub fn text(histories: &[WidthHistory], totals: &Totals, cpus: u32, budget: u32) -> String {
+/// The command had `cpus` to run on, and could keep `budget` of them busy. Some program `was_told` that.
+pub fn text(
+    histories: &[WidthHistory],
+    totals: &Totals,
+    cpus: u32,
+    budget: u32,
+    was_told: bool,
+) -> String {
     let processes = |count| counted(count, "process", "processes");
     let narrowed = Vec::from_iter(histories.iter().filter_map(|it| it.narrowest(cpus)));
     let [fixed, calmed] = [WidthHistory::is_fixed, WidthHistory::was_calmed]
@@ -26,7 +32,7 @@ pub fn text(histories: &[WidthHistory], totals: &Totals, cpus: u32, budget: u32)
         }),
         (fixed > 0).then(|| format!("set the width of the pools of {}", processes(fixed))),
         (calmed > 0).then(|| format!("had the waiting threads of {} sleep", processes(calmed))),
-        (budget < cpus).then(|| "gave the quota to programs that counted CPUs".into()),
+        was_told.then(|| "gave the quota to programs that counted CPUs".into()),
     ];
     let changes = Vec::from_iter(changes.into_iter().flatten());
     let (ran, waited) = (totals.ran.as_secs_f64(), totals.waited.as_secs_f64());

@@ -75,7 +75,8 @@ struct DryRun {
     /// Why no samples could be taken.
     unsampled: Option<String>,
     gangs: Vec<Entry>,
-    /// Whether some program probably loses time by spinning. It is false only if none was short of CPUs.
+    /// Whether some program probably loses time by spinning. It is false only if all could be seen, and none was
+    /// short of CPUs.
     spins: Option<bool>,
     /// The sum for the gangs that could take turns.
     lost_cpus: Option<f64>,
@@ -184,6 +185,7 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
     let mut gangs: Vec<Entry> = followed.into_iter().map(|gang| entry(gang, rounds)).collect();
     gangs.sort_by(|a, b| b.lost_cpus.unwrap_or(0.0).total_cmp(&a.lost_cpus.unwrap_or(0.0)));
     let free = gangs.iter().filter(|gang| gang.left_alone.is_none());
+    let sees_all = only_user.is_none() && proc_root().join("self/schedstat").exists();
     let survey = DryRun {
         version: VERSION,
         duration_s: duration.as_secs_f64(),
@@ -191,7 +193,7 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
         only_user,
         unsampled: sampler.err().map(|error| error.to_string()),
         lost_cpus: free.filter_map(|gang| gang.lost_cpus).reduce(|a, b| a + b),
-        spins: if gangs.is_empty() {
+        spins: if gangs.is_empty() && sees_all {
             Some(false)
         } else {
             gangs.iter().find_map(|gang| gang.spins)
@@ -204,6 +206,12 @@ pub fn main(args: &AutoArgs) -> anyhow::Result<()> {
 fn verdict(survey: &DryRun) -> String {
     let (count, all) = (survey.gangs.len(), &survey.gangs);
     let found = match count {
+        0 if survey.only_user.is_some() => {
+            return "No parallel program of yours was seen to be short of CPUs, so `auto` would pause nothing.".into();
+        }
+        0 if survey.spins.is_none() => {
+            return "This kernel does not say which threads wait for a CPU, so nothing can be told.".into();
+        }
         0 => return "No parallel program was seen to be short of CPUs, so `auto` would pause nothing.".into(),
         1 => "One parallel program is short of CPUs".into(),
         _ => format!("{count} parallel programs compete for CPUs"),
