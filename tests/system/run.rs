@@ -15,7 +15,10 @@ fn run_keeps_output_and_exits_as_the_first_listed_failure() {
         let output = sandbox
             .cli("run --summary s.json 'echo out; echo err >&2' 'sleep 0.3; exit 3' 'kill -9 $$'");
         assert_eq!((output.status.code(), stdout(&output)), (Some(3), "out\n".into()));
-        assert!(stderr(&output).contains("err\n") && stderr(&output).contains("plain Linux"));
+        assert!(
+            stderr(&output).contains("err\n")
+                && stderr(&output).contains("No running job was made to wait")
+        );
         let summary: Value = serde_json::from_str(&sandbox.read("s.json")).unwrap();
         let codes = ["job1", "job2", "job3"].map(|name| group(&summary, name)["exit_code"].clone());
         assert_eq!(codes, [0, 3, 137]);

@@ -348,7 +348,7 @@ impl Search {
         trial.or_else(|| is_thinking.then(|| TrialValue::new(known, Next::Enforce, NOISE, best)))
     }
 
-    /// The trial that is wanted, if the budget can pay for it. If none is, a review checks turns against plain Linux.
+    /// The trial that is wanted, if the budget can pay for it. If none is, turns that are in doubt are set against plain Linux.
     fn afford(
         &mut self,
         known: &Knowledge,
@@ -361,6 +361,9 @@ impl Search {
             || settings.objective == Objective::Efficiency;
         let likely_gain = (1.0 - linux.useful.0 / best.useful.0).max(0.0);
         let is_seen = |id: &GroupId| known.needs_reference(id) && !known.is_blind_to(id);
+        // A job may cease to spin, and look the same when it runs alone. And one window may not show whether it does.
+        let is_in_doubt = self.reviewed > self.began && linux.windows < LEAST_WINDOWS
+            || linux.windows <= PATIENCE && self.contenders.iter().any(|id| known.is_guess(id));
         let (trial, debt) = match self.wish.clone() {
             // These two were asked for at any cost in time, and half of such a search is worth nothing.
             Some(wish) if is_thorough && (self.trials > 0 || self.tried.is_empty()) => {
@@ -368,10 +371,8 @@ impl Search {
             }
             Some(wish) if wish.worth(horizon) < 0.0 && !is_thorough => return None,
             Some(wish) => (wish, ADVANCE + GAIN_SHARE * likely_gain * horizon),
-            // A job may cease to spin, and look the same when it runs alone.
-            None if self.reviewed > self.began
-                && best.takes_turns()
-                && linux.windows < LEAST_WINDOWS
+            None if best.takes_turns()
+                && is_in_doubt
                 && self.contenders.iter().any(is_seen)
                 && !self.contenders.iter().any(|id| known.lacks_reference(id))
                 && is_measurable(known, &self.contenders) =>

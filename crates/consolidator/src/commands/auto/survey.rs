@@ -26,7 +26,7 @@ const ROUND: Duration = Duration::from_millis(250);
 const LEAST_SAMPLES: f64 = 50.0;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
 /// With less of its samples in waiting code than this, a gang is not said to spin.
-const NOTABLE: f64 = 0.15;
+const NOTABLE: f64 = 0.05;
 
 /// A gang, over the rounds in which it was seen.
 struct Followed {
