@@ -26,6 +26,7 @@ PARTS = {
     "starts": starts.main,
     "sweep": runner.sweep,
     "trivial": runner.trivial,
+    "piped": runner.piped,
     "crowd": runner.crowd,
     "urgent": runner.urgent,
     "meter": meter.main,

@@ -47,6 +47,7 @@ REST = {
     "--mixes phase-change beside-hog long-then-short "
     "--strategies linux serial consolidator no-perf",
     "runner": "benches/bench.py --seconds 2 --parts trivial urgent",
+    "piped": "benches/bench.py --repeats 2 --parts piped",
     "starts": "benches/bench.py --parts starts",
     "watching": f"{BENCH} watching bystanders",
     "overhead": f"{BENCH} overhead --loads '4 barrier' '160 barrier'",

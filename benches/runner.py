@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from batch import BINARY, CPUS, PROGRAMS, Batch, batch
 from mixes import Mix, together
@@ -90,6 +91,26 @@ def trivial(options: argparse.Namespace, rates: dict[str, float]) -> None:
     rows["parallel"].append("not run")
     heading = ["", "of 1,000", "of 10,000"]
     print_table("Milliseconds for each trivial job", heading, list(rows.values()))
+
+
+def piped(options: argparse.Namespace, rates: dict[str, float]) -> None:
+    def measure(count: str) -> list[float]:
+        with batch(Mix(()), 0, rates, LIMIT) as running:
+            running.env["SHELL"] = "/bin/sh"
+            child = running.start([str(BINARY), "run", "true {}"], stdin=subprocess.PIPE)
+            assert child.stdin
+            child.stdin.write(b"".join(b"%d\n" % number for number in range(int(count))))
+            child.stdin.close()
+            peak = 0.0
+            while child.poll() is None:
+                lines = Path(f"/proc/{child.pid}/status").read_text().splitlines()
+                peak = max([peak, *(int(it.split()[1]) / 1024 for it in lines if "VmHWM" in it)])
+                time.sleep(0.05)
+            return [(time.time() - running.began) / int(count) * 1e3, peak]
+
+    results = rounds(options, ["5000", "100000"], measure)
+    rows = [[count, *cells(figures, 2)] for count, figures in results.items()]
+    print_table("Trivial jobs from a pipe", ["jobs", "ms for each", "peak MiB of `run`"], rows)
 
 
 def crowd(options: argparse.Namespace, rates: dict[str, float]) -> None:

@@ -2,6 +2,7 @@
 
 mod neighbours;
 mod output;
+mod queues;
 mod resume;
 mod room;
 mod stops;
@@ -11,4 +12,5 @@ mod sweeps;
 mod syntax;
 mod trees;
 mod urgent;
+mod values;
 mod wrappers;

@@ -173,7 +173,6 @@ fn resume_after_a_crash_waits_for_the_job_that_lived_on_and_reruns_one_that_was_
     };
     let run = start(&mut sandbox);
     sandbox.pid_in("pid1");
-    sandbox.refuses("run --results r true", "another run is using it");
     kill(run, Signal::SIGKILL);
     sandbox.wait(run);
     let run = start(&mut sandbox);

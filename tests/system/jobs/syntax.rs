@@ -37,20 +37,12 @@ fn gnu_parallels_syntax_that_we_lack_is_refused_with_what_to_write() {
     sandbox.write("list", "touch ran\n");
     sandbox.write("params.csv", "touch ran\n");
     for (arguments, instead) in [
-        ("'touch ran {1} {2}' ::: a b :::+ 1 2", "--file"),
-        ("'touch ran {}' ::: a :::: list", "mapfile"),
-        ("'touch ran {}' :::: list", "mapfile"),
-        ("'touch ran {}' ::: a ::::+ list", "--file"),
-        ("'touch ran {}' <list", "not read from a pipe"),
-        ("'touch ran \"{}\"' <list", "not read from a pipe"),
-        ("touch ran {/.}", "not read from a pipe"),
-        ("'touch ran {}' --file list", "or from --file"),
-        ("--file list 'touch ran \"{rate}\"'", "or from --file"),
+        ("touch ran {/.}", "through a pipe"),
+        ("'touch ran {}' --file list", "not read from --file"),
+        ("--file list 'touch ran \"{rate}\"'", "not read from --file"),
         ("--file params.csv", "is a table"),
-        ("'touch ran {%} {}' ::: a", "{#}"),
         ("'touch ran {1} {2}' ::: a", "from 1 to 1"),
         ("'touch ran \"{1} {2/}\"' ::: a", "from 1 to 1"),
-        ("'touch ran {-1}' ::: a", "from 1 to 1"),
         ("'touch ran {lr}' ::: a", "the placeholders are"),
         ("'touch ran; python3 train.py --out \"run_{lr}\" {}' ::: a", "the placeholders are"),
         ("'touch ran {..} {}' ::: a", "the placeholders are"),
@@ -63,21 +55,16 @@ fn gnu_parallels_syntax_that_we_lack_is_refused_with_what_to_write() {
         ("'touch ran; find {1} -name {2}' ::: a", "from 1 to 1"),
         ("'touch ran; /data/parallel/train me@{2}' ::: a", "from 1 to 1"),
         ("'touch ran; awk \"{= s/a/b/ =}\"' ::: a", "let the shell"),
-        ("'touch ran; grep x \"{}\"' <list", "not read from a pipe"),
-        ("-k touch ::: ran", "--results"),
-        ("-a list touch", "mapfile"),
-        ("--colsep , touch ::: ran", "--file"),
         ("--joblog log touch ::: ran", "--resume"),
-        ("-j50% touch ::: ran", "give a number"),
         ("--timeout 10 touch ::: ran", "10s"),
         ("--halt 2 touch ::: ran", "--halt=now"),
         ("--halt=now,fail=1 touch ::: ran", "--halt=now"),
     ] {
         sandbox.refuses(&format!("run {arguments}"), instead);
     }
-    let slow = sandbox.shell("(sleep 1; echo a) | $C run 'touch ran \"{}\"'").output().unwrap();
-    assert!(slow.status.code() == Some(2) && !sandbox.path("ran").exists());
-    assert!(stderr(&sandbox.ok("run true <list")).contains("standard input is not read"));
+    assert!(!sandbox.path("ran").exists());
+    let shared = sandbox.shell("exec <list; $C run true; :").output().unwrap();
+    assert!(stderr(&shared).contains("standard input is not read"));
 }
 
 #[test]

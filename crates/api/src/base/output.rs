@@ -28,6 +28,13 @@ pub fn tame_line(text: &str) -> String {
     tame(text).replace('\n', "\\n")
 }
 
+/// A cell of a CSV file. A spreadsheet would take some text for a formula, and that gets a quote before it.
+pub fn sheet_text(cell: &str) -> String {
+    let is_number = cell.parse::<f64>().is_ok_and(f64::is_finite);
+    let formula = cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r']);
+    format!("{}{cell}", if formula && !is_number { "'" } else { "" })
+}
+
 pub fn say(text: impl Display) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }

@@ -9,7 +9,7 @@ use types::Share;
 
 use crate::base::{row, table, tame, tame_line};
 use crate::formats::explained::Explained;
-use crate::protocol::{GroupReport, LeftAlone, Queue, Report, RuleReport};
+use crate::protocol::{BatchCounts, GroupReport, LeftAlone, Queue, Report, RuleReport};
 
 /// Unregistered load below this is our own, and the rounding of the kernel's counters.
 const NOTABLE_CPUS: f64 = 0.1;
@@ -60,6 +60,22 @@ fn gain_over(gain: Option<&Gain>, what: &str) -> Option<String> {
 
 pub fn gain(report: &Report) -> Option<String> {
     gain_over(report.status.gain.as_ref(), "plain Linux")
+}
+
+pub fn time_left(seconds: u64) -> String {
+    let rounded =
+        seconds.checked_next_multiple_of(if seconds <= 600 { 1 } else { 60 }).unwrap_or(seconds);
+    format!("about {} left", humantime::format_duration(Duration::from_secs(rounded)))
+}
+
+pub fn counts(BatchCounts { done, failed, running, waiting, left_s }: &BatchCounts) -> String {
+    let left = left_s.map_or(String::new(), |seconds| format!("; {}", time_left(seconds)));
+    format!("{done} done, {failed} failed, {running} running, {waiting} waiting{left}")
+}
+
+/// A line for each batch that is running.
+pub fn batches(report: &Report) -> Vec<String> {
+    report.waiting.batches.iter().map(|batch| format!("batch: {}", counts(batch))).collect()
 }
 
 /// One line, for live progress.
@@ -200,8 +216,9 @@ pub fn status(report: &Report) -> String {
             [heading].into_iter().chain(report.gangs.iter().map(|gang| line(&gang.group))),
         ));
     }
+    parts.extend(Some(batches(report).join("\n")).filter(|text| !text.is_empty()));
     if report.waiting.count > 0 {
-        let Queue { count, next } = &report.waiting;
+        let Queue { count, next, .. } = &report.waiting;
         let rows =
             next.iter().take(LISTED).map(|job| row![tame_line(&job.name), brief(&job.command)]);
         let more = count.saturating_sub(rows.len());

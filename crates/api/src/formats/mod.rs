@@ -2,6 +2,8 @@
 
 pub mod counts;
 pub mod explained;
+pub mod listing;
+mod record;
 pub mod results;
 mod running;
 pub mod trace;

@@ -2,7 +2,7 @@
 //! and, once it has ended, `result.json`. A folder is named after its command and not its place in the
 //! list, so the list can be edited between two runs.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::hash::Hasher;
@@ -14,18 +14,17 @@ use std::process::ExitStatus;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::listing::Listing;
+use super::record::{self, FILE as RESULT, LOGS, Record, VERSION};
+pub use super::record::{Cut, Usage, Values};
 use super::running;
 use crate::base::signals::shell_code;
 use crate::base::{bad, warn};
 
-const VERSION: u32 = 1;
-const RESULT: &str = "result.json";
 /// What a result is renamed to when a fresh run is to do its job again.
 const SUPERSEDED: &str = "superseded.json";
-const LOGS: [&str; 2] = ["stdout", "stderr"];
-/// The `run` that uses the directory locks this. The keepers of its jobs lock the directory itself.
+/// The runs that use the directory share a lock on this, and the keepers of their jobs one on the directory itself.
 const LOCK: &str = ".lock";
 /// So many bytes of a command go into its folder's name.
 const LONGEST_STEM: usize = 60;
@@ -34,26 +33,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// As `timeout` reports it.
 const TIMED_OUT: u8 = 124;
 
-/// Why a job was told to end.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cut {
-    Timeout,
-    Halt,
-    Signal,
-}
-
 /// The status that is reported for a job.
 pub fn exit_code(status: ExitStatus, cut: Option<Cut>) -> u8 {
     if cut == Some(Cut::Timeout) { TIMED_OUT } else { shell_code(status) }
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Usage {
-    pub user_s: f64,
-    pub system_s: f64,
-    /// The resident memory of its largest process.
-    pub peak_bytes: u64,
 }
 
 pub struct Finish {
@@ -62,24 +44,6 @@ pub struct Finish {
     pub started: SystemTime,
     pub wall: Duration,
     pub usage: Usage,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Record {
-    version: u32,
-    name: String,
-    command: String,
-    #[serde(default, with = "crate::base::any_path::optional")]
-    directory: Option<PathBuf>,
-    exit_code: u8,
-    signal: Option<i32>,
-    cut_short: Option<Cut>,
-    attempt: u32,
-    #[serde(with = "humantime_serde")]
-    started: SystemTime,
-    wall_s: f64,
-    #[serde(flatten)]
-    usage: Usage,
 }
 
 /// One attempt at a job, and where it is to be saved.
@@ -92,16 +56,48 @@ pub struct Entry {
     /// Where it runs.
     #[serde(with = "crate::base::any_path::optional")]
     pub directory: Option<PathBuf>,
+    pub values: Values,
     pub attempt: u32,
+    /// A success that started at this time or later makes this attempt needless.
+    #[serde(with = "humantime_serde")]
+    pub counts_from: SystemTime,
+}
+
+/// The errors of [`Entry::begin`] for a job that another run is at work on, and one that it has done.
+pub const IN_HAND: i32 = libc::EINPROGRESS;
+pub const DONE: i32 = libc::EALREADY;
+
+fn is_locked(file: &File) -> bool {
+    // Some network file systems have no locks.
+    matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+}
+
+/// Whether some process of the job in this folder is alive, or could still write its logs.
+fn is_at_work(folder: &Path) -> bool {
+    // Opening would wait if a log has been replaced by a pipe.
+    let logs = LOGS.into_iter().map(|log| folder.join(log)).filter(|log| log.is_file());
+    logs.filter_map(|log| File::open(log).ok()).any(|log| is_locked(&log))
+        || running::is_alive(folder)
+}
+
+/// Whether an attempt at the job in this folder would meet [`IN_HAND`].
+pub fn is_in_hand(folder: &Path) -> bool {
+    File::open(folder).is_ok_and(|folder| is_locked(&folder)) || is_at_work(folder)
 }
 
 impl Entry {
-    /// Returns a lock to hold until the result is written, and the two logs. A retry adds to them.
-    pub fn begin(&self) -> io::Result<(File, [File; 2])> {
+    /// Returns locks to hold until the result is written, and the two logs. A retry adds to them.
+    pub fn begin(&self) -> io::Result<([File; 2], [File; 2])> {
         fs::create_dir_all(&self.dir)?;
-        let claim = File::open(self.dir.join(".."))?;
-        // Some network file systems have no locks.
+        let (claim, folder) = (File::open(self.dir.join(".."))?, File::open(&self.dir)?);
         let _ = claim.try_lock_shared();
+        if is_locked(&folder) || is_at_work(&self.dir) {
+            return Err(io::Error::from_raw_os_error(IN_HAND));
+        }
+        let counts = |it: Success| it.started >= self.counts_from && it.directory == self.directory;
+        if success(&self.dir).ok().flatten().is_some_and(counts) {
+            return Err(io::Error::from_raw_os_error(DONE));
+        }
         for earlier in [RESULT, SUPERSEDED] {
             unless_absent(fs::remove_file(self.dir.join(earlier)))?;
         }
@@ -110,7 +106,7 @@ impl Entry {
         let logs = [options.open(self.dir.join(LOGS[0]))?, options.open(self.dir.join(LOGS[1]))?];
         // The relay keeps these locks while the job can write, whatever becomes of its keeper.
         logs.iter().for_each(|log| _ = log.try_lock_shared());
-        Ok((claim, logs))
+        Ok(([claim, folder], logs))
     }
 
     pub fn note_running(&self, pids: &[i32]) {
@@ -127,6 +123,7 @@ impl Entry {
             name: self.name.clone(),
             command: self.command.clone(),
             directory: self.directory.clone(),
+            values: self.values.clone(),
             exit_code: exit_code(finish.status, finish.cut),
             signal: finish.status.signal(),
             cut_short: finish.cut,
@@ -145,9 +142,12 @@ fn unless_absent(done: io::Result<()>) -> io::Result<()> {
     done.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// The directory is ours for as long as this lasts.
+/// One run's use of the directory.
 pub struct Results {
     _lock: File,
+    listing: Listing,
+    /// No other run was using it as this one began.
+    is_alone: bool,
 }
 
 impl Results {
@@ -161,35 +161,35 @@ impl Results {
             io::Result::Ok((File::create(dir.join(LOCK))?, File::open(dir)?))
         };
         let (lock, claims) = open().map_err(|error| unusable(&error))?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(unusable(&"another run is using it"));
-        }
-        if let Err(TryLockError::WouldBlock) = claims.try_lock() {
+        let is_alone = !is_locked(&lock);
+        if !is_alone {
+            warn(format!("another run is using {}, so these jobs join its queue", dir.display()));
+        } else if is_locked(&claims) {
             warn(format!(
                 "waiting for the jobs of an earlier run, which still write to {}",
                 dir.display()
             ));
             claims.lock()?;
         }
-        Ok(Self { _lock: lock })
+        let listing = Listing::open(dir, is_alone).map_err(|error| unusable(&error))?;
+        let _ = lock.lock_shared();
+        Ok(Self { _lock: lock, listing, is_alone })
+    }
+
+    /// Notes that this run has the job of this folder.
+    pub fn list(&mut self, folder: &Path, command: String, values: &Values) -> anyhow::Result<()> {
+        let unlisted = |error| bad(format!("cannot list the job of {}: {error}", folder.display()));
+        self.listing.add(folder, command, values).map_err(unlisted)
     }
 
     /// Waits for a job of an earlier run that has outlived its keeper.
     pub fn await_stray(&self, folder: &Path) {
-        let is_held = |log: &str| {
-            // Opening would wait if a log has been replaced by a pipe.
-            let log = Some(folder.join(log))
-                .filter(|log| log.is_file())
-                .and_then(|log| File::open(log).ok());
-            log.is_some_and(|log| matches!(log.try_lock(), Err(TryLockError::WouldBlock)))
-        };
-        let is_at_work = || LOGS.into_iter().any(is_held) || running::is_alive(folder);
-        if is_at_work() {
+        if self.is_alone && is_at_work(folder) {
             warn(format!(
                 "waiting for a job of an earlier run, which is still at work in {}",
                 folder.display()
             ));
-            while is_at_work() {
+            while is_at_work(folder) {
                 std::thread::sleep(LOOK_EVERY);
             }
         }
@@ -206,13 +206,13 @@ impl Results {
 /// Names the jobs' folders.
 pub struct Folders {
     dir: PathBuf,
-    /// How often each name has been given out, since a command may be listed twice.
-    named: HashMap<String, u32>,
+    /// How often each command's hash has been met, since a command may be listed twice.
+    named: BTreeMap<u64, u32>,
 }
 
 impl Folders {
     pub fn of(dir: &Path) -> Self {
-        Self { dir: dir.into(), named: HashMap::new() }
+        Self { dir: dir.into(), named: BTreeMap::new() }
     }
 
     /// The folder of the next job that has this command.
@@ -227,7 +227,7 @@ impl Folders {
         stem.truncate(LONGEST_STEM);
         let name =
             format!("{}-{:016x}", if stem.is_empty() { "job" } else { &stem }, hash.finish());
-        let count = self.named.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+        let count = self.named.entry(hash.finish()).and_modify(|count| *count += 1).or_insert(1);
         self.dir.join(if *count == 1 { name } else { format!("{name}-{count}") })
     }
 }
@@ -238,25 +238,9 @@ pub struct Success {
     pub wall: Duration,
 }
 
-/// The job in this folder, if it has succeeded. A job that was told to end has not,
-/// whatever its status, and nor has one whose result was damaged.
+/// The job in this folder, if it has succeeded.
 pub fn success(folder: &Path) -> anyhow::Result<Option<Success>> {
-    let path = folder.join(RESULT);
-    let text = match fs::read_to_string(&path) {
-        Err(e) if matches!(e.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidData) => {
-            return Ok(None);
-        }
-        read => read.map_err(|error| bad(format!("cannot read {}: {error}", path.display())))?,
-    };
-    let value: Value =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
-    if let Some(version) = value["version"].as_u64().filter(|version| *version > u64::from(VERSION))
-    {
-        let path = path.display();
-        return Err(bad(format!("{path} has version {version}, and this release reads {VERSION}")));
-    }
-    let record =
-        Record::deserialize(value).ok().filter(|r| r.exit_code == 0 && r.cut_short.is_none());
+    let record = record::read(folder)?.filter(Record::has_succeeded);
     Ok(record.and_then(|Record { directory, started, wall_s, .. }| {
         Some(Success { directory, started, wall: Duration::try_from_secs_f64(wall_s).ok()? })
     }))

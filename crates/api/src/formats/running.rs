@@ -21,6 +21,35 @@ struct Running {
     processes: Vec<(i32, u64)>,
 }
 
+/// A `run`, as another process can know it.
+#[derive(Clone, Default, Hash, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    place: String,
+    pid: i32,
+    start: u64,
+}
+
+impl Owner {
+    fn of(pid: i32) -> Option<Self> {
+        let stat = Process::new(pid).ok()?.stat().ok().filter(|stat| stat.state != 'Z')?;
+        Some(Self { place: place(), pid, start: stat.starttime })
+    }
+
+    pub fn us() -> Self {
+        Self::of(std::process::id() as i32).unwrap_or_default()
+    }
+
+    pub fn is_alive(&self) -> bool {
+        Self::of(self.pid).as_ref() == Some(self)
+    }
+}
+
+/// How long the job has run, if it is running.
+pub fn age(folder: &Path) -> Option<std::time::Duration> {
+    let began = folder.join(FILE).metadata().ok()?.modified().ok()?;
+    is_alive(folder).then(|| began.elapsed().unwrap_or_default())
+}
+
 fn place() -> String {
     let namespace = fs::read_link(proc_root().join("self/ns/pid")).unwrap_or_default();
     format!("{} {}", host::boot_id(proc_root()), namespace.display())

@@ -36,6 +36,21 @@ pub struct Queue {
     pub count: usize,
     /// The first of them, in order.
     pub next: Vec<Queued>,
+    /// How far each batch has come.
+    #[serde(default)]
+    pub batches: Vec<BatchCounts>,
+}
+
+/// The jobs of one batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BatchCounts {
+    /// Those that have succeeded.
+    pub done: usize,
+    pub failed: usize,
+    pub running: usize,
+    pub waiting: usize,
+    /// A guess at the seconds until all have ended.
+    pub left_s: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use api::config::flags::DaemonOptions;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use launch::jobs::args::RunArgs;
 
-use crate::commands::args::{ExecArgs, RegisterArgs, SimulateArgs, StatArgs};
+use crate::commands::args::{ExecArgs, RegisterArgs, SimulateArgs, StatArgs, StatusArgs};
 
 /// Makes parallel jobs that share a machine finish sooner, by measuring which should take turns.
 #[derive(Parser)]
@@ -29,7 +29,10 @@ impl Cli {
             false => (all.get_matches_from(words), Vec::new()),
         };
         Ok(match Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
-            Command::Run(args) => Command::Run(RunArgs { values, ..args }),
+            Command::Run(mut args) => {
+                args.values.lists = values;
+                Command::Run(args)
+            }
             other => other,
         })
     }
@@ -54,8 +57,8 @@ pub enum Command {
         /// The group's name, or the name that it was registered under
         name: String,
     },
-    /// Show what runs when
-    Status(Format),
+    /// Show what runs when, or how far a batch has come
+    Status(StatusArgs),
     /// Watch the groups take turns
     Top,
     /// Show each tried partition's score beside plain Linux's

@@ -7,8 +7,8 @@ use launch::{keeper, relay};
 use super::command::Command;
 use super::manuals;
 use crate::commands::{
-    auto, calibrate, control, demo, doctor, exec, fit, offline, reports, run, stat, top, workload,
-    writes,
+    auto, calibrate, control, demo, doctor, exec, fit, offline, reports, results, run, stat, top,
+    workload, writes,
 };
 use crate::integrations::slurm;
 
@@ -26,7 +26,10 @@ pub fn dispatch(command: Command) -> anyhow::Result<u8> {
         Command::Auto(args) => auto::main(&args)?,
         Command::Register(args) => control::register(&args)?,
         Command::Unregister { name } => control::unregister(name)?,
-        Command::Status(format) => reports::status(format)?,
+        Command::Status(args) => match &args.results {
+            Some(dir) => results::main(dir, &args)?,
+            None => reports::status(api::base::Format { json: args.json })?,
+        },
         Command::Top => top::main()?,
         Command::Explain(format) => reports::explain(format)?,
         Command::Matrix { measure, format } => reports::matrix(measure, format)?,

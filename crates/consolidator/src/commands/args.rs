@@ -169,3 +169,19 @@ pub struct AutoArgs {
     #[arg(long, requires = "dry_run")]
     pub json: bool,
 }
+
+#[derive(Args)]
+pub struct StatusArgs {
+    /// Show the jobs of this directory of `run --results` instead; it needs no daemon
+    #[arg(long, value_name = "DIR")]
+    pub results: Option<PathBuf>,
+    /// With --results, add each job's values, status, time and peak memory
+    #[arg(long, requires = "results")]
+    pub table: bool,
+    /// With --results, print that table as CSV
+    #[arg(long, requires = "results", conflicts_with = "json")]
+    pub csv: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}

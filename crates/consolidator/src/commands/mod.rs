@@ -12,6 +12,7 @@ pub mod fit;
 pub mod offline;
 pub mod qemu;
 pub mod reports;
+pub mod results;
 pub mod run;
 pub mod stat;
 pub mod top;

@@ -43,10 +43,12 @@ impl Sessions {
         let _ = if held { holds.insert(id) } else { holds.remove(&id) };
     }
 
-    pub fn set_queue(&mut self, connection: Connection, Queue { count, next }: Queue) {
+    pub fn set_queue(&mut self, connection: Connection, Queue { count, next, batches }: Queue) {
         let tamed = |job: &Queued| Queued { name: shown(&job.name), command: shown(&job.command) };
         let next = next.iter().take(MOST_LISTED).map(tamed).collect();
-        self.0.entry(connection).or_default().queue = Queue { count: count.min(MOST_JOBS), next };
+        let batches = Vec::from_iter(batches.first().copied());
+        self.0.entry(connection).or_default().queue =
+            Queue { count: count.min(MOST_JOBS), next, batches };
     }
 
     /// The waiting jobs that an ordinary user, or without one an operator, may see.
@@ -54,6 +56,7 @@ impl Sessions {
         let seen = self.0.values().filter(|session| user.is_none() || session.user == user);
         let next = seen.clone().flat_map(|session| &session.queue.next).take(MOST_LISTED);
         Queue {
+            batches: seen.clone().flat_map(|session| &session.queue.batches).copied().collect(),
             count: seen.map(|session| session.queue.count).sum(),
             next: next.cloned().collect(),
         }

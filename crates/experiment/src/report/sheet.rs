@@ -1,12 +1,8 @@
 //! `results.csv`: a row for each workload of each trial.
 
-use crate::results::{Results, WorkloadResult};
+use api::base::sheet_text as text;
 
-/// A spreadsheet would take text that begins with one of these for a formula.
-fn text(cell: &str) -> String {
-    let formula = cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r']);
-    format!("{}{cell}", if formula { "'" } else { "" })
-}
+use crate::results::{Results, WorkloadResult};
 
 pub fn csv(results: &Results) -> anyhow::Result<Vec<u8>> {
     // Quoted, text stays in one cell even where a spreadsheet splits at semicolons.

@@ -15,6 +15,7 @@ use scheduler::SearchMode;
 use scheduler::report::Gains;
 
 use crate::jobs::Job;
+use crate::jobs::list::Jobs;
 
 /// How long a private daemon is given to end, and how long if it has a trace to complete.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -36,7 +37,7 @@ pub struct DaemonClient {
 
 pub fn private_config(
     options: &DaemonOptions,
-    jobs: &[Job],
+    jobs: &Jobs,
     at_once: usize,
 ) -> anyhow::Result<Config> {
     let mut config = Config::from_options(options)?;
@@ -57,18 +58,21 @@ pub fn private_config(
 }
 
 /// Gives the jobs that have not started free names, and none that an earlier job of this run had.
-fn name(client: &mut Client, jobs: &mut [Job]) -> anyhow::Result<()> {
-    let mut names: Vec<String> = client.ask(Request::Reserve { count: jobs.len() })?;
+fn name(client: &mut Client, jobs: &mut Jobs) -> anyhow::Result<()> {
+    let mut names: Vec<String> =
+        client.ask(Request::Reserve { count: jobs.iter().count() + jobs.spare_names.len() })?;
     let (waiting, started): (Vec<_>, Vec<_>) = jobs.iter_mut().partition(|job| job.attempts == 0);
     let used: BTreeSet<&str> = started.iter().map(|job| job.name()).collect();
     names.retain(|name| !used.contains(name.as_str()));
-    waiting.into_iter().zip(names).for_each(|(job, name)| job.registration.name = name);
+    let mut names = names.into_iter();
+    waiting.into_iter().zip(&mut names).for_each(|(job, name)| job.registration.name = name);
+    jobs.spare_names.iter_mut().zip(names).for_each(|(spare, name)| *spare = name);
     Ok(())
 }
 
 impl DaemonClient {
     /// Joins the shared daemon, or with a config, starts a private one. The jobs get their names.
-    pub fn open(private: Option<&Config>, jobs: &mut [Job]) -> anyhow::Result<Self> {
+    pub fn open(private: Option<&Config>, jobs: &mut Jobs) -> anyhow::Result<Self> {
         let mut client = match private {
             Some(config) => Some(Client::private(config)?),
             None => Client::shared()
@@ -133,7 +137,7 @@ impl DaemonClient {
         }
     }
 
-    pub fn poll(&mut self, jobs: &mut [Job]) -> Option<Report> {
+    pub fn poll(&mut self, jobs: &mut Jobs) -> Option<Report> {
         if let Some(mut client) = self.lost.as_ref().and_then(|dir| Client::connect(dir).ok())
             && name(&mut client, jobs).is_ok()
         {

@@ -1,6 +1,6 @@
 //! The loop of `run`: it starts jobs, passes signals on to them, and takes in their ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
@@ -10,18 +10,23 @@ use std::time::{Duration, Instant};
 use api::base::signals::{Signals, is_ending, succumb};
 use api::base::warn;
 use api::client::render;
-use api::formats::results::{Cut, exit_code};
+use api::formats::results::{self, Cut, exit_code};
 use api::protocol::{MOST_LISTED, Queue, Queued};
 use nix::sys::signal::Signal;
 use rustix::process::{WaitOptions, wait};
 
 use super::daemon_client::DaemonClient;
+use super::helpers::Helpers;
+use super::intake::Intake;
 use super::output::Trouble;
-use super::progress::{Progress, Tally};
+use super::progress::Progress;
 use super::starter::{Starter, is_shortage};
 use super::summary::{BROKEN_PIPE, Stop, Summary};
+use super::tally::Tally;
 use super::worker::{BRIEF, Worker};
 use crate::jobs::args::{Halt, RunArgs};
+use crate::jobs::feed::Feed;
+use crate::jobs::list::{Ends, Jobs};
 use crate::jobs::{Job, Outcome};
 use crate::keeper::wire::{End, News};
 
@@ -44,7 +49,9 @@ fn wants_terminal(job: &str) -> String {
 
 pub struct Batch<'a> {
     args: &'a RunArgs,
-    jobs: Vec<Job>,
+    intake: Intake<'a>,
+    jobs: Jobs,
+    helpers: Helpers,
     starter: Starter<'a>,
     running: Vec<Worker>,
     /// The keepers that have been dismissed and not yet reaped, with their groups.
@@ -60,16 +67,20 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     pub fn new(
-        args: &'a RunArgs,
-        jobs: Vec<Job>,
+        intake: Intake<'a>,
+        jobs: Jobs,
         starter: Starter<'a>,
         daemon: DaemonClient,
+        helpers: Helpers,
     ) -> Self {
+        let args = intake.args;
         let (summary, progress, now) = (Summary::new(args), Progress::new(), Instant::now());
         let (running, leaving, unhold_at) = Default::default();
         Self {
             args,
+            intake,
             jobs,
+            helpers,
             starter,
             running,
             leaving,
@@ -94,25 +105,76 @@ impl<'a> Batch<'a> {
                 }
             }
             match self.starter.output.trouble() {
-                Some(Trouble::ReaderGone) if self.starter.is_done() => {}
+                Some(Trouble::ReaderGone) if self.has_started_all() => {}
                 trouble => trouble.into_iter().for_each(|trouble| self.stop(Stop::Output(trouble))),
             }
+            let has_more = self.take_in();
             let start_at = self.starter.step(&mut self.jobs, &mut self.running, &mut self.daemon);
+            let start_at = if has_more { Some(Instant::now()) } else { start_at };
+            self.tell_others();
             if start_at.is_none_or(|at| at > Instant::now()) || self.starter.is_done() {
                 std::mem::take(&mut self.starter.spare)
                     .into_iter()
                     .for_each(|worker| self.close(worker, false));
             }
-            if self.starter.is_done() && self.running.is_empty() {
+            if self.has_started_all() && self.running.is_empty() {
                 return self.finish(signals);
             }
             let due = self.housekeep().min(start_at.unwrap_or(self.poll_at));
-            let keepers: Vec<_> = self.running.iter().map(|worker| worker.keeper.as_fd()).collect();
+            let input =
+                self.intake.wants_input(&self.jobs, self.starter.queue.len()).then(Feed::input);
+            let keepers: Vec<_> =
+                self.running.iter().map(|worker| worker.keeper.as_fd()).chain(input).collect();
             let ready =
                 signals.wait(&keepers, Some(due.saturating_duration_since(Instant::now())))?;
             // From the back, since workers are taken out on the way.
-            (0..ready.len()).rev().filter(|at| ready[*at]).for_each(|at| self.listen(at));
+            (0..self.running.len()).rev().filter(|at| ready[*at]).for_each(|at| self.listen(at));
         }
+    }
+
+    fn has_started_all(&self) -> bool {
+        self.starter.is_done() && self.intake.piped.is_none()
+    }
+
+    /// Queues the jobs that have come through the pipe. Returns whether it stopped only for want of names.
+    fn take_in(&mut self) -> bool {
+        if self.intake.piped.is_some() && self.jobs.spare_names.is_empty() {
+            let workers = self.running.iter().chain(&self.starter.spare);
+            let groups = BTreeSet::from_iter(workers.filter_map(|worker| worker.group.as_deref()));
+            let open = self.open_jobs();
+            self.jobs.forget(|place, job| open.contains(&place) || groups.contains(job.name()));
+        }
+        let before = self.jobs.len();
+        while self.intake.wants_input(&self.jobs, self.starter.queue.len()) {
+            match self.intake.take(&mut self.jobs) {
+                Ok(Some(place)) => {
+                    self.starter.queue.extend(self.jobs[place].outcome.is_none().then_some(place))
+                }
+                Ok(None) => return false,
+                Err(error) => {
+                    // The jobs before it are still run.
+                    warn(format!("{error:#}; no more than {} jobs are read", self.jobs.len()));
+                    (self.intake.piped, self.summary.has_bad_input) = (None, true);
+                }
+            }
+        }
+        self.jobs.len() > before && self.jobs.spare_names.is_empty()
+    }
+
+    /// Those that run, or are to.
+    fn open_jobs(&self) -> BTreeSet<usize> {
+        self.running.iter().map(|worker| worker.job).chain(self.starter.waiting()).collect()
+    }
+
+    /// Brings the relay, the helpers and the user's other batches up to date.
+    fn tell_others(&mut self) {
+        let first = self.args.keep_order.then(|| {
+            self.running.iter().map(|worker| worker.job).chain(self.starter.first_waiting()).min()
+        });
+        self.starter.output.advance(|| first.flatten().unwrap_or(self.jobs.len()));
+        self.helpers
+            .outlast(self.running.iter().filter_map(|worker| Some(worker.keeper.job()?.as_raw())));
+        self.starter.tell_peers(&mut self.running, false);
     }
 
     fn groups(&self) -> Vec<String> {
@@ -165,6 +227,7 @@ impl<'a> Batch<'a> {
         if self.summary.stop.is_none() || matches!(why, Stop::Signal(_)) {
             self.summary.stop = Some(why);
         }
+        self.summary.has_unread_input |= self.intake.piped.take().is_some();
         self.starter
             .stop()
             .collect::<Vec<_>>()
@@ -180,7 +243,7 @@ impl<'a> Batch<'a> {
         keeper.dismiss();
         // The next job may need its name, or its place among the daemon's groups.
         group
-            .take_if(|_| !self.starter.is_done())
+            .take_if(|_| !self.has_started_all())
             .into_iter()
             .for_each(|name| self.daemon.unregister(name));
         self.leaving.insert(pid, group);
@@ -207,7 +270,18 @@ impl<'a> Batch<'a> {
         let worker = self.running.remove(at);
         let others_hold_room = !self.running.is_empty() || !self.leaving.is_empty();
         let (index, job) = (worker.job, &mut self.jobs[worker.job]);
-        if is_shortage(error) && others_hold_room {
+        if error.raw_os_error() == Some(results::DONE) {
+            let wall = job
+                .folder
+                .as_deref()
+                .and_then(|folder| results::success(folder).ok()?)
+                .map(|it| it.wall);
+            (job.attempts, job.outcome) =
+                (0, Some(Outcome { code: 0, wall: wall.unwrap_or_default(), cut: None }));
+        } else if error.raw_os_error() == Some(results::IN_HAND) {
+            job.attempts -= 1;
+            self.starter.elsewhere.extend(self.summary.stop.is_none().then_some(index));
+        } else if is_shortage(error) && others_hold_room {
             job.attempts -= 1;
             if self.summary.stop.is_none() {
                 self.starter.defer(index, error, &mut self.daemon);
@@ -339,26 +413,19 @@ impl<'a> Batch<'a> {
     }
 
     fn tally(&self) -> Tally {
-        let mut is_open = vec![false; self.jobs.len()];
-        let open = self.running.iter().map(|worker| &worker.job).chain(&self.starter.queue);
-        open.for_each(|index| is_open[*index] = true);
-        let done = self
-            .jobs
-            .iter()
-            .zip(is_open)
-            .filter(|(_, open)| !open)
-            .filter_map(|(job, _)| job.outcome);
-        let times: Vec<Duration> =
-            done.clone().filter(|end| end.code == 0).map(|end| end.wall).collect();
+        let open = self.open_jobs();
+        let ended =
+            self.jobs.places().filter(|(place, _)| !open.contains(place)).map(|(_, job)| job);
+        let Ends { succeeded, done_before, failed, wall } =
+            ended.fold(self.jobs.forgotten, Ends::with);
+        let well = succeeded + done_before;
         Tally {
-            all: self.jobs.len(),
-            done: done.clone().count(),
-            failed: done.filter(Outcome::has_failed).count(),
-            typical: times
-                .iter()
-                .sum::<Duration>()
-                .checked_div(times.len() as u32)
-                .filter(|_| self.summary.stop.is_none()),
+            // After a stop, the jobs that have not started never will.
+            all: well + failed + open.len(),
+            done: well + failed,
+            failed,
+            typical: wall.checked_div(well as u32).filter(|_| self.summary.stop.is_none()),
+            is_open: self.intake.piped.is_some(),
             ages: self.running.iter().map(|worker| worker.current.began.elapsed()).collect(),
         }
     }
@@ -373,7 +440,14 @@ impl<'a> Batch<'a> {
             }
         };
         let next = self.starter.queue.iter().take(MOST_LISTED).map(queued).collect();
-        self.daemon.show_queue(Queue { count: self.starter.queue.len(), next });
+        let tally = self.tally();
+        self.daemon.show_queue(Queue {
+            count: self.starter.queue.len(),
+            next,
+            batches: vec![tally.counts()],
+        });
+        self.starter.tell_peers(&mut self.running, true);
+        self.helpers.check();
         // A keeper hears only of its own child's stops, and a wrapper such as `timeout` does not stop with its child.
         for worker in
             self.running.iter().filter(|worker| self.has_terminal && worker.current.settled)
@@ -384,7 +458,7 @@ impl<'a> Batch<'a> {
         }
         let report = self.daemon.poll(&mut self.jobs);
         if self.progress.is_wanted() {
-            let parts = [Some(self.tally().text()), report.as_ref().map(render::headline)];
+            let parts = [Some(tally.text()), report.as_ref().map(render::headline)];
             self.progress.show(&parts.into_iter().flatten().collect::<Vec<_>>().join("; "));
         }
         if let Some(report) = report {
@@ -419,6 +493,8 @@ impl<'a> Batch<'a> {
 
     fn finish(mut self, signals: &Signals) -> anyhow::Result<Summary> {
         self.progress.hide();
+        self.helpers.end();
+        self.intake.results.iter_mut().for_each(|(_, placer)| placer.warn());
         // What the jobs used counts as ours only once we have reaped their keepers, which may be frozen.
         let began = Instant::now();
         self.reap();
@@ -435,7 +511,8 @@ impl<'a> Batch<'a> {
             self.starter.fits,
         );
         self.daemon.close();
-        self.starter.output.close(matches!(self.summary.stop, Some(Stop::Signal(_))));
+        let trouble = self.starter.output.close(matches!(self.summary.stop, Some(Stop::Signal(_))));
+        self.summary.stop = self.summary.stop.or(trouble.map(Stop::Output));
         Ok(self.summary)
     }
 }

@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_millis(50);
 pub enum Trouble {
     ReaderGone,
     RelayGone,
+    /// With the errno, for output that had waited for its turn.
+    Unwritten(i32),
 }
 
 /// Our stdout or stderr.
@@ -37,8 +39,10 @@ pub struct Output {
     relay: Option<(Arc<Relay>, Option<host::Process>)>,
     /// Our real stderr, while our own messages go through the relay too, so as to cut no job's line.
     stderr: Option<OwnedFd>,
-    /// One job runs at a time, so nothing can cut its lines.
+    /// One job's output is shown at a time, so nothing can cut its lines.
     is_serial: bool,
+    /// If output is kept in order, the place of the first job that has not ended.
+    front: Option<usize>,
 }
 
 fn identity(file: Stat) -> (u64, u64) {
@@ -60,15 +64,22 @@ impl Output {
                 },
                 is_terminal,
                 has_reader: kind.is_fifo() || kind.is_socket(),
-                is_relayed: args.results.is_some() || is_shown && (args.tag || !is_terminal),
+                is_relayed: args.results.is_some()
+                    || is_shown && (args.tag || args.keep_order || !is_terminal),
             })
         };
         let streams = [stream(stdout())?, stream(stderr())?];
         let relay =
             streams.iter().any(|stream| stream.is_relayed).then(Relay::spawn).transpose()?;
         let relay = relay.map(|(relay, pid)| (Arc::new(relay), host::Process::open(pid).ok()));
-        let mut output = Self { streams, relay, stderr: None, is_serial: at_once == 1 };
-        let [_, messages] = output.routes(None);
+        let mut output = Self {
+            streams,
+            relay,
+            stderr: None,
+            is_serial: (at_once == 1 || args.keep_order) && args.with.is_empty(),
+            front: args.keep_order.then_some(0),
+        };
+        let [_, messages] = output.routes(None, None);
         if let Some((relay, route)) =
             output.relay().zip(messages.filter(|_| !output.streams[1].is_terminal))
         {
@@ -84,14 +95,25 @@ impl Output {
     }
 
     /// For a job's stdout and stderr. With none, it writes to ours by itself.
-    pub fn routes(&self, tag: Option<&str>) -> [Option<Route>; 2] {
+    pub fn routes(&self, tag: Option<&str>, place: Option<usize>) -> [Option<Route>; 2] {
         self.streams.each_ref().map(|stream| {
             stream.is_relayed.then(|| Route {
                 sink: stream.sink,
+                place: self.front.and(place),
                 tag: tag.map(|tag| tag[..tag.floor_char_boundary(LONGEST_TAG)].into()),
                 whole_lines: tag.is_some() || !(self.is_serial || stream.is_terminal),
             })
         })
+    }
+
+    /// Lets the output be shown of the jobs up to the first that has not ended, which `front` gives.
+    pub fn advance(&mut self, front: impl FnOnce() -> usize) {
+        if let Some((old, (relay, _))) = self.front.as_mut().zip(self.relay.as_ref())
+            && let new = front()
+            && new > std::mem::replace(old, new)
+        {
+            relay.advance(new);
+        }
     }
 
     pub fn trouble(&mut self) -> Option<Trouble> {
@@ -111,17 +133,24 @@ impl Output {
         self.stderr.take().is_some_and(|real| dup2_stderr(real).is_ok())
     }
 
-    /// Waits for our own messages to be written, though not for long if we were `interrupted`.
-    pub fn close(&mut self, interrupted: bool) {
+    /// Waits for our own messages to be written, and all that was kept in order, though not for long if we were
+    /// `interrupted`. Returns what kept the latter from being written.
+    pub fn close(&mut self, interrupted: bool) -> Option<Trouble> {
+        self.advance(|| usize::MAX);
         let was_relayed = self.take_stderr_back();
-        let Some((relay, process)) = self.relay.take() else { return };
-        if was_relayed {
-            relay
-                .drain(std::process::id() as i32)
-                .wait(None, interrupted.then(|| Instant::now() + LAST_WAIT));
-        }
+        let (relay, process) = self.relay.take()?;
+        let faults = (was_relayed || self.front.is_some()).then(|| {
+            let mut drain = relay.drain(std::process::id() as i32);
+            drain.wait(None, interrupted.then(|| Instant::now() + LAST_WAIT));
+            drain.faults()
+        });
         drop(relay);
         process.inspect(|process| _ = process.ends_within(PATIENCE));
+        match self.front.and(faults)? {
+            Some(faults) if faults.has_lost_reader() => Some(Trouble::ReaderGone),
+            Some(faults) => faults.sink.map(Trouble::Unwritten),
+            None => (!interrupted).then_some(Trouble::RelayGone),
+        }
     }
 }
 

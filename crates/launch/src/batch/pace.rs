@@ -1,6 +1,6 @@
 //! Decides when there is CPU to start another job.
 //!
-//! Only this run's jobs count. Other load slows them, but to wait for it would give away our share.
+//! Only the jobs of the user's batches count. Other load slows them, but to wait for it would give away our share.
 //!
 //! Jobs that spin while they wait for a later one would hold their CPUs for ever. So when none has
 //! started or ended for long, one more starts anyway. How long depends on how much they look like work.
@@ -71,6 +71,11 @@ impl Pace {
         system > POLLING * (user + system) && quiet > POLLING_PATIENCE * (self.forced + 1)
             || quiet > patience(SILENT_PATIENCE)
             || now - self.changed > patience(WRITING_PATIENCE)
+    }
+
+    /// For a batch that has no job running, whether it has waited long enough for other batches.
+    pub fn is_starved(&self, now: Instant) -> bool {
+        now - self.changed > SILENT_PATIENCE
     }
 
     pub fn note_activity(&mut self, now: Instant, done: JobActivity) {

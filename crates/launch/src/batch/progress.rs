@@ -4,7 +4,6 @@
 use std::io::{IsTerminal, Write, stderr};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, Stdio};
-use std::time::Duration;
 
 use rustix::process::getpgrp;
 use rustix::termios::{tcgetpgrp, tcgetwinsize};
@@ -94,53 +93,5 @@ impl Progress {
 impl Drop for Progress {
     fn drop(&mut self) {
         self.hide();
-    }
-}
-
-/// How far a batch has come.
-#[derive(Default)]
-pub struct Tally {
-    pub all: usize,
-    pub done: usize,
-    pub failed: usize,
-    /// The mean time of the jobs that have succeeded.
-    pub typical: Option<Duration>,
-    /// How long each running job has run.
-    pub ages: Vec<Duration>,
-}
-
-impl Tally {
-    /// Supposes that the rest are typical, and run as many at a time as now.
-    fn time_left(&self) -> Option<Duration> {
-        let (typical, workers) = (self.typical?, self.ages.len() as u32);
-        let waiting = (self.all - self.done) as u32 - workers;
-        let rests = self.ages.iter().map(|age| typical.saturating_sub(*age));
-        let shared = (typical * waiting + rests.clone().sum::<Duration>()).checked_div(workers)?;
-        Some(shared.max(rests.max()?)).filter(|left| !left.is_zero())
-    }
-
-    pub fn text(&self) -> String {
-        let mut parts = vec![format!("{} of {} done", self.done, self.all)];
-        parts.extend((self.failed > 0).then(|| format!("{} failed", self.failed)));
-        parts.extend(self.time_left().map(|left| {
-            let step = if left.as_secs() < 600 { 1 } else { 60 };
-            let rounded = Duration::from_secs((left.as_secs() + 1).next_multiple_of(step));
-            format!("about {} left", humantime::format_duration(rounded))
-        }));
-        parts.join(", ")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_time_left_is_given_only_once_a_job_has_shown_it() {
-        let ages = [10, 30].map(Duration::from_secs).into();
-        let mut tally = Tally { all: 12, done: 4, failed: 1, typical: None, ages };
-        assert_eq!(tally.text(), "4 of 12 done, 1 failed");
-        tally.typical = Some(Duration::from_secs(40));
-        assert_eq!(tally.text(), "4 of 12 done, 1 failed, about 2m 21s left");
     }
 }

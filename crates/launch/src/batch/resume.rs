@@ -15,6 +15,8 @@ use crate::jobs::{Job, Outcome, shell};
 
 /// So many changed files are named.
 const NAMED: usize = 5;
+/// So many changed files are remembered, and so many words that were looked for as programs.
+const MOST_KEPT: usize = 10_000;
 /// A job does not write a file with one of these endings, so a change while it ran was someone else's.
 const SCRIPTS: [&str; 10] = ["py", "sh", "bash", "R", "r", "pl", "jl", "js", "rb", "lua"];
 
@@ -87,44 +89,69 @@ fn has_changed(path: &Path, is_program: bool, earlier: &Success) -> bool {
     changed.zip(since).is_some_and(|(changed, since)| changed > since)
 }
 
-/// Gives each job its folder in `dir`. To `resume`, those that have succeeded there are marked as done.
-pub fn place(jobs: &mut [Job], dir: &Path, resume: bool) -> anyhow::Result<()> {
-    let (mut folders, here) = (Folders::of(dir), std::env::current_dir().ok());
-    let (mut changed, mut stale, mut elsewhere) = (BTreeSet::new(), 0, Vec::new());
-    let mut programs = HashMap::new();
-    for job in jobs {
-        let folder = job.folder.insert(folders.next(&job.command));
-        let Some(earlier) = results::success(folder)?.filter(|_| resume) else { continue };
+/// Gives each job its folder. To resume, it marks those that have succeeded there as done.
+pub struct Placer {
+    folders: Folders,
+    resumes: bool,
+    here: Option<PathBuf>,
+    programs: HashMap<PathBuf, Option<PathBuf>>,
+    /// Since the last warning: the files that have changed, how many skipped jobs name them, and the jobs that
+    /// had succeeded in another directory, with one such.
+    changed: BTreeSet<PathBuf>,
+    stale: usize,
+    elsewhere: Option<(usize, PathBuf)>,
+}
+
+impl Placer {
+    pub fn new(dir: &Path, resumes: bool) -> Self {
+        let (programs, changed, stale, elsewhere) = Default::default();
+        let here = std::env::current_dir().ok();
+        Self { folders: Folders::of(dir), resumes, here, programs, changed, stale, elsewhere }
+    }
+
+    pub fn place(&mut self, job: &mut Job) -> anyhow::Result<()> {
+        let folder = job.folder.insert(self.folders.next(&job.command));
+        let Some(earlier) = results::success(folder)?.filter(|_| self.resumes) else {
+            return Ok(());
+        };
         // A result that names no directory may be from any.
-        if earlier.directory.is_some() && earlier.directory != here {
-            elsewhere.extend(earlier.directory);
-            continue;
+        if let Some(other) = earlier.directory.clone().filter(|_| earlier.directory != self.here) {
+            self.elsewhere.get_or_insert((0, other)).0 += 1;
+            return Ok(());
         }
-        let mut files = files(&job.command, &mut programs);
+        if self.programs.len() > MOST_KEPT {
+            self.programs.clear();
+        }
+        let mut files = files(&job.command, &mut self.programs);
         files.retain(|(path, is_program)| has_changed(path, *is_program, &earlier));
-        stale += usize::from(!files.is_empty());
-        changed.extend(files.into_iter().map(|(path, _)| path));
+        self.stale += usize::from(!files.is_empty());
+        let room = MOST_KEPT.saturating_sub(self.changed.len());
+        self.changed.extend(files.into_iter().map(|(path, _)| path).take(room));
         job.outcome = Some(Outcome { code: 0, wall: earlier.wall, cut: None });
+        Ok(())
     }
-    if let Some(other) = elsewhere.first() {
-        warn(format!(
-            "{} of the jobs had succeeded in another directory, {}, and will run again here",
-            elsewhere.len(),
-            other.display()
-        ));
+
+    /// Tells the user what was odd about the jobs that have been placed.
+    pub fn warn(&mut self) {
+        if let Some((count, other)) = self.elsewhere.take() {
+            warn(format!(
+                "{count} of the jobs had succeeded in another directory, {}, and will run again here",
+                other.display()
+            ));
+        }
+        let (changed, stale) = (std::mem::take(&mut self.changed), std::mem::take(&mut self.stale));
+        if stale > 0 {
+            let mut names: Vec<String> =
+                changed.iter().take(NAMED).map(|path| tame_line(&path.to_string_lossy())).collect();
+            names.extend(
+                (changed.len() > NAMED).then(|| format!("{} more files", changed.len() - NAMED)),
+            );
+            warn(format!(
+                "{} changed after {stale} of the jobs that are skipped had run; to run them again, leave out --resume",
+                names.join(", ")
+            ));
+        }
     }
-    if stale > 0 {
-        let mut names: Vec<String> =
-            changed.iter().take(NAMED).map(|path| tame_line(&path.to_string_lossy())).collect();
-        names.extend(
-            (changed.len() > NAMED).then(|| format!("{} more files", changed.len() - NAMED)),
-        );
-        warn(format!(
-            "{} changed after {stale} of the jobs that are skipped had run; to run them again, leave out --resume",
-            names.join(", ")
-        ));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

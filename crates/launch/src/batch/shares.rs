@@ -16,7 +16,7 @@ use super::pace::next_look;
 use super::share::{JobShare, SLACK};
 use super::worker::Worker;
 use crate::fitting::budget::{self, Variables};
-use crate::jobs::Job;
+use crate::jobs::list::Jobs;
 
 /// A job whose age is within this part of the usual time is about to end.
 const NEARLY_DONE: f64 = 0.2;
@@ -164,7 +164,7 @@ impl JobShares {
     }
 
     /// Lets go of the jobs that suffer on their shares. Returns when to call it again.
-    pub fn watch(&mut self, jobs: &[Job], running: &mut [Worker]) -> Option<Instant> {
+    pub fn watch(&mut self, jobs: &Jobs, running: &mut [Worker]) -> Option<Instant> {
         let is_watched =
             |worker: &Worker| worker.current.share.as_ref().is_some_and(JobShare::needs_looks);
         let began = Instant::now();

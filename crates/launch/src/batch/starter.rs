@@ -3,20 +3,23 @@
 use std::collections::VecDeque;
 use std::io;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use api::base::proc_root;
-use api::formats::results::Entry;
+use api::formats::results::{Entry, is_in_hand};
 
 use super::daemon_client::DaemonClient;
 use super::demand::JobActivity;
 use super::memory::{Guard, LOOK_EVERY};
 use super::output::Output;
 use super::pace::{Pace, next_look};
+use super::peers::{Peers, Turn};
+use super::share::JobShare;
 use super::shares::{JobShares, wants_no_share};
 use super::worker::{CurrentJob, Worker};
 use crate::fitting::budget::Variables;
 use crate::jobs::args::{LINGER, MOST_AT_ONCE, RunArgs};
+use crate::jobs::list::Jobs;
 use crate::jobs::shell::Shell;
 use crate::jobs::{Job, Outcome};
 use crate::keeper::handle::Keeper;
@@ -40,6 +43,14 @@ pub struct Starter<'a> {
     directory: Option<PathBuf>,
     /// The jobs that wait.
     pub queue: VecDeque<usize>,
+    /// Those that another run is at work on, and when to look at them again.
+    pub elsewhere: Vec<usize>,
+    elsewhere_at: Instant,
+    /// As in [`Entry::counts_from`].
+    pub counts_from: SystemTime,
+    peers: Option<Peers>,
+    /// The next job waits only for a CPU.
+    wants_cpu: bool,
     /// Workers whose jobs are registered and not yet started, and since when.
     ready: VecDeque<Worker>,
     registering_since: Instant,
@@ -71,13 +82,15 @@ impl<'a> Starter<'a> {
         variables: Variables,
         fits: bool,
         output: Output,
-        jobs: &[Job],
+        jobs: &Jobs,
+        at_once: usize,
     ) -> Self {
         let (capacity, now) =
             (host::cpus(proc_root()).map_or(1.0, |(_, cpus)| cpus.0), Instant::now());
         let guarded = args.min_free.is_some() || jobs.iter().any(|job| job.paced);
         let fits = fits && !variables.is_empty();
-        let at_once = usize::from(args.jobs.unwrap_or(MOST_AT_ONCE)).min(jobs.len());
+        let is_queue = args.results.is_some() || jobs.iter().any(|job| job.paced);
+        let limit = args.jobs.unwrap_or(MOST_AT_ONCE).into();
         Self {
             args,
             shell,
@@ -88,7 +101,18 @@ impl<'a> Starter<'a> {
             output,
             directory: std::env::current_dir().ok(),
             has_held_back: false,
-            queue: (0..jobs.len()).filter(|index| jobs[*index].outcome.is_none()).collect(),
+            queue: jobs
+                .places()
+                .filter(|(_, job)| job.outcome.is_none())
+                .map(|(at, _)| at)
+                .collect(),
+            elsewhere: Vec::new(),
+            elsewhere_at: now,
+            wants_cpu: false,
+            counts_from: SystemTime::UNIX_EPOCH,
+            peers: (is_queue && !args.urgent)
+                .then(|| Peers::join(args.results.as_deref(), limit))
+                .flatten(),
             ready: VecDeque::new(),
             registering_since: now,
             spare: Vec::new(),
@@ -101,12 +125,40 @@ impl<'a> Starter<'a> {
     }
 
     pub fn is_done(&self) -> bool {
-        self.queue.is_empty() && self.ready.is_empty()
+        self.queue.is_empty() && self.ready.is_empty() && self.elsewhere.is_empty()
+    }
+
+    /// The jobs that have yet to start.
+    pub fn waiting(&self) -> impl Iterator<Item = usize> {
+        let ready = self.ready.iter().map(|worker| &worker.job);
+        ready.chain(&self.elsewhere).chain(&self.queue).copied()
+    }
+
+    /// The first of those.
+    pub fn first_waiting(&self) -> Option<usize> {
+        self.waiting().take(self.ready.len() + self.elsewhere.len() + MOST_AT_ONCE as usize).min()
+    }
+
+    /// Tells the user's other batches what we run. To `refresh` that, it measures our jobs if theirs wait.
+    pub fn tell_peers(&mut self, running: &mut [Worker], refresh: bool) {
+        self.peers.iter_mut().filter(|_| refresh).for_each(Peers::look);
+        if refresh
+            && self.peers.iter().flat_map(|peers| &peers.others).any(|other| other.waiting > 0)
+        {
+            self.measure(running);
+        }
+        let Some(peers) = &mut self.peers else { return };
+        let each = running.iter().chain(&self.ready).map(|Worker { current, .. }| {
+            let most = if self.fits { 1.0 } else { f64::INFINITY };
+            (current.demand.cpus.min(most), current.share.as_ref().map(|share| share.cpus.clone()))
+        });
+        peers.publish(self.queue.len(), self.wants_cpu, each.collect());
     }
 
     /// Starts no more. Returns the workers that will now have no job.
     pub fn stop(&mut self) -> impl Iterator<Item = Worker> {
         self.queue.clear();
+        self.elsewhere.clear();
         self.ready.drain(..).chain(self.spare.drain(..))
     }
 
@@ -176,14 +228,32 @@ impl<'a> Starter<'a> {
         if count > 0 && now < self.retry_at {
             return Err(Some(self.retry_at));
         }
+        self.peers.iter_mut().for_each(Peers::look);
+        let turn = self.peers.as_ref().map_or(Turn::Ours, |peers| peers.turn(count));
+        let theirs =
+            Vec::from_iter(self.peers.iter().flat_map(Peers::running).map(|(cpus, _)| *cpus));
+        if turn == Turn::Queued {
+            self.pace.note_start(now, false);
+            return Err(Some(now + LOOK_EVERY));
+        }
         let mut forced = false;
-        if job.paced && count > 0 {
+        if job.paced && count + theirs.len() > 0 {
             self.measure(running);
             let demands =
                 running.iter().chain(&self.ready).map(|worker| worker.current.demand.cpus);
-            forced = !self.pace.has_room(demands);
-            if forced && !self.pace.is_stalled(Instant::now()) {
-                return Err(Some(self.look_at));
+            forced =
+                turn == Turn::Theirs || !self.pace.has_room(demands.chain(theirs.iter().copied()));
+            if forced
+                && !(self.pace.is_stalled(Instant::now())
+                    || count == 0 && self.pace.is_starved(now))
+            {
+                self.wants_cpu = true;
+                let is_alone = theirs.is_empty() && turn == Turn::Ours;
+                return Err(Some(if is_alone {
+                    self.look_at
+                } else {
+                    self.look_at.min(now + LOOK_EVERY)
+                }));
             }
         }
         if let Some(Err(reason)) =
@@ -200,12 +270,22 @@ impl<'a> Starter<'a> {
         Ok(())
     }
 
-    fn go(&mut self, mut worker: Worker, jobs: &mut [Job], running: &mut Vec<Worker>) {
+    fn go(&mut self, mut worker: Worker, jobs: &mut Jobs, running: &mut Vec<Worker>) {
         let job = &mut jobs[worker.job];
         let others = running.iter().map(|worker| &worker.current);
+        let slots = std::collections::BTreeSet::from_iter(others.clone().map(|it| it.slot));
+        let slot = (1..).find(|slot| !slots.contains(slot)).unwrap_or(1);
+        let theirs = self.peers.iter().flat_map(Peers::running);
+        let theirs = Vec::from_iter(
+            theirs
+                .filter_map(|(wanted, cpus)| Some((JobShare::new(cpus.clone()?, false), *wanted))),
+        );
+        let others = others.filter_map(|it| Some((it.share.as_ref()?, it.demand.cpus)));
         let others =
-            Vec::from_iter(others.filter_map(|it| Some((it.share.as_ref()?, it.demand.cpus))));
-        let left = 1 + self.ready.len() + self.queue.len();
+            Vec::from_iter(others.chain(theirs.iter().map(|(share, wanted)| (share, *wanted))));
+        let waiting: usize =
+            self.peers.iter().flat_map(|peers| &peers.others).map(|other| other.waiting).sum();
+        let left = 1 + self.ready.len() + self.queue.len() + waiting;
         let share = self
             .shares
             .as_ref()
@@ -221,29 +301,31 @@ impl<'a> Starter<'a> {
             name: job.name().into(),
             command: job.text(),
             directory: self.directory.clone(),
+            values: job.values.clone(),
             attempt: job.attempts,
+            counts_from: self.counts_from,
         };
         let batch = Batch {
             linger: self.args.linger.unwrap_or(LINGER),
             routes: self
                 .output
-                .routes(self.args.tag.then(|| job.label.as_deref().unwrap_or(job.name()))),
+                .routes(self.args.tag.then(|| job.label()).as_deref(), Some(worker.job)),
             entry: job.folder.clone().map(entry),
             cpus,
             variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         };
         worker.keeper.start(Task {
-            command: self.shell.command(&job.command),
+            command: self.shell.command(&job.command_in_slot(slot)),
             place: Place::Batch(batch.into()),
         });
-        worker.current = CurrentJob { share, ..CurrentJob::default() };
+        worker.current = CurrentJob { share, slot, ..CurrentJob::default() };
         running.push(worker);
     }
 
     fn prepare(
         &mut self,
         index: usize,
-        jobs: &mut [Job],
+        jobs: &mut Jobs,
         running: &mut Vec<Worker>,
         daemon: &mut DaemonClient,
     ) {
@@ -276,10 +358,18 @@ impl<'a> Starter<'a> {
     /// is only once a job has ended.
     pub fn step(
         &mut self,
-        jobs: &mut [Job],
+        jobs: &mut Jobs,
         running: &mut Vec<Worker>,
         daemon: &mut DaemonClient,
     ) -> Option<Instant> {
+        if !self.elsewhere.is_empty() && Instant::now() >= self.elsewhere_at {
+            let is_free = |at: &mut usize| !jobs[*at].folder.as_deref().is_some_and(is_in_hand);
+            Vec::from_iter(self.elsewhere.extract_if(.., is_free))
+                .into_iter()
+                .for_each(|at| self.put_back(at));
+            self.elsewhere_at = Instant::now() + RETRY_AFTER;
+        }
+        self.wants_cpu = false;
         let next = self.queue.front().copied().ok_or(None);
         let admitted =
             next.and_then(|index| self.admit(&jobs[index], running, daemon).map(|()| index));
@@ -304,6 +394,7 @@ impl<'a> Starter<'a> {
             let Some(worker) = self.ready.pop_front() else { break };
             self.go(worker, jobs, running);
         }
-        admitted.map_or_else(|again| again, |_| Some(Instant::now()))
+        let again = admitted.map_or_else(|again| again, |_| Some(Instant::now()));
+        again.into_iter().chain(self.elsewhere.first().map(|_| self.elsewhere_at)).min()
     }
 }

@@ -20,6 +20,7 @@ use super::output::Trouble;
 use super::treatment::Treatments;
 use crate::jobs::Job;
 use crate::jobs::args::RunArgs;
+use crate::jobs::list::{Ends, Jobs};
 
 /// A note of the daemon's is cut at this many columns, since it may name hundreds of jobs.
 const WIDEST: usize = 300;
@@ -42,7 +43,10 @@ pub struct Summary {
     /// With how telling it is.
     report: Option<((u8, usize), Report)>,
     last_seen: BTreeMap<String, GroupReport>,
-    pub jobs: Vec<Job>,
+    pub jobs: Jobs,
+    /// Standard input had a value that could not be used, or was not read to its end.
+    pub(super) has_bad_input: bool,
+    pub(super) has_unread_input: bool,
     /// For `--report`.
     pub watcher: Option<Watcher>,
     results: Option<PathBuf>,
@@ -58,7 +62,9 @@ impl Summary {
             wall: Duration::ZERO,
             report: None,
             last_seen: BTreeMap::new(),
-            jobs: Vec::new(),
+            jobs: Jobs::default(),
+            has_bad_input: false,
+            has_unread_input: false,
             watcher: args.report.as_ref().map(|_| Watcher::default()),
             results: args.results.clone(),
             stop: None,
@@ -67,7 +73,7 @@ impl Summary {
         }
     }
 
-    pub(super) fn observe(&mut self, report: Report, jobs: &[Job], client: Option<&mut Client>) {
+    pub(super) fn observe(&mut self, report: Report, jobs: &Jobs, client: Option<&mut Client>) {
         let names: HashSet<&str> =
             jobs.iter().filter(|job| job.attempts > 0).map(Job::name).collect();
         let is_ours = |name: &str| names.contains(name);
@@ -88,7 +94,7 @@ impl Summary {
     /// `held_back` says that some job had to wait for room. Plain Linux would have started it at once.
     pub(super) fn conclude(
         &mut self,
-        jobs: Vec<Job>,
+        jobs: Jobs,
         gains: Option<Gains>,
         held_back: bool,
         fits: bool,
@@ -115,32 +121,33 @@ impl Summary {
     /// That of the job that halted the batch, or else of the first listed job that failed.
     pub fn exit_code(&self) -> u8 {
         let (first, unstarted) = match self.stop {
-            Some(Stop::Failure(index)) => (self.jobs.get(index), 1),
+            Some(Stop::Failure(index)) => (Some(&self.jobs[index]), 1),
             Some(Stop::Signal(signal)) => (None, 128 + signal as u8),
             Some(Stop::Output(Trouble::ReaderGone)) => (None, BROKEN_PIPE),
-            Some(Stop::Output(Trouble::RelayGone)) | None => (None, 1),
+            Some(Stop::Output(Trouble::RelayGone | Trouble::Unwritten(_))) | None => (None, 1),
         };
         let has_lost_reader = self.stop == Some(Stop::Output(Trouble::ReaderGone));
         let mut codes = first
             .into_iter()
-            .chain(&self.jobs)
+            .chain(self.jobs.iter())
             .map(|job| job.outcome.map_or(unstarted, |end| end.code));
-        codes.find(|code| *code != 0).unwrap_or(if has_lost_reader { BROKEN_PIPE } else { 0 })
+        codes.find(|code| *code != 0).unwrap_or(match self.stop {
+            _ if has_lost_reader => BROKEN_PIPE,
+            Some(Stop::Output(Trouble::Unwritten(_))) => 1,
+            _ if self.has_bad_input => 2,
+            _ if self.has_unread_input => unstarted,
+            _ => 0,
+        })
     }
 
     /// One sentence.
     fn counts(&self) -> String {
         let count = |test: fn(&Job) -> bool| self.jobs.iter().filter(|job| test(job)).count();
+        let ends = self.jobs.iter().fold(self.jobs.forgotten, Ends::with);
         let kinds = [
-            (
-                count(|job| {
-                    job.attempts > 0
-                        && job.outcome.is_some_and(|end| end.code == 0 && end.cut.is_none())
-                }),
-                "succeeded",
-            ),
-            (count(|job| job.attempts == 0 && job.outcome.is_some()), "had succeeded before"),
-            (count(Job::has_failed), "failed"),
+            (ends.succeeded, "succeeded"),
+            (ends.done_before, "had succeeded before"),
+            (ends.failed, "failed"),
             (count(Job::was_interrupted), "interrupted"),
             (
                 count(|job| job.outcome.is_some_and(|end| end.code == 0 && end.cut.is_some())),
@@ -172,6 +179,9 @@ impl Summary {
 
     /// A long batch lists only its failures, and not all of those.
     pub fn text(&self) -> String {
+        if self.jobs.is_empty() {
+            return "consolidator: there were no values, so nothing was run".into();
+        }
         let mut lines = vec![format!(
             "consolidator: finished in {:.1} s: {}",
             self.wall.as_secs_f64(),
@@ -184,13 +194,16 @@ impl Summary {
             let rows = listed.iter().take(LISTED).map(|job| self.row(job));
             lines.push(table([row!["job", "exit", "time", "command"]].into_iter().chain(rows)));
         }
-        lines.extend(
-            (listed.len() > LISTED).then(|| format!("and {} more failures", listed.len() - LISTED)),
-        );
+        let unlisted = (listed.len() + self.jobs.forgotten.failed).saturating_sub(LISTED);
+        lines.extend((unlisted > 0).then(|| format!("and {unlisted} more failures")));
         lines.extend(match self.stop {
             Some(Stop::Output(Trouble::ReaderGone)) => {
                 Some("the reader of the output went away".into())
             }
+            Some(Stop::Output(Trouble::Unwritten(errno))) => Some(format!(
+                "output was lost, which could not be written: {}",
+                std::io::Error::from_raw_os_error(errno)
+            )),
             Some(Stop::Output(Trouble::RelayGone)) => {
                 Some("cons-relay, which carried the output, was killed".into())
             }
@@ -233,7 +246,7 @@ impl Summary {
             }),
         };
         let mut groups = Vec::new();
-        for job in &self.jobs {
+        for job in self.jobs.iter() {
             let mut all = self.report().into_iter().flat_map(|report| &report.status.groups);
             let then = all.find(|group| group.status.name == job.name());
             let last = self.last_seen.get(job.name());

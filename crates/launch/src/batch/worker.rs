@@ -16,11 +16,10 @@ use super::demand::CpuDemand;
 use super::share::JobShare;
 use crate::jobs::Job;
 use crate::keeper::handle::Keeper;
+use crate::keeper::wire::TIME_TO_SAVE;
 
 /// A job that ends within this time is brief.
 pub const BRIEF: Duration = Duration::from_millis(100);
-/// A job that we end gets SIGTERM, and SIGKILL after this long.
-const TIME_TO_SAVE: Duration = Duration::from_secs(5);
 
 pub struct Worker {
     pub keeper: Keeper,
@@ -40,6 +39,8 @@ pub struct CurrentJob {
     pub settled: bool,
     pub demand: CpuDemand,
     pub share: Option<JobShare>,
+    /// What `{%}` stands for. No other running job has the same.
+    pub slot: usize,
     /// How long the user has had it suspended, and the daemon paused.
     pub suspended: Duration,
     pub paused: Duration,
@@ -56,6 +57,7 @@ impl Default for CurrentJob {
             settled,
             demand,
             share,
+            slot: 0,
             suspended,
             paused,
             cut,

@@ -109,7 +109,7 @@ pub fn check(line: &Line, rest: &[u8], values: Values) -> anyhow::Result<()> {
         || placeholder[1..].starts_with(char::is_alphabetic)
             && rest.get(end).is_some_and(|byte| b"<>".contains(byte));
     let is_argument = !line.is_in_redirection();
-    let could_be_text = line.is_quoted() && !is_perl && placeholder != "{%}";
+    let could_be_text = line.is_quoted() && !is_perl;
     let is_text = || match values {
         Values::None if placeholder == "{}" => !*IS_PIPED,
         _ if is_argument && (words.give_code() || line.is_in_here_document()) => true,
@@ -121,10 +121,13 @@ pub fn check(line: &Line, rest: &[u8], values: Values) -> anyhow::Result<()> {
         return Ok(());
     }
     let lists = if let Values::Lists(count) = values { count } else { 0 };
-    Err(bad(format!(
-        "there is no value for {placeholder}; {}. If the braces are the program's own, write \\{{ outside any quotes",
-        parallel::instead_of(placeholder, lists)
-    )))
+    Err(no_value(placeholder, &parallel::instead_of(placeholder, lists)))
+}
+
+pub fn no_value(placeholder: &str, instead: &str) -> anyhow::Error {
+    bad(format!(
+        "there is no value for {placeholder}; {instead}. If the braces are the program's own, write \\{{ outside any quotes"
+    ))
 }
 
 /// For a command that is no template.

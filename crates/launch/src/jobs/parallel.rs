@@ -1,6 +1,6 @@
-//! What GNU parallel takes and `run` does not: flags, separators and piped values, each with what to write instead.
+//! What GNU parallel takes and `run` does not: its flags and placeholders, each with what to write instead. This also
+//! tells whether standard input holds values.
 
-use std::ffi::OsString;
 use std::io::stdin;
 use std::time::Duration;
 
@@ -11,17 +11,13 @@ use rustix::io::ioctl_fionread;
 
 use crate::foreground::terminal::is_in_pipeline;
 
-const LINES_AS_VALUES: &str = "give the values after :::, as in bash: mapfile -t v <FILE; consolidator run 'CMD {}' ::: \"${v[@]}\"";
 const COMMANDS_IN_A_FILE: &str =
     "write a whole command on each line of a file, and give that as --file";
 
 const FLAGS: [(&[&str], &str); 13] = [
-    (&["-a", "--arg-file", "-0", "--null", "-d", "--delimiter"], LINES_AS_VALUES),
-    (&["--link", "--xapply", "-C", "--colsep", "--header", "--csv"], COMMANDS_IN_A_FILE),
-    (
-        &["-k", "--keep-order", "--group"],
-        "use -j1, or --results DIR, which keeps each job's output apart",
-    ),
+    (&["-d", "--delimiter"], "end the values with newlines, or with NULs and -0"),
+    (&["--xapply"], "write --link"),
+    (&["--group"], "write -k"),
     (
         &["--line-buffer", "--linebuffer", "--lb", "-u", "--ungroup"],
         "leave it out, since output comes a line at a time",
@@ -32,7 +28,10 @@ const FLAGS: [(&[&str], &str); 13] = [
     (&["--memfree"], "write --min-free"),
     (&["--dryrun"], "write --dry-run"),
     (&["--tagstring", "--tag-string"], "write --tag"),
-    (&["-I", "-i", "--replace", "--plus", "--rpl"], "use {}, {1}, {.}, {/}, {//}, {/.} and {#}"),
+    (
+        &["-I", "-i", "--replace", "--plus", "--rpl"],
+        "use {}, {1}, {.}, {/}, {//}, {/.}, {#} and {%}",
+    ),
     (
         &["-X", "-m", "--xargs", "-n", "-N", "-L", "--max-args", "--pipe", "--pipepart"],
         COMMANDS_IN_A_FILE,
@@ -54,7 +53,7 @@ pub fn refuse_flag(flag: &str) -> Option<anyhow::Error> {
 /// For a flag that both have, as clap names it.
 pub fn refuse_value(flag: &str, value: &str) -> Option<anyhow::Error> {
     let (flag, instead) = match flag.split([' ', '[', '=']).next()? {
-        "--jobs" if value == "0" || value.ends_with('%') => {
+        "--jobs" if value == "0" || value.starts_with(['+', '-']) => {
             ("-j", "give a number from 1 to 512, or leave it out")
         }
         "--timeout" if value.trim_end_matches('%').parse::<f64>().is_ok() => {
@@ -72,31 +71,22 @@ pub fn is_policy(word: &str) -> bool {
         || word.trim_end_matches('%').parse::<i8>().is_ok()
 }
 
-pub fn check_separator(word: &OsString) -> anyhow::Result<()> {
-    match word.to_str() {
-        Some(word @ "::::") => Err(refusal(word, LINES_AS_VALUES)),
-        Some(word @ (":::+" | "::::+")) => Err(refusal(word, COMMANDS_IN_A_FILE)),
-        _ => Ok(()),
-    }
-}
-
 /// What to write for a placeholder that has no value.
 pub fn instead_of(placeholder: &str, lists: usize) -> String {
     let has_number = placeholder[1..].starts_with(|c: char| c.is_ascii_digit() || c == '-');
     match placeholder {
         _ if lists == 0 => {
-            format!("values are not read from a pipe or from --file; {LINES_AS_VALUES}")
+            "give values after :::, by --csv or through a pipe; they are not read from --file"
+                .into()
         }
-        "{%}" => "there are no numbered slots, and {#} is the job's own number".into(),
         _ if placeholder.contains('=') => {
             "let the shell change the value, as in: v={}; CMD \"${v%.gz}\"".into()
         }
         _ if has_number => format!("the lists after ::: are numbered from 1 to {lists}"),
-        _ => "the placeholders are {}, {1}, {.}, {/}, {//}, {/.} and {#}".into(),
+        _ => "the placeholders are {}, {1}, {.}, {/}, {//}, {/.}, {#} and {%}".into(),
     }
 }
 
-/// Notices values that are piped in, as GNU parallel would take them. `run` reads none.
 /// Whether standard input has something for us. A pipe is given this long to show that.
 pub fn has_values(patience: Duration) -> bool {
     let (stdin, Ok(file)) = (stdin(), fstat(stdin())) else { return false };

@@ -1,27 +1,49 @@
-//! Makes one command of a template for each combination of the values after `:::`.
+//! Makes a command of a template and one job's values.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
 use api::base::bad;
-use api::protocol::MOST_JOBS;
+use api::formats::results;
 use clap::Args;
 
-use super::args::{RunArgs, SEPARATOR};
+use super::args::RunArgs;
 use super::braces::{self, Values};
 use super::quoting::{Line, is_plain};
 use super::words::is_flag;
 
 /// Linux refuses a longer argument.
 pub const LONGEST_COMMAND: usize = 128 * 1024 - 1;
-/// The most that a template's commands and their values may take up together.
-const LARGEST_BATCH: usize = 64 << 20;
 /// No placeholder is longer.
-const LONGEST_PLACEHOLDER: usize = 8;
+const LONGEST_PLACEHOLDER: usize = 256;
+const ENDINGS: [&str; 5] = ["", "/.", "//", ".", "/"];
 
-/// A command, and the values that it was made with.
-pub type Filled<'a> = (OsString, Vec<&'a OsStr>);
+/// A command, and what it was made with.
+pub struct Filled {
+    pub command: OsString,
+    /// Where it has a 1 for `{%}`, which is known only as it starts.
+    pub slot_offsets: Vec<usize>,
+    pub values: results::Values,
+}
+
+pub struct Template {
+    text: Vec<u8>,
+    /// Those of the columns, if they have any.
+    names: Vec<String>,
+    /// A row may have fewer columns than the template uses.
+    is_ragged: bool,
+    /// Values are quoted as `sh` reads them, so another shell is given only plain ones.
+    like_sh: bool,
+}
+
+/// Whether this text has a placeholder for the column of this name.
+pub fn uses(text: &str, name: &str) -> bool {
+    let is_builtin = ENDINGS.contains(&name)
+        || ["#", "%"].contains(&name)
+        || name.parse::<f64>().is_ok_and(f64::is_finite);
+    !is_builtin && ENDINGS.iter().any(|ending| text.contains(&format!("{{{name}{ending}}}")))
+}
 
 /// The part of a value that a placeholder's ending asks for, as in GNU parallel.
 fn part<'a>(value: &'a OsStr, ending: &str) -> Option<&'a [u8]> {
@@ -40,44 +62,139 @@ fn part<'a>(value: &'a OsStr, ending: &str) -> Option<&'a [u8]> {
     })
 }
 
-/// The length of the placeholder that `rest` begins with, if it does, and the words that it stands for.
-fn placeholder<'a>(rest: &[u8], values: &[&'a OsStr]) -> Option<(usize, Vec<&'a [u8]>)> {
+/// What is between the braces that `rest` begins with.
+fn inside(rest: &[u8]) -> Option<&str> {
     let end = rest.iter().take(LONGEST_PLACEHOLDER).position(|&byte| byte == b'}')?;
-    let inside = str::from_utf8(rest[..end].strip_prefix(b"{")?).ok()?;
-    let ending = inside.trim_start_matches(|c: char| c.is_ascii_digit());
-    let chosen = match &inside[..inside.len() - ending.len()] {
-        "" => values,
-        number => std::slice::from_ref(values.get(number.parse::<usize>().ok()?.checked_sub(1)?)?),
-    };
-    Some((end + 1, chosen.iter().map(|value| part(value, ending)).collect::<Option<_>>()?))
+    str::from_utf8(rest[..end].strip_prefix(b"{")?).ok()
 }
 
-fn fill(template: &[u8], values: &[&OsStr], number: usize) -> anyhow::Result<OsString> {
-    let (mut line, mut rest, mut is_used) = (Line::default(), template, false);
-    while let Some(&byte) = rest.first() {
-        let may_begin = byte == b'{' && !line.claims_brace();
-        if let Some(after) = rest.strip_prefix(b"{#}").filter(|_| may_begin) {
-            add(&mut line, &[number.to_string().as_bytes()])?;
-            rest = after;
-        } else if let Some((length, words)) = may_begin.then(|| placeholder(rest, values)).flatten()
-        {
-            add(&mut line, &words)?;
-            (rest, is_used) = (&rest[length..], true);
-        } else {
-            // What is wrong with the template is so for every job.
-            if may_begin && number == 1 {
-                braces::check(&line, rest, Values::Lists(values.len()))?;
-            }
-            line.push(byte);
-            rest = &rest[1..];
+impl Template {
+    /// Its words are joined by spaces.
+    pub fn new(
+        words: &[OsString],
+        names: &[OsString],
+        is_ragged: bool,
+        like_sh: bool,
+    ) -> anyhow::Result<Self> {
+        let text = words.join(" ".as_ref());
+        let names = Vec::from_iter(names.iter().map(|name| name.to_string_lossy().into_owned()));
+        let is_unclear = |name: &&String| {
+            uses(&text.to_string_lossy(), name)
+                && names.iter().filter(|other| other == name).count() > 1
+        };
+        match names.iter().find(is_unclear) {
+            Some(name) => Err(bad(format!("several columns are called {name:?}; rename one"))),
+            None => Ok(Self { text: text.into_vec(), names, is_ragged, like_sh }),
         }
     }
-    if !is_used {
-        template.first().into_iter().for_each(|_| line.push(b' '));
-        add(&mut line, &values.iter().map(|value| value.as_bytes()).collect::<Vec<_>>())?;
+
+    pub fn size(&self) -> usize {
+        self.text.len()
     }
-    check_length(&line)?;
-    Ok(OsString::from_vec(line.text))
+
+    /// The values that a placeholder's name or number chooses.
+    fn chosen<'a>(&self, name: &str, values: &'a [OsString]) -> Option<&'a [OsString]> {
+        let at = match (self.names.iter().position(|it| it == name), name.parse::<isize>()) {
+            _ if name.is_empty() => return Some(values),
+            (Some(at), Err(_)) => at,
+            (_, Ok(number @ 1..)) if !name.starts_with('+') => number as usize - 1,
+            (_, Ok(number @ ..0)) => values.len().checked_add_signed(number)?,
+            _ => return None,
+        };
+        values.get(at..=at).or(self.is_ragged.then_some(&[]))
+    }
+
+    /// The words that a placeholder stands for.
+    fn words<'a>(&self, inside: &str, values: &'a [OsString]) -> Option<Vec<&'a [u8]>> {
+        ENDINGS.into_iter().find_map(|ending| {
+            self.chosen(inside.strip_suffix(ending)?, values)?
+                .iter()
+                .map(|value| part(value, ending))
+                .collect()
+        })
+    }
+
+    /// Refuses braces that look like a placeholder, and have no value.
+    fn check_braces(&self, line: &Line, rest: &[u8], count: usize) -> anyhow::Result<()> {
+        let checked = braces::check(line, rest, Values::Lists(count));
+        let is_name = |text: &&str| {
+            text.starts_with(char::is_alphabetic)
+                && !text.contains([',', ';', '$', '{'])
+                && !text.contains("..")
+        };
+        let as_word = |name: &str| {
+            format!("{{{}}}", name.replace(|it: char| it == ' ' || it.is_alphabetic(), "x"))
+        };
+        let is_placeholder =
+            |name| braces::check(line, as_word(name).as_bytes(), Values::Lists(count)).is_err();
+        match inside(rest).filter(is_name).filter(|_| !self.names.is_empty()) {
+            Some(name) if checked.is_err() || !line.is_quoted() || is_placeholder(name) => {
+                Err(braces::no_value(
+                    &format!("{{{name}}}"),
+                    &format!("the columns are: {}", self.names.join(", ")),
+                ))
+            }
+            _ => checked,
+        }
+    }
+
+    /// For the job of this number, from 1.
+    pub fn fill(&self, values: &[OsString], number: usize) -> anyhow::Result<Filled> {
+        if let Some(value) =
+            values.iter().find(|value| !self.like_sh && !is_plain(value.as_bytes()))
+        {
+            return Err(bad(format!(
+                "the value {value:?} needs quotes, which differ in that --shell"
+            )));
+        }
+        let (mut line, mut rest, mut is_used) = (Line::default(), &self.text[..], false);
+        let (mut slot_offsets, mut is_numbered) = (Vec::new(), false);
+        while let Some(&byte) = rest.first() {
+            let may_begin = byte == b'{' && !line.claims_brace();
+            let inside = may_begin.then(|| inside(rest)).flatten();
+            match inside {
+                Some("#") => {
+                    add(&mut line, &[number.to_string().as_bytes()])?;
+                    is_numbered = true;
+                }
+                Some("%") => {
+                    add(&mut line, &[b"1"])?;
+                    slot_offsets.extend(line.text.iter().rposition(|byte| *byte == b'1'));
+                }
+                Some(inside) if let Some(words) = self.words(inside, values) => {
+                    add(&mut line, &words)?;
+                    is_used = true;
+                }
+                _ => {
+                    // What is wrong with the template is so for every job.
+                    if may_begin && number == 1 {
+                        self.check_braces(&line, rest, values.len())?;
+                    }
+                    line.push(byte);
+                    rest = &rest[1..];
+                    continue;
+                }
+            }
+            rest = &rest[inside.map_or(0, str::len) + 2..];
+        }
+        if !is_used && slot_offsets.is_empty() {
+            // GNU parallel would leave the values out, and an earlier release added them.
+            if is_numbered {
+                return Err(bad(
+                    "the template has {#} and no place for the values; add {}, or to leave them out, begin it with `: {};`",
+                ));
+            }
+            self.text.first().into_iter().for_each(|_| line.push(b' '));
+            add(&mut line, &values.iter().map(|value| value.as_bytes()).collect::<Vec<_>>())?;
+        }
+        check_length(&line)?;
+        let named = values.iter().enumerate().map(|(at, value)| {
+            let is_own = |name: &&String| !name.is_empty() && !self.names[..at].contains(name);
+            let name = self.names.get(at).filter(is_own).cloned().unwrap_or((at + 1).to_string());
+            (name, value.to_string_lossy().into_owned())
+        });
+        Ok(Filled { command: OsString::from_vec(line.text), slot_offsets, values: named.collect() })
+    }
 }
 
 fn check_length(line: &Line) -> anyhow::Result<()> {
@@ -104,7 +221,7 @@ fn add(line: &mut Line, words: &[&[u8]]) -> anyhow::Result<()> {
 }
 
 /// A flag that was meant for us would otherwise become a job.
-fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
+pub fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
     let flags = RunArgs::augment_args(clap::Command::new("run"));
     match values
         .iter()
@@ -119,55 +236,15 @@ fn check_no_flag(values: &[OsString]) -> anyhow::Result<()> {
     }
 }
 
-/// The template's words are joined by spaces. `lists` begins with a separator. The last list varies
-/// fastest. Values are quoted as `sh` reads them, so another shell is given only plain ones.
-pub fn expand<'a>(
-    words: &[OsString],
-    lists: &'a [OsString],
-    like_sh: bool,
-) -> anyhow::Result<Vec<Filled<'a>>> {
-    check_no_flag(lists)?;
-    let odd = |value: &&OsString| !like_sh && !is_plain(value.as_bytes());
-    if let Some(value) = lists.iter().find(odd) {
-        return Err(bad(format!("the value {value:?} needs quotes, which differ in that --shell")));
-    }
-    let mut combinations: Vec<Vec<&OsStr>> = vec![Vec::new()];
-    for list in lists[1..].split(|word| word == SEPARATOR) {
-        match combinations.len() * list.len() {
-            0 => return Err(bad("a ::: has no values after it")),
-            count if count > MOST_JOBS => {
-                return Err(bad(format!("the values make more than {MOST_JOBS} jobs")));
-            }
-            _ => {}
-        }
-        let longer = |before: &Vec<&'a OsStr>| -> Vec<Vec<&OsStr>> {
-            list.iter().map(|value| [&before[..], &[value.as_os_str()]].concat()).collect()
-        };
-        combinations = combinations.iter().flat_map(longer).collect();
-    }
-    let template = words.join(" ".as_ref());
-    let mut size = 0;
-    let filled = |(number, values): (usize, Vec<&'a OsStr>)| {
-        let command = fill(template.as_bytes(), &values, number)?;
-        size += command.len().max(template.len()).max(values.iter().map(|value| value.len()).sum());
-        match size > LARGEST_BATCH {
-            true => Err(bad(
-                "the commands would take more than the limit of 64 MiB; move the long part to a script",
-            )),
-            false => Ok((command, values)),
-        }
-    };
-    (1..).zip(combinations).map(filled).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn filled(template: &str, values: &[&str]) -> Result<String, String> {
-        let values: Vec<&OsStr> = values.iter().map(OsStr::new).collect();
-        fill(template.as_bytes(), &values, 7)
-            .map(|line| line.display().to_string())
+        let values = Vec::from_iter(values.iter().map(OsString::from));
+        let template = Template::new(&[template.into()], &[], false, true).unwrap();
+        (template.fill(&values, 7))
+            .map(|filled| filled.command.display().to_string())
             .map_err(|e| e.to_string())
     }
 

@@ -4,15 +4,17 @@ use std::ffi::OsString;
 
 use api::base::bad;
 use clap::error::{ContextKind, ErrorKind};
+use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 
-use super::args::SEPARATOR;
-use super::parallel;
+use super::values::is_separator;
+use super::{parallel, piped};
 
 /// Whether a word reads as one of `run`'s flags.
 pub fn is_flag(run: &Command, word: &OsString) -> bool {
     let word = word.to_str().unwrap_or_default().split('=').next().unwrap_or_default();
-    word.strip_prefix("-j").is_some_and(|count| count.bytes().all(|byte| byte.is_ascii_digit()))
+    word.strip_prefix("-j")
+        .is_some_and(|count| count.trim_end_matches('%').bytes().all(|byte| byte.is_ascii_digit()))
         || run
             .get_arguments()
             .filter_map(|flag| flag.get_long())
@@ -35,16 +37,14 @@ fn parse(all: Command, words: &[OsString]) -> anyhow::Result<ArgMatches> {
 /// Parses a command line whose subcommand is `run`. Also returns the first `:::` and all that follows it,
 /// which is values, whatever they look like.
 pub fn read(all: Command, mut words: Vec<OsString>) -> anyhow::Result<(ArgMatches, Vec<OsString>)> {
-    words.iter().try_for_each(parallel::check_separator)?;
-    let values =
-        words.split_off(words.iter().position(|word| word == SEPARATOR).unwrap_or(words.len()));
+    let values = words.split_off(words.iter().position(is_separator).unwrap_or(words.len()));
     let to_the_end =
         |run: Command| run.mut_arg("commands", |commands| commands.trailing_var_arg(true));
     let matches = parse(all.clone().mut_subcommand("run", to_the_end), &words)?;
     let run = all.find_subcommand("run").zip(matches.subcommand_matches("run"));
     let commands: Vec<&OsString> =
         run.and_then(|(_, given)| given.get_many("commands")).into_iter().flatten().collect();
-    let (Some((run, _)), [first, rest @ ..]) = (run, &commands[..]) else {
+    let (Some((run, given)), [first, rest @ ..]) = (run, &commands[..]) else {
         return Ok((matches, values));
     };
     if words[..words.len() - commands.len()].last().is_some_and(|word| word == "--") {
@@ -52,9 +52,14 @@ pub fn read(all: Command, mut words: Vec<OsString>) -> anyhow::Result<(ArgMatche
     }
     // One word that holds a whole command line takes no more arguments.
     let is_line = first.as_encoded_bytes().iter().any(u8::is_ascii_whitespace);
-    let flag = rest.iter().find(|word| match values.is_empty() {
-        true => word.as_encoded_bytes().starts_with(b"-"),
-        false => is_line && is_flag(run, word),
+    let has_flag = |name: &&str| given.value_source(name) == Some(ValueSource::CommandLine);
+    let is_piped = || piped::is_template(&Vec::from_iter(commands.iter().copied().cloned()));
+    let is_template = !values.is_empty()
+        || ["arg_file", "null", "colsep", "header", "csv"].iter().any(has_flag)
+        || !has_flag(&"file") && is_piped()?;
+    let flag = rest.iter().find(|word| match is_template {
+        false => word.as_encoded_bytes().starts_with(b"-"),
+        true => is_line && is_flag(run, word),
     });
     match flag {
         None => Ok((matches, values)),

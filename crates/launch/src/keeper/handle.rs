@@ -281,6 +281,15 @@ impl Keeper {
         }
     }
 
+    /// Whether it has been killed, and its job goes on.
+    pub fn is_lost(&self) -> bool {
+        matches!(self.link, Link::Adopted(_)) && self.job.is_some()
+    }
+
+    pub fn outlast(&mut self, others: &[i32]) {
+        self.order(&Order::Outlast(others.into()));
+    }
+
     /// Lets it end. Call when nothing will pause what its job has left behind.
     pub fn dismiss(mut self) {
         self.order(&Order::Leave);

@@ -29,7 +29,7 @@ pub struct RunningJob {
     pub heard: Vec<i32>,
     pub attempt: Attempt,
     /// Tells a later `run` that this job is still writing its result.
-    _claim: Option<File>,
+    _claim: Option<[File; 2]>,
 }
 
 /// Sends a job's streams through the relay. Where both go to one place, they share a pipe, which keeps

@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use api::base::signals::{RELAYED, Signals};
 use api::base::warn;
@@ -17,7 +17,7 @@ use rustix::process::{getpid, set_child_subreaper};
 
 use super::job::RunningJob;
 use super::orphans::{OrphanState, OrphanWait};
-use super::wire::{End, News, Order, Wire};
+use super::wire::{End, News, Order, TIME_TO_SAVE, Wire};
 use crate::relay::handle::{LAST_WAIT, Relay};
 use crate::relay::wire::Faults;
 use crate::tree::{Tree, ignores};
@@ -37,6 +37,8 @@ struct KeeperProcess {
     has_children: bool,
     suspended: bool,
     may_leave: bool,
+    /// For a helper, the first process of each of the batch's jobs.
+    outlasts: Option<Vec<Process>>,
 }
 
 impl KeeperProcess {
@@ -78,6 +80,10 @@ impl KeeperProcess {
                     Some(_) => Tree::below(self.pid).resume(),
                     None => {}
                 }
+            }
+            (Order::Outlast(pids), _) => {
+                self.outlasts =
+                    Some(pids.into_iter().filter_map(|pid| Process::open(pid).ok()).collect())
             }
             (Order::Leave, _) => self.may_leave = true,
             (Order::Start(_) | Order::Signal(..), _) => {}
@@ -199,6 +205,18 @@ impl KeeperProcess {
         let _ = killpg(group, Signal::SIGCONT);
     }
 
+    fn end_helper(&self, others: &[Process]) {
+        others.iter().for_each(|job| while !job.ends_within(TIME_TO_SAVE) {});
+        let began = Instant::now();
+        Tree::below(self.pid).end_with(Signal::SIGTERM);
+        while !Tree::below(self.pid).0.is_empty() && began.elapsed() < 2 * TIME_TO_SAVE {
+            if began.elapsed() > TIME_TO_SAVE {
+                Tree::below(self.pid).signal(Signal::SIGKILL);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
     fn listen(&mut self) {
         while let Some(order) = self.launcher.as_mut().map(Wire::receive) {
             match order {
@@ -207,6 +225,7 @@ impl KeeperProcess {
                 Err(_) => {
                     self.launcher = None;
                     self.wake(false);
+                    self.outlasts.take().into_iter().for_each(|others| self.end_helper(&others));
                 }
             }
         }
@@ -242,6 +261,7 @@ pub fn main(channel: i32, relay: Option<i32>) -> anyhow::Result<()> {
         has_children: false,
         suspended: false,
         may_leave: false,
+        outlasts: None,
     };
     let mut holds_streams = true;
     while !keeper.is_done() {

@@ -15,6 +15,9 @@ use types::CpuSet;
 
 use crate::relay::wire::Route;
 
+/// A job that we end gets SIGTERM, and SIGKILL after this long.
+pub const TIME_TO_SAVE: Duration = Duration::from_secs(5);
+
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     pub command: Vec<OsString>,
@@ -50,6 +53,8 @@ pub enum Order {
     Suspend(bool),
     /// Nothing will pause what the job has left behind, so the keeper need not stay for it.
     Leave,
+    /// The job is a helper. It is ended once the launcher has gone, and these processes too.
+    Outlast(Vec<i32>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,8 +1,10 @@
 //! A thread of the relay. It serves one sink, so that a slow reader of one does not hold up the other.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
@@ -11,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 
 use super::lines::{CHUNK, Lines, Writer};
+use super::order::{Backlog, Outlet};
 use super::wire::{Faults, Route, Sink};
 
 /// A disk that is full for a moment does not end a job. But once so much of what it wrote has gone
@@ -20,6 +23,7 @@ const MOST_LOST: usize = 16 << 20;
 pub enum CarrierTask {
     Open { owner: i32, route: Route, from: File, log: Option<File> },
     Drain { owner: i32, answer: Arc<File> },
+    Advance { owner: i32, front: usize },
 }
 
 struct Stream {
@@ -77,6 +81,7 @@ struct State {
     streams: Vec<Stream>,
     /// Those of the streams that closed before their jobs had ended.
     faults: HashMap<i32, Faults>,
+    backlog: Rc<RefCell<Backlog>>,
     chunk: Vec<u8>,
 }
 
@@ -84,8 +89,15 @@ impl State {
     fn obey(&mut self, task: CarrierTask) {
         match task {
             CarrierTask::Open { owner, route, from, log } => {
-                let (lines, faults) = (Lines::new(route, self.to), Faults::default());
+                let to =
+                    Outlet { to: self.to, place: route.place.map(|at| (at, self.backlog.clone())) };
+                let (lines, faults) = (Lines::new(route, to), Faults::default());
                 self.streams.push(Stream { owner: Some(owner), from, log, lines, faults, lost: 0 });
+            }
+            CarrierTask::Advance { owner, front } => {
+                let sink = errno(self.backlog.borrow_mut().advance(front, &mut self.to));
+                let all = self.faults.entry(owner).or_default();
+                *all = all.or(Faults { log: None, sink });
             }
             CarrierTask::Drain { owner, answer } => {
                 let earlier = self.faults.remove(&owner).unwrap_or_default();
@@ -126,7 +138,8 @@ impl State {
                 tasks.try_iter().for_each(|task| self.obey(task));
             }
         }
-        Ok(())
+        // The launcher may have been killed.
+        self.backlog.borrow_mut().advance(usize::MAX, &mut self.to)
     }
 }
 
@@ -145,8 +158,8 @@ impl Carrier {
                 Sink::Stdout => (rustix::stdio::stdout(), rustix::stdio::dup2_stdout),
                 Sink::Stderr => (rustix::stdio::stderr(), rustix::stdio::dup2_stderr),
             };
-            let (streams, faults) = Default::default();
-            State { to: Writer::new(to), streams, faults, chunk: vec![0; CHUNK] }
+            let (streams, faults, backlog) = Default::default();
+            State { to: Writer::new(to), streams, faults, backlog, chunk: vec![0; CHUNK] }
                 .serve(rung, &inbox)?;
             // Its reader waits for every copy to close.
             Ok(release(null)?)

@@ -60,6 +60,10 @@ impl Relay {
         }
     }
 
+    pub fn advance(&self, front: usize) {
+        let _ = self.ask(&Request::Advance { owner: std::process::id() as i32, front }, &[]);
+    }
+
     /// Call when the job that this process started has ended.
     pub fn drain(&self, owner: i32) -> Drain {
         Drain { answer: self.ask(&Request::Drain { owner }, &[]).ok(), text: Vec::new() }

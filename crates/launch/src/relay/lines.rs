@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
 
+use super::order::Outlet;
 use super::wire::Route;
 
 /// So much is read at once, and so much of an unfinished line is kept in memory.
@@ -48,7 +49,7 @@ impl Write for Writer {
 
 pub struct Lines {
     route: Route,
-    to: Writer,
+    to: Outlet<Writer>,
     /// The unfinished line, with its tag: the start in a file if it is long, and the rest in memory.
     spilt: Option<(File, u64)>,
     held: Vec<u8>,
@@ -56,7 +57,7 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn new(route: Route, to: Writer) -> Self {
+    pub fn new(route: Route, to: Outlet<Writer>) -> Self {
         Self { route, to, spilt: None, held: Vec::new(), is_in_line: false }
     }
 

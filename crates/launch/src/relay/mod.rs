@@ -9,5 +9,6 @@
 mod carrier;
 pub mod handle;
 mod lines;
+mod order;
 pub mod process;
 pub mod wire;

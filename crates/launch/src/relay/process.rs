@@ -68,6 +68,9 @@ fn serve(mut carriers: [Carrier; 2]) -> io::Result<()> {
                 }
                 _ = answer.write_all(b"0");
             }
+            Request::Advance { owner, front } => carriers
+                .iter_mut()
+                .for_each(|carrier| carrier.send(CarrierTask::Advance { owner, front })),
             Request::Drain { owner } => {
                 let answer = Arc::new(answer);
                 carriers.iter_mut().for_each(|carrier| {

@@ -26,6 +26,8 @@ pub struct Route {
     pub tag: Option<String>,
     /// A line is held back until it is complete.
     pub whole_lines: bool,
+    /// Its job's place in the list, if output is kept in that order.
+    pub place: Option<usize>,
 }
 
 /// A job is named by its `owner`, the process that started it.
@@ -36,6 +38,8 @@ pub enum Request {
     Open { owner: i32, routes: Vec<Route>, logs: bool },
     /// The job has ended. Each sink answers with its [`Faults`], once all that the job wrote is carried.
     Drain { owner: i32 },
+    /// The jobs before this place in the list have ended. A fault in showing their output counts as the owner's.
+    Advance { owner: i32, front: usize },
 }
 
 /// The first errno with which a job's output could not be logged, and could not be shown.

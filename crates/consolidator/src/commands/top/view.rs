@@ -30,8 +30,11 @@ pub fn draw(frame: &mut Frame, seen: &anyhow::Result<(Report, Timeline)>, state:
             let exempt = selected.and_then(|GroupReport { status, .. }| {
                 Some(format!("{} is not paused: {}", status.name, status.exempt.as_ref()?))
             });
-            let remarks: Vec<String> =
-                exempt.into_iter().chain(report.status.notes.clone()).collect();
+            let remarks: Vec<String> = exempt
+                .into_iter()
+                .chain(render::batches(report))
+                .chain(report.status.notes.clone())
+                .collect();
             frame.render_widget(wrapped(remarks.join(". ")), detail);
         }
         Err(error) => frame.render_widget(wrapped(format!("{error:#}")).red(), head),
@@ -111,7 +114,7 @@ fn groups(
     let span = format!("the last {:.1} s", (columns * COLUMN_MS) as f64 / 1e3);
     let heading = Row::new(["group", "command", "slot", "CPUs", "speed", "paused", &span]);
     let widths = widths.into_iter().map(Constraint::Length).chain([Constraint::Fill(1)]);
-    let Queue { count, next } = &report.waiting;
+    let Queue { count, next, .. } = &report.waiting;
     let unlisted = count.saturating_sub(next.len());
     let waiting = next.iter().map(|job| [tame_line(&job.name), tame_line(&job.command)]);
     let waiting = waiting.chain((unlisted > 0).then(|| ["...".into(), format!("{unlisted} more")]));
