@@ -23,7 +23,9 @@ fn batch(sandbox: &mut Sandbox, flags: &str, enough: impl Fn(&Value) -> bool) ->
 }
 
 fn has_turns(status: &Value) -> bool {
-    status["phase"] == "enforcing" && status["trial_rounds"].as_u64() > Some(0)
+    status["phase"] == "enforcing"
+        && status["groups"].as_array().unwrap().iter().filter(|it| it["speed"].is_f64()).count()
+            == 2
 }
 
 #[test]

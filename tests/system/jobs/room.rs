@@ -42,7 +42,7 @@ fn busy_jobs_start_in_order_as_cpus_come_free_and_status_lists_the_rest() {
         assert_eq!(sandbox.read("order"), order(cpus() + ended));
         let text = stdout(&sandbox.ok("status"));
         assert!(
-            text.split("waiting").nth(1).unwrap().contains(&format!("./spin {count}")),
+            text.split("\nwaiting").nth(1).unwrap().contains(&format!("./spin {count}")),
             "{text}"
         );
         sandbox.write(&format!("end{}", ended + 1), "");

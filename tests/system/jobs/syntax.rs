@@ -63,7 +63,7 @@ fn gnu_parallels_syntax_that_we_lack_is_refused_with_what_to_write() {
         sandbox.refuses(&format!("run {arguments}"), instead);
     }
     assert!(!sandbox.path("ran").exists());
-    let shared = sandbox.shell("exec <list; $C run true; :").output().unwrap();
+    let shared = sandbox.shell("exec <list; $C run 'true a'; :").output().unwrap();
     assert!(stderr(&shared).contains("standard input is not read"));
 }
 

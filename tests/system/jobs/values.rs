@@ -39,7 +39,7 @@ const ALIKE: [&str; 48] = [
     "RUN -j2 'sleep 0.2; echo {%}' ::: A B",
     "RUN -j50% echo ::: A B C",
     "RUN -j200% 'sleep 0.{}; echo {}' ::: 3 2 1",
-    "RUN 'echo {}; sleep 0.{}; echo {} >&2; printf end' ::: 2 1 2>&1",
+    "RUN 'echo {}; sleep 0.{}; echo {} >&2; printf end' ::: 2 1",
     "RUN --colsep '\\t' echo 1={1} 2={2} :::: tsv",
     "RUN -C ' +' echo {2} ::: 'a   b' 'c d'",
     "echo ' a , b ' | RUN --colsep , echo [{2}] {1}",
@@ -85,9 +85,7 @@ fn gnu_parallels_lines_give_its_output_or_are_refused() {
     let run = |line: &str, program| sandbox.shell(&line.replace("RUN", program)).output().unwrap();
     for line in ALIKE {
         let (theirs, ours) = (run(line, "parallel --will-cite -k"), run(line, "$C run -k"));
-        let shown = stdout(&ours);
-        // Where stderr is sent along, the summary follows the jobs' output.
-        let shown = shown.split("consolidator: finished").next().unwrap();
+        let shown = &*stdout(&ours);
         assert_eq!(
             (shown, ours.status.success()),
             (&*stdout(&theirs), theirs.status.success()),

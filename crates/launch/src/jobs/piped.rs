@@ -31,7 +31,15 @@ pub fn is_template(commands: &[OsString]) -> anyhow::Result<bool> {
         return Ok(true);
     }
     let parents = rustix::fs::stat(format!("/proc/{}/fd/0", nix::unistd::getppid()));
-    if parents.ok().is_none_or(|it| (it.st_dev, it.st_ino) == (file.st_dev, file.st_ino)) {
+    let is_shared =
+        parents.ok().is_none_or(|it| (it.st_dev, it.st_ino) == (file.st_dev, file.st_ino));
+    // dash opens a command's `<FILE` for itself too, so such a file counts for a bare program if it is unread.
+    let is_for_program = || {
+        kind.is_file()
+            && !commands.iter().take(1).any(is_line)
+            && parallel::has_values(Duration::ZERO)
+    };
+    if is_shared && !is_for_program() {
         return Ok(false);
     }
     let is_command = |word: &OsString| is_line(word) || shell::find(Path::new(word)).is_some();

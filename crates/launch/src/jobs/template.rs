@@ -98,7 +98,7 @@ impl Template {
             _ if name.is_empty() => return Some(values),
             (Some(at), Err(_)) => at,
             (_, Ok(number @ 1..)) if !name.starts_with('+') => number as usize - 1,
-            (_, Ok(number @ ..0)) => values.len().checked_add_signed(number)?,
+            (_, Ok(number @ ..=-1)) => values.len().checked_add_signed(number)?,
             _ => return None,
         };
         values.get(at..=at).or(self.is_ragged.then_some(&[]))

@@ -310,8 +310,15 @@ impl Account {
     /// What its longest measured phase, and its time when calmed, say about its program.
     pub fn record(&self, id: &GroupId, group: &Group) -> Option<ProgramRecord> {
         let life = self.lives.get(id)?;
-        let measured = life.phases.iter().filter(|phase| phase.spin().is_some());
-        let phase = measured.max_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+        let longest = |counts: fn(&JobPhase) -> bool| {
+            life.phases
+                .iter()
+                .filter(|phase| counts(phase))
+                .max_by(|a, b| a.seconds().total_cmp(&b.seconds()))
+        };
+        // One that is seen to wait is given turns without being measured in a crowd.
+        let waits = || longest(|phase| phase.width > WIDE).filter(|_| group.shows_waiting());
+        let phase = longest(|phase| phase.spin().is_some()).or_else(waits);
         Some(ProgramRecord {
             user: group.spec.user,
             program: group.program?,
