@@ -27,10 +27,10 @@ HEADLINE = {
 REST = {
     "score-user": "benches/score.py --ours no-perf --rivals no-spin --minutes 3 "
     f"--cases {SPINNING}",
-    "compare": "benches/verdicts.py winners unhelped --every 4",
+    "compare": "benches/verdicts.py winners unhelped --every 5",
     "dry-run": "benches/verdicts.py dry-run",
     "gains": "benches/bench.py --seconds 4 --limit 3 --parts finish "
-    "--mixes 2-static 2-sysbench beside-hog --strategies serial consolidator",
+    "--mixes 2-static beside-hog --strategies serial consolidator",
     "notebook": "benches/notebook.py",
     "sweep": f"{BENCH} sweep",
     "users": "benches/bench.py --seconds 3 --limit 3.5 --parts users --once linux one-thread",

@@ -81,11 +81,16 @@ fn a_running_process_is_fitted_and_its_limits_stand_also_on_an_old_glibc() {
         typed(&sandbox, &format!("{}; python $P/attached.py", with("2.2.1"))),
         "all as it should be"
     );
+    sandbox.write(
+        "main.c",
+        "int Py_BytesMain(int, char **); int main(int c, char **v) { return Py_BytesMain(c, v); }",
+    );
     let old = format!(
-        "{}:$(echo $PWD/venv/lib/*/site-packages); libc=$(echo $T/old-glibc/*-conda-linux-gnu/sysroot/lib64)
-        python=\"$(echo $libc/ld-2.17.so) --library-path $libc:$T/old-glibc/lib $T/old-glibc/bin/python3\"
-        $python $P/attached.py
-        consolidator fit --threads 1 $python -c 'import numpy, os, threadpoolctl
+        "{}:$(echo $PWD/venv/lib/*/site-packages); old=$T/old-glibc; root=$(echo $old/*-conda-linux-gnu/sysroot)
+        gcc --sysroot=$root -B$root/usr/lib64 -L$root/lib64 -no-pie main.c -L$old/lib -lpython3.11 -o old-python \\
+            -Wl,--dynamic-linker=$root/lib64/ld-2.17.so,--disable-new-dtags,-rpath=$root/lib64:$old/lib
+        export PYTHONHOME=$old; ./old-python $P/attached.py
+        consolidator fit --threads 1 ./old-python -c 'import numpy, os, threadpoolctl
 print(os.confstr(\"CS_GNU_LIBC_VERSION\"), threadpoolctl.threadpool_info()[0][\"num_threads\"])'",
         with("1.26.4")
     );
@@ -117,7 +122,7 @@ fn pytest_is_fitted_only_with_the_flag_and_then_has_a_worker_for_each_cpu_of_a_q
         "import os\ndef test_it():\n    fitted = 'libconsolidator-fit' in open('/proc/self/maps').read()
     print(fitted, os.environ['PYTEST_XDIST_WORKER_COUNT'], file=open('seen', 'w'))",
     );
-    let seen = |command: &str| typed(&sandbox, &format!("({command}) >&2; cat seen"));
+    let seen = |command: &str| typed(&sandbox, &format!("sh -c '{command}' >&2; cat seen"));
     assert_eq!(seen("python -m pytest -n 2"), "False 2");
     assert_eq!(seen("taskset -c 0 python -m pytest --fit -n auto"), "True 1");
     let (Some(_), Some(quota)) = (several_cpus(), Quota::new()) else { return };

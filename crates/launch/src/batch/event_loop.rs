@@ -26,7 +26,7 @@ use super::tally::Tally;
 use super::worker::{BRIEF, Worker};
 use crate::jobs::args::{Halt, RunArgs};
 use crate::jobs::feed::Feed;
-use crate::jobs::list::{Ends, Jobs};
+use crate::jobs::list::Jobs;
 use crate::jobs::{Job, Outcome};
 use crate::keeper::wire::{End, News};
 
@@ -145,18 +145,10 @@ impl<'a> Batch<'a> {
             self.jobs.forget(|place, job| open.contains(&place) || groups.contains(job.name()));
         }
         let before = self.jobs.len();
-        while self.intake.wants_input(&self.jobs, self.starter.queue.len()) {
-            match self.intake.take(&mut self.jobs) {
-                Ok(Some(place)) => {
-                    self.starter.queue.extend(self.jobs[place].outcome.is_none().then_some(place))
-                }
-                Ok(None) => return false,
-                Err(error) => {
-                    // The jobs before it are still run.
-                    warn(format!("{error:#}; no more than {} jobs are read", self.jobs.len()));
-                    (self.intake.piped, self.summary.has_bad_input) = (None, true);
-                }
-            }
+        if let Err(error) = self.intake.read(&mut self.jobs, &mut self.starter.queue) {
+            // The jobs before it are still run.
+            warn(format!("{error:#}; no more than {} jobs are read", self.jobs.len()));
+            (self.intake.piped, self.summary.has_bad_input) = (None, true);
         }
         self.jobs.len() > before && self.jobs.spare_names.is_empty()
     }
@@ -413,21 +405,10 @@ impl<'a> Batch<'a> {
     }
 
     fn tally(&self) -> Tally {
-        let open = self.open_jobs();
-        let ended =
-            self.jobs.places().filter(|(place, _)| !open.contains(place)).map(|(_, job)| job);
-        let Ends { succeeded, done_before, failed, wall } =
-            ended.fold(self.jobs.forgotten, Ends::with);
-        let well = succeeded + done_before;
-        Tally {
-            // After a stop, the jobs that have not started never will.
-            all: well + failed + open.len(),
-            done: well + failed,
-            failed,
-            typical: wall.checked_div(well as u32).filter(|_| self.summary.stop.is_none()),
-            is_open: self.intake.piped.is_some(),
-            ages: self.running.iter().map(|worker| worker.current.began.elapsed()).collect(),
-        }
+        let ages = self.running.iter().map(|worker| worker.current.began.elapsed()).collect();
+        let tally = Tally::of(&self.jobs, &self.open_jobs(), ages);
+        let typical = tally.typical.filter(|_| self.summary.stop.is_none());
+        Tally { typical, is_open: self.intake.piped.is_some(), ..tally }
     }
 
     fn poll(&mut self) {

@@ -1,5 +1,6 @@
 //! Takes jobs into a batch: gives each its folder of results, and adds those that come through a pipe.
 
+use std::collections::VecDeque;
 use std::time::SystemTime;
 
 use api::formats::results::{self, Results};
@@ -55,16 +56,21 @@ impl Intake<'_> {
         self.piped.is_some() && waiting < READ_AHEAD && !jobs.spare_names.is_empty()
     }
 
-    /// Adds the next job that has come through the pipe, if one has, and returns its place.
-    pub fn take(&mut self, jobs: &mut Jobs) -> anyhow::Result<Option<usize>> {
-        let Some(piped) = &mut self.piped else { return Ok(None) };
-        let Some(mut job) = piped.next(self.args, jobs.len(), false)? else {
-            self.piped.take_if(|piped| piped.is_done());
-            return Ok(None);
-        };
-        job.registration.name = jobs.spare_names.pop_front().unwrap_or(job.registration.name);
-        self.results.iter_mut().try_for_each(|(_, placer)| placer.place(&mut job))?;
-        self.enter([&job].into_iter())?;
-        Ok(Some(jobs.push(job)))
+    /// Adds the jobs that have come through the pipe, as far as there is room, and queues those that are to run.
+    pub fn read(&mut self, jobs: &mut Jobs, queue: &mut VecDeque<usize>) -> anyhow::Result<()> {
+        while self.wants_input(jobs, queue.len())
+            && let Some(piped) = &mut self.piped
+        {
+            let Some(mut job) = piped.next(self.args, jobs.len(), false)? else {
+                self.piped.take_if(|piped| piped.is_done());
+                break;
+            };
+            job.registration.name = jobs.spare_names.pop_front().unwrap_or(job.registration.name);
+            self.results.iter_mut().try_for_each(|(_, placer)| placer.place(&mut job))?;
+            self.enter([&job].into_iter())?;
+            let is_to_run = job.outcome.is_none();
+            queue.extend(Some(jobs.push(job)).filter(|_| is_to_run));
+        }
+        Ok(())
     }
 }

@@ -1,9 +1,12 @@
 //! How far a batch has come, and how long the rest will take.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use api::client::render;
 use api::protocol::BatchCounts;
+
+use crate::jobs::list::{Ends, Jobs};
 
 #[derive(Default)]
 pub struct Tally {
@@ -20,6 +23,15 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// The `open` jobs run, or are to. After a stop, the others that have not started never will, and do not count.
+    pub(super) fn of(jobs: &Jobs, open: &BTreeSet<usize>, ages: Vec<Duration>) -> Self {
+        let ended = jobs.places().filter(|(place, _)| !open.contains(place)).map(|(_, job)| job);
+        let Ends { succeeded, done_before, failed, wall } = ended.fold(jobs.forgotten, Ends::with);
+        let (well, done) = (succeeded + done_before, succeeded + done_before + failed);
+        let typical = wall.checked_div(well as u32);
+        Self { all: done + open.len(), done, failed, typical, ages, is_open: false }
+    }
+
     /// Supposes that the rest are typical, and run as many at a time as now.
     fn time_left(&self) -> Option<Duration> {
         let (typical, workers) = (self.typical.filter(|_| !self.is_open)?, self.ages.len() as u32);
