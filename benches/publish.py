@@ -27,11 +27,11 @@ HEADLINE = {
 REST = {
     "score-user": "benches/score.py --ours no-perf --rivals no-spin --minutes 3 "
     f"--cases {SPINNING}",
-    "compare": "benches/verdicts.py winners unhelped --every 5",
+    "compare": "benches/verdicts.py winners unhelped --every 6",
     "dry-run": "benches/verdicts.py dry-run",
     "gains": "benches/bench.py --seconds 4 --limit 3 --parts finish "
     "--mixes 2-static beside-hog --strategies serial consolidator",
-    "notebook": "benches/notebook.py",
+    "notebook": "benches/notebook.py --repeats 4",
     "sweep": f"{BENCH} sweep",
     "users": "benches/bench.py --seconds 3 --limit 3.5 --parts users --once linux one-thread",
     "nodes": "benches/nodes.py --seconds 9 --limit 2.5",

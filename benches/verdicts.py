@@ -115,8 +115,9 @@ def flags(mix: Mix, rates: dict[str, float]) -> list[bool]:
     with batch(mix, 30, rates, 60) as running:
         starts = "".join(f"{command} & " for command in running.commands)
         parent = running.start(["sh", "-c", starts + "wait"])
-        time.sleep(2)
-        argv = [str(BINARY), "auto", "--dry-run", "--json", f"--below={parent.pid}"]
+        time.sleep(1.5)
+        argv = [str(BINARY), "auto", "--dry-run", "--json", "--duration=1500ms"]
+        argv.append(f"--below={parent.pid}")
         runs = [
             subprocess.Popen([*prefix, *argv], env=running.env, stdout=subprocess.PIPE)
             for prefix in ([], DENY_PERF)

@@ -57,6 +57,8 @@ pub struct FoundGang {
     pub wanted: Cpus,
     /// The CPUs that they get.
     pub got: Cpus,
+    /// How often their threads go to sleep, in each second of CPU time.
+    pub sleep_rate: f64,
     /// Where their busy threads may run.
     pub allowed: CpuSet,
     /// Something may be waiting for an answer from them, so pauses must be short.

@@ -314,7 +314,7 @@ impl GangScanner {
         });
         let route = info.route.as_ref()?.value.clone()?;
         let verdict = info.judge(procs, network, members, gate);
-        let Width { wanted, got, allowed, .. } = info.width.clone()?;
+        let Width { wanted, got, allowed, sleep_rate } = info.width.clone()?;
         Some(FoundGang {
             job,
             scopes,
@@ -324,6 +324,7 @@ impl GangScanner {
             are_ranks: first.ranks.is_some(),
             wanted,
             got,
+            sleep_rate,
             allowed,
             answers: verdict == Caution::Briefly,
             route: if let Caution::Never(reason) = verdict { Err(reason.into()) } else { route },

@@ -39,7 +39,8 @@ pub(crate) struct Width {
     pub got: Cpus,
     /// Where the busy threads may run.
     pub allowed: CpuSet,
-    sleeps_often: bool,
+    /// How often its threads went to sleep, in each second of their CPU time.
+    pub sleep_rate: f64,
 }
 
 impl ThreadTimes {
@@ -80,14 +81,14 @@ impl ThreadTimes {
             }
         }
         let [wanted, got] = [wanted, ran].map(|time| Cpus(time.div_duration_f64(span)));
-        Width { wanted, got, allowed, sleeps_often: BRIEF_RUN.mul_f64(sleeps as f64) > ran }
+        Width { wanted, got, allowed, sleep_rate: sleeps as f64 / ran.as_secs_f64().max(1e-9) }
     }
 }
 
 impl Width {
     /// Whether these are several busy threads that do not soon sleep when they wait.
     pub fn may_spin(&self) -> bool {
-        self.wanted.0 > WIDE && !self.sleeps_often
+        self.wanted.0 > WIDE && self.sleep_rate * BRIEF_RUN.as_secs_f64() <= 1.0
     }
 
     pub fn is_contended(&self) -> bool {

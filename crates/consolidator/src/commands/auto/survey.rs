@@ -27,6 +27,9 @@ const LEAST_SAMPLES: f64 = 50.0;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
 /// With less of its samples in waiting code than this, a gang is not said to spin.
 const NOTABLE: f64 = 0.05;
+/// Whatever imports NumPy has OpenBLAS loaded. Its threads spin for some 20 ms or more before they sleep, so
+/// threads that sleep more often than this in a second of CPU time are another pool's.
+const MOST_SLEEPS_OF_OPENBLAS: f64 = 50.0;
 
 /// A gang, over the rounds in which it was seen.
 struct Followed {
@@ -37,6 +40,7 @@ struct Followed {
     /// The sums over those rounds.
     wanted: f64,
     got: f64,
+    sleep_rate: f64,
     rounds: f64,
     profile: Profile,
     spin: Option<f64>,
@@ -108,7 +112,7 @@ fn watch(
         for seen in result.gangs.into_iter().chain(result.left) {
             let (id, first) = (GroupId(all.len() as u64), seen.pids[0]);
             let gang = all.entry(first).or_insert_with(|| {
-                let (wanted, got, rounds, profile, spin) = Default::default();
+                let (wanted, got, sleep_rate, rounds, profile, spin) = Default::default();
                 Followed {
                     id,
                     last: seen.clone(),
@@ -116,6 +120,7 @@ fn watch(
                     runtime: None,
                     wanted,
                     got,
+                    sleep_rate,
                     rounds,
                     profile,
                     spin,
@@ -123,6 +128,7 @@ fn watch(
             });
             (gang.wanted, gang.got, gang.rounds) =
                 (gang.wanted + seen.wanted.0, gang.got + seen.got.0, gang.rounds + 1.0);
+            gang.sleep_rate += seen.sleep_rate;
             gang.runtime =
                 gang.runtime.or_else(|| pmu::spinning_runtime(proc_root(), first as u32));
             gang.last = seen;
@@ -146,7 +152,9 @@ fn watch(
 }
 
 fn entry(gang: Followed, rounds: u32) -> Entry {
-    let Followed { last, command, runtime, wanted, got, rounds: seen, spin, .. } = gang;
+    let Followed { last, command, runtime, wanted, got, sleep_rate, rounds: seen, spin, .. } = gang;
+    let runtime =
+        runtime.filter(|name| *name != "OpenBLAS" || sleep_rate / seen < MOST_SLEEPS_OF_OPENBLAS);
     Entry {
         left_alone: last.objection().map(str::to_owned),
         user_name: User::from_uid(last.user.into()).ok().flatten().map(|user| user.name),
