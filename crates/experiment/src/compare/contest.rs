@@ -111,7 +111,7 @@ impl Contest {
     }
 
     /// A leader of one run may be a slow way that came first, so the first run of all still bounds it.
-    fn best_seconds(&self) -> f64 {
+    pub fn best_seconds(&self) -> f64 {
         let first = self.warm_up.map(|(_, run)| run.seconds);
         let leader = self.leader().and_then(|way| self.seconds(way));
         let first = first.filter(|_| self.rounds < 2 || leader.is_none());

@@ -116,9 +116,7 @@ impl Session<'_> {
         let first = self.runner.run(&self.ways[safest], time)?;
         self.runner.tell(format!("warming up: {} {first}", self.ways[safest].name));
         self.contest.warm_up = Some((safest, first));
-        let usual = USUAL_TIME.max(Duration::from_secs_f64(first.seconds) * USUAL_RUNS);
-        let (time, mut random) =
-            (time.unwrap_or(usual), Pcg64::seed_from_u64(std::process::id().into()));
+        let mut random = Pcg64::seed_from_u64(std::process::id().into());
         let mut has_time = !first.is_cut();
         while has_time && !self.contest.is_settled() {
             let mut order = self.contest.contenders();
@@ -135,11 +133,13 @@ impl Session<'_> {
     }
 
     /// Returns whether there was time for all of it.
-    fn round(&mut self, order: &[usize], time: Duration) -> anyhow::Result<bool> {
+    fn round(&mut self, order: &[usize], time: Option<Duration>) -> anyhow::Result<bool> {
         let mut ran: Vec<(usize, Timing)> = Vec::new();
         self.contest.rounds += 1;
         for &way in order {
-            if self.began.elapsed() + self.contest.expected(way) > time {
+            let usual =
+                USUAL_TIME.max(Duration::from_secs_f64(self.contest.best_seconds()) * USUAL_RUNS);
+            if self.began.elapsed() + self.contest.expected(way) > time.unwrap_or(usual) {
                 break;
             }
             let timing = self.runner.run(&self.ways[way], Some(self.contest.limit()))?;
