@@ -8,6 +8,9 @@ use super::view::View;
 use crate::estimate::account::{Command, Lifetime};
 use crate::estimate::counterfactual::{History, Interval};
 
+/// No gain is given beside so many CPUs of unregistered load.
+const NOTABLE_OUTSIDE: f64 = 0.5;
+
 /// The time that the groups' work would have taken in another way, over the time that it took. It is an
 /// estimate: that other way was at most sampled.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -91,7 +94,12 @@ impl View<'_> {
             let Treatment { paused_s, calmed } = treatments.entry(job.name.clone()).or_default();
             (*paused_s, *calmed) = (paused_s.max(life.paused), *calmed || life.was_calmed);
         }
-        let gain = |interval: Option<Option<Interval>>| Some(Gain::of(interval??, age_s));
+        // How much of the machine other work would have taken in another way is not known.
+        let is_alone =
+            self.scheduler.known.outside.load.is_none_or(|load| load.0 < NOTABLE_OUTSIDE);
+        let gain = |interval: Option<Option<Interval>>| {
+            Some(Gain::of(interval?.filter(|_| is_alone)?, age_s))
+        };
         Gains {
             over_linux: gain(took_turns.then(|| history.under_linux())),
             over_serial: gain((groups > 1).then(|| history.one_after_another())),
