@@ -18,6 +18,8 @@ const CLAIMS: [(f64, f64); 2] = [(1.0, 0.001), (1.1, 0.01)];
 const FEW_ROUNDS: f64 = 4.0;
 /// How sure that more runs would find nothing worthwhile.
 const TO_STOP: f64 = 0.95;
+/// How sure that a rival is not worthwhile against the leader, before its runs go to the others.
+const TO_DROP: f64 = 0.8;
 /// No machine is taken to repeat a time better than this.
 const LEAST_SPREAD: f64 = 0.01;
 /// A run is ended once it has taken this many times as long as the leader's, and this much more.
@@ -176,6 +178,17 @@ impl Contest {
         self.ways().filter(|way| !has_lost(*way)).collect()
     }
 
+    /// Those of them that run next. Time is short, so a rival sits out while it is unlikely to be worth more
+    /// than the leader. The plain way always runs, since a winner must beat it.
+    pub fn next_round(&self) -> Vec<usize> {
+        let leader = self.leader().filter(|leader| *leader != PLAIN);
+        let lead = |way| self.lead(way, leader.filter(|leader| *leader != way && way != PLAIN)?);
+        let is_behind = |lead: Lead| lead.rounds > 1 && lead.bound(TO_DROP) < WORTHWHILE;
+        let mut ways = self.contenders();
+        ways.retain(|way| self.winner().is_some() || !lead(*way).is_some_and(is_behind));
+        ways
+    }
+
     /// The fastest of those that clearly beat the plain way. The plain way must clearly beat every other.
     pub fn winner(&self) -> Option<usize> {
         let beats_all = |way| self.ways().all(|other| other == way || self.beats(way, other));
@@ -218,7 +231,7 @@ mod tests {
         let mut spent = seconds[1];
         while spent < 45.0 && !contest.is_settled() {
             contest.rounds += 1;
-            for way in contest.contenders() {
+            for way in contest.next_round() {
                 let swing: f64 = (0..3).map(|_| random.random_range(-noise..noise)).sum();
                 let taken =
                     seconds[way] * (swing + 0.3 * f64::from(random.random_bool(0.05))).exp();

@@ -119,7 +119,7 @@ impl Session<'_> {
         let mut random = Pcg64::seed_from_u64(std::process::id().into());
         let mut has_time = !first.is_cut();
         while has_time && !self.contest.is_settled() {
-            let mut order = self.contest.contenders();
+            let mut order = self.contest.next_round();
             order.shuffle(&mut random);
             has_time = self.round(&order, time)?;
         }
