@@ -84,7 +84,9 @@ def main() -> None:
                     run(cell)
                 pairs.setdefault((name, "beside MPI: `threadpool_limits(1)`"), []).append(beside)
                 after = pair(cell, "{}", True)
-                pairs.setdefault((name, "once that has ended: no limit"), []).append(after)
+                pairs.setdefault((name, "as that ends: no limit"), []).append(after)
+                later = pair(cell, "{}", at % 2 == 0)
+                pairs.setdefault((name, "the next cell: no limit"), []).append(later)
         kernel.communicate()
     rows = [
         [*key, *(spread(list(side), 2) for side in zip(*times, strict=True))]

@@ -37,6 +37,11 @@ impl Gauge {
     pub fn used(&self) -> u32 {
         self.windows[0].min(self.windows[1])
     }
+
+    /// The same for a load that was there before the first reading. Its first window is enough.
+    pub fn used_all_along(&self) -> u32 {
+        if self.is_ready() { self.used() } else { self.windows[1] }
+    }
 }
 
 #[cfg(test)]
@@ -52,5 +57,15 @@ mod tests {
             gauge.used()
         });
         assert_eq!(seen.collect::<Vec<_>>(), [0, 0, 0, 0, 1000, 0]);
+    }
+
+    #[test]
+    fn load_that_was_there_all_along_counts_after_one_window() {
+        let mut gauge = Gauge::default();
+        let seen = (0..).zip([0, 100_000, 100_000]).map(|(window, total)| {
+            gauge.take(window * WINDOW_MICROS, total);
+            gauge.used_all_along()
+        });
+        assert_eq!(seen.collect::<Vec<_>>(), [0, 1000, 0]);
     }
 }

@@ -18,6 +18,8 @@ pub struct Room {
     /// How many threads of other processes were runnable at the last looks, newest first.
     others: [u32; 5],
     calm: u32,
+    /// Whether two looks in a row, since the process last rested, have found CPUs to spare.
+    has_had_room: bool,
 }
 
 impl Room {
@@ -54,12 +56,14 @@ impl Room {
         let widest = limits.widest();
         let free = self.surely_free(look, widest.threads);
         self.calm = if free == widest.threads { self.calm.saturating_add(1) } else { 0 };
+        self.has_had_room |= self.calm > 1;
         match self.calm {
             0..CALM_LOOKS => self.outside.measure(look, limits),
             _ => self.outside = Others::default(),
         }
         let left = |all: u32, gauge: &Gauge| {
-            let outside = gauge.used().saturating_sub(peers.used).max(peers.used_lightly);
+            let used = if self.has_had_room { gauge.used() } else { gauge.used_all_along() };
+            let outside = used.saturating_sub(peers.used).max(peers.used_lightly);
             all.saturating_sub(share::cpus_for(outside))
         };
         let budget = left(limits.cpus.count(), &self.outside.on_cpus)
