@@ -105,6 +105,27 @@ fn mkls_sparse_solver_keeps_its_width_while_dense_calls_follow_the_load() {
 
 #[test]
 #[ignore = "it needs large downloads; `tests/run --all` runs it"]
+fn mkl_in_a_rank_gets_no_more_threads_than_it_gives_itself() {
+    let (_machine, sandbox) = (own_machine(), Sandbox::new());
+    let (Some(conda), Some(cpus)) = (python("conda"), several_cpus()) else { return };
+    let products = "import numpy, time; a = numpy.ones((300, 300))
+for _ in range(50): a @ a; time.sleep(0.02)";
+    let widest = |start: &str| {
+        let line = format!("MKL_VERBOSE=1 {start} {conda} -c '{products}'");
+        let printed = stdout(&sandbox.shell(&line).output().unwrap());
+        printed.lines().filter_map(|line| line.rsplit_once("NThr:")?.1.parse::<u64>().ok()).max()
+    };
+    for ranks in [
+        "I_MPI_THREAD_LEVEL=2 I_MPI_NUMBER_OF_MPI_PROCESSES_PER_NODE",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ] {
+        let widths = ["", "$C fit"].map(|fit| widest(&format!("{ranks}={cpus} {fit}")));
+        assert_eq!(widths, [Some(1); 2], "{ranks}");
+    }
+}
+
+#[test]
+#[ignore = "it needs large downloads; `tests/run --all` runs it"]
 fn openblas_0_3_28_starts_narrow_and_takes_every_count_that_it_would_have() {
     let (_machine, sandbox) = (own_machine(), Sandbox::new());
     let (Some(python), Some(cpus), Some(quota)) =

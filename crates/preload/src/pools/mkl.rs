@@ -18,12 +18,23 @@ use crate::peers::limits::Limits;
 pub const FUNCTIONS: [&str; 3] =
     ["MKL_Get_Max_Threads", "MKL_Set_Num_Threads", "MKL_Set_Num_Threads_Local"];
 
+/// With any of these, MKL takes itself to be in an MPI job, and gives itself a part of the cores or one thread.
+const OF_MPI: [&str; 6] = [
+    "I_MPI_THREAD_LEVEL",
+    "I_MPI_NUMBER_OF_MPI_PROCESSES_PER_NODE",
+    "I_MPI_PIN_MAPPING",
+    "MKL_MPI_PPN",
+    "MPI_LOCALNRANKS",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+];
+
 #[derive(Clone, Copy)]
 pub struct Mkl {
     /// The addresses of the [`FUNCTIONS`].
     pub functions: [usize; 3],
     asked: Asked,
     follows: bool,
+    is_rank: bool,
     /// The most threads that the process has CPUs for.
     widest: u32,
     /// Its own width, which is that of its OpenMP. It is `None` until that has started.
@@ -36,7 +47,15 @@ impl Mkl {
     pub fn of(object: &Object) -> Option<Self> {
         let [get, set, local] = FUNCTIONS.map(|name| object.defines(name.as_bytes()));
         let (asked, functions) = (Asked::NOTHING, [get?, set?, local?]);
-        Some(Self { functions, asked, follows: false, widest: 1, lasting: None, set: 0 })
+        Some(Self {
+            functions,
+            asked,
+            follows: false,
+            is_rank: false,
+            widest: 1,
+            lasting: None,
+            set: 0,
+        })
     }
 
     pub fn start(&mut self, mkl: &Loaded, mode: Mode, limits: &Limits) {
@@ -47,6 +66,7 @@ impl Mkl {
             && mode == Mode::Follow
             && variable("MKL_DOMAIN_NUM_THREADS").is_none()
             && dense::watch(mkl.object(), get, local).is_some();
+        self.is_rank = OF_MPI.iter().any(|name| variable(name).is_some());
         self.widest = budget::reach(limits);
         mkl.set_width(theirs);
     }
@@ -64,10 +84,12 @@ impl Mkl {
     }
 
     /// The most threads that a dense call could use. A program that may have read or set MKL's own
-    /// width never gets more than that.
+    /// width never gets more than that, and nor does a rank.
     pub fn reach(&self, mkl: &Loaded) -> u32 {
         match self.lasting.filter(|_| self.is_following()) {
-            Some(lasting) if unseen::knows_width_of_mkl() => lasting.threads.min(self.widest),
+            Some(lasting) if self.is_rank || unseen::knows_width_of_mkl() => {
+                lasting.threads.min(self.widest)
+            }
             Some(_) => self.widest,
             None => mkl.width().map_or(1, |width| width.threads),
         }
