@@ -17,11 +17,11 @@ from pathlib import Path
 from batch import BINARY, PROGRAMS, ROOT, Batch, TooSlow, batch, descendants, install, rate
 from mixes import Mix
 from rounds import interleave
-from slurm import STRATEGIES, UNHOOKED
+from slurm import ROOM, STRATEGIES
 from tables import print_table, spread
 
 NODES = ("n1", "n2")
-EDITS = STRATEGIES | {"one after another": f"{UNHOOKED};s/FORCE:8/NO/"}
+EDITS = STRATEGIES | {"one after another": f"{ROOM};s/FORCE:8/NO/"}
 MPI = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_pml": "ob1", "OMP_NUM_THREADS": "1"}
 SKEWS_MS = (0, 1, 5, 20)
 Rates = dict[str, float]
@@ -32,9 +32,9 @@ def lammps(seconds: float, rates: Rates) -> str:
     return f"lmp -in {PROGRAMS}/fluid.lmp -log none -var steps {steps}"
 
 
-def start_daemon(running: Batch, enter: list[str]) -> None:
+def start_daemon(running: Batch, enter: list[str], gate: str) -> None:
     config = running.scratch / "config.toml"
-    config.write_text("trust_clock = true\ngate = 'signal'\n")
+    config.write_text(f"trust_clock = true\ngate = '{gate}'\n")
     running.start([*enter, str(BINARY), "daemon", "--config", str(config)])
 
 
@@ -47,7 +47,7 @@ def start_cluster(running: Batch, strategy: str) -> Path:
             raise SystemExit(f"Slurm did not start; try {script}")
         time.sleep(0.05)
     for node in NODES if strategy == "consolidator" else ():
-        start_daemon(running, [f"{home}/on-{node}"])
+        start_daemon(running, [f"{home}/on-{node}"], "priority")
         running.start([f"{home}/on-{node}", str(BINARY), "slurm-agent"])
     time.sleep(0.5)
     return home
@@ -128,7 +128,8 @@ def skewed(skew_ms: int, seconds: float, rates: Rates) -> tuple[float, float]:
         ]
         for at, node in enumerate(nodes):
             clock = f"LD_PRELOAD={faketime} FAKETIME=+{at * skew_ms / 1000} DONT_FAKE_MONOTONIC=1"
-            start_daemon(running, f"{node} {clock}".split())
+            # A stop shows in a process's state, which is how the turns are seen.
+            start_daemon(running, f"{node} {clock}".split(), "signal")
         time.sleep(0.5)
         began, jobs = time.monotonic(), []
         for turn in (1, 2):

@@ -15,12 +15,11 @@ from rounds import interleave
 from tables import print_table, spread
 
 ROOM = "s/FORCE:4/FORCE:8/;s/State=UP/& Default=YES/"
-UNHOOKED = f"{ROOM};/^TaskProlog/d"
 # How each edits the shipped config. Five seconds is the shortest slice that Slurm allows.
 STRATEGIES = {
     "consolidator": ROOM,
-    "oversubscribed": UNHOOKED,
-    "Slurm's gang": f"{UNHOOKED};s/^SelectType=.*/&\\nPreemptMode=GANG\\nSchedulerTimeSlice=5/",
+    "oversubscribed": ROOM,
+    "Slurm's gang": f"{ROOM};s/^SelectType=.*/&\\nPreemptMode=GANG\\nSchedulerTimeSlice=5/",
 }
 
 
@@ -29,6 +28,7 @@ def submit(running: Batch, mix: Mix, strategy: str) -> None:
     running.env["SLURM_CONF"] = str(home / "slurm.conf")
     if strategy == "consolidator":
         running.start([str(BINARY), "daemon"])
+        running.start([str(BINARY), "slurm-agent"])
     script = str(ROOT / "tests/support/slurm-cluster")
     cluster = running.start([script, str(home), str(BINARY), STRATEGIES[strategy]])
     while not (home / "ready").exists():

@@ -45,3 +45,19 @@ fn foreground_jobs_take_turns_unnoticed_under_the_service_and_without_it() {
     assert!(cgroup(jobs[0]).unwrap().to_string_lossy().contains("/user@1001.service/"));
     assert!(is_unnoticed("a") && is_unnoticed("b"));
 }
+
+#[test]
+fn roots_daemon_leaves_a_job_that_it_refuses_in_its_login_session() {
+    let (_machine, _logout) = (Machine::with("gate = 'auto'\n"), Logout);
+    // With a process of another user's in it, the job is not frozen at its user's word.
+    sh("systemctl start user@0; install -m 4755 /usr/bin/setpriv /usr/local/bin/become");
+    let job = type_in(USERS[0], "a", "timeout --foreground 600 become --reuid 0 sleep 600");
+    until("its child", || try_sh(&format!("pgrep -P {job} -U 0")).status.success());
+    let session = cgroup(job);
+    let refused = try_sh(&format!(
+        "setpriv --reuid 1001 --regid 1001 --clear-groups consolidator register a --pid {job}"
+    ));
+    sh("rm /usr/local/bin/become; systemctl stop user@0");
+    assert!(stderr(&refused).contains("foreground job"), "{refused:?}");
+    assert_eq!(cgroup(job), session);
+}

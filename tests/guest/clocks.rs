@@ -7,9 +7,15 @@ use crate::sandbox::*;
 
 /// Says what a time service would: that the clock is synchronised, to within this error.
 fn synchronise(error: Duration) {
+    report(0, error, Duration::ZERO);
+}
+
+fn report(status: i32, error: Duration, offset: Duration) {
     // SAFETY: all zeros is a valid `timex`.
     let mut clock: libc::timex = unsafe { std::mem::zeroed() };
     clock.modes = libc::ADJ_STATUS | libc::ADJ_ESTERROR | libc::ADJ_MAXERROR;
+    clock.modes |= libc::ADJ_OFFSET | libc::ADJ_NANO;
+    (clock.status, clock.offset) = (status | libc::STA_PLL, offset.as_nanos() as _);
     (clock.esterror, clock.maxerror) = (error.as_micros() as _, error.as_micros() as _);
     // SAFETY: the pointer is to a whole `timex`.
     assert!(unsafe { libc::adjtimex(&mut clock) } >= 0);
@@ -58,6 +64,13 @@ fn turns_follow_a_step_of_a_minute_and_end_while_the_clock_is_in_doubt() {
     let before = paused();
     std::thread::sleep(Duration::from_secs(1));
     assert_eq!(paused(), before);
-    synchronise(Duration::from_millis(1));
+    // chrony without `rtcsync` leaves this flag set.
+    report(libc::STA_UNSYNC, Duration::from_millis(1), Duration::ZERO);
     see_it_keep_to_its_turn(job);
+    assert_eq!(sandbox.status()["turns"]["skew_s"], 0.002);
+
+    // timesyncd gives an error of 0 while it slews.
+    report(0, Duration::ZERO, Duration::from_millis(390));
+    sandbox.status_when("the slew", |status| status["turns"]["skew_s"].as_f64() > Some(0.05));
+    synchronise(Duration::from_millis(1));
 }

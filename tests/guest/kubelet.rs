@@ -91,7 +91,8 @@ impl Node {
     fn pod(&self, name: &str, script: &str, more: Value) -> u32 {
         let mounts = json!([{"name": "out", "mountPath": "/out"}, {"name": "scratch", "mountPath": "/scratch"}]);
         let mut container = json!({"name": "c", "image": BOX, "volumeMounts": mounts, "command": ["/busybox", "sh", "-c",
-            format!("trap 'echo clean >/out/{name}; exit' TERM; {script}; while :; do /busybox sleep 0.5; done")]});
+            format!("trap 'echo clean >/out/{name}; exit' TERM; {script}; while :; do :; done")],
+            "resources": {"requests": {"cpu": "10m"}, "limits": {"cpu": "300m", "memory": "64Mi"}}});
         container.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         let volumes = json!([{"name": "out", "hostPath": {"path": "/tmp/pods"}},
             {"name": "scratch", "emptyDir": {"sizeLimit": "1Mi"}}]);
@@ -127,17 +128,11 @@ fn members(pod: &str) -> Vec<u32> {
     pids(&status(), &format!("k8s:default:{pod}"))
 }
 
-/// The whole pod is frozen, by the cgroup above its containers'.
-fn is_frozen(pid: u32) -> bool {
-    let events = || fs::read_to_string(cgroup(pid)?.join("cgroup.events")).ok();
-    events().is_some_and(|events| events.contains("frozen 1"))
-}
-
 #[track_caller]
 fn see_pauses(pid: u32, count: u32) {
     for _ in 0..count {
-        until("a turn", || !is_frozen(pid));
-        until("a pause", || is_frozen(pid));
+        until("a turn", || !is_held(pid));
+        until("a pause", || is_held(pid));
     }
 }
 
@@ -157,11 +152,12 @@ fn a_pod_passes_its_probes_and_ends_cleanly_when_it_is_deleted_or_evicted_in_a_p
     let a = node.pod("a", "echo >/scratch/ok; /busybox httpd -h /scratch", probes);
     let b = node.pod("b", ":", json!({}));
     see_pauses(a, 5);
+    assert!(gate_cgroups(a).is_empty() && state(a) != Some('T'));
     let longest = group(&status(), "k8s:default:a")["longest_pause_s"].as_f64().unwrap();
     assert!((1.0..8.0).contains(&longest), "{longest}");
-    let state = "get pod a -o jsonpath={..restartCount},{..containerStatuses[0].ready}";
+    let health = "get pod a -o jsonpath={..restartCount},{..containerStatuses[0].ready}";
     assert_eq!(
-        [kubectl(state), kubectl("get events -o name --field-selector reason=Unhealthy")],
+        [kubectl(health), kubectl("get events -o name --field-selector reason=Unhealthy")],
         ["0,true", ""]
     );
 
@@ -203,7 +199,7 @@ fn fit_and_auto_work_in_a_pod_with_no_privilege() {
     let auto = shipped
         .replace("fitted}", "auto}")
         .replace("python:3", BOX)
-        .replace("fit, --,", "exec, job, --,")
+        .replace("fit, --,", "exec, job, --gate, signal, --,")
         .replace("python, train.py]", &format!("/busybox, sh, -c, '{jobs}']"))
         .replace("{cpu: 2}", "{}");
     // This one's program and OpenBLAS are the node's.

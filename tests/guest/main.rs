@@ -13,6 +13,7 @@ mod kubelet;
 mod large;
 mod logins;
 mod machine;
+mod managers;
 #[path = "../support/manual.rs"]
 mod manual;
 mod priority;

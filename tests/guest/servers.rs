@@ -58,6 +58,11 @@ fn exclusive_cores_keep_unregistered_work_off_until_a_crash() {
         [other, late, 1].iter().all(|pid| allowed(*pid).to_string() == "0")
     });
     assert_eq!(allowed(db).to_string(), "1");
+    sh("consolidator unregister db");
+    until("the others to return", || allowed(late).len() == 2);
+    // A service whose latency is not known has every spare core.
+    sh("consolidator register db --unit job-db --slo 1ms --slo-source /tmp/unwritten");
+    until("the others to leave again", || allowed(late).to_string() == "0");
     sh("systemctl kill --signal KILL consolidator; systemctl stop consolidator");
     assert_eq!([db, other, late, 1].map(|pid| allowed(pid).len()), [2; 4]);
 }

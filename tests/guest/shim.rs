@@ -257,3 +257,20 @@ fn malformed_requests_are_refused() {
     drop(device);
     until("the job to be free", || !is_stopped(job as u32) && rival.info().unwrap().members == 0);
 }
+
+#[test]
+fn a_tenant_behind_the_shim_is_frozen_so_that_it_cannot_resume_itself() {
+    let _module = Module::load();
+    let _machine = Machine::with(&format!("gate = 'shim'\n[scheduler]\n{UNHURRIED}"));
+    let mut sandbox = Sandbox::new();
+    let [secret, other] = [0; 2].map(|_| sandbox.start(TICKING));
+    sh(&format!(
+        "consolidator register other --pid {other}; consolidator register secret --pid {secret} --secure time"
+    ));
+    until("it to be frozen", || {
+        kill(other, Signal::SIGCONT);
+        let events = std::fs::read_to_string(cgroup(other).unwrap().join("cgroup.events"));
+        events.is_ok_and(|events| events.contains("frozen 1"))
+    });
+    assert_eq!(status()["isolation_lost"], false);
+}

@@ -21,7 +21,7 @@ NodeName=localhost CPUs=2 RealMemory=1800
 
 fn submit(name: &str) -> u32 {
     let script = format!(
-        "echo $$ >{name}; trap 'echo clean >{name}.end; exit' TERM; while :; do sleep 0.2; echo >>{name}.ticks; done"
+        "echo $$ >{name}; trap 'echo clean >{name}.end; exit' TERM; while :; do for i in $(seq 999); do :; done; echo >>{name}.ticks; done"
     );
     fs::write(format!("/home/user1/{name}.sh"), script).unwrap();
     sh(&format!(
@@ -36,7 +36,8 @@ fn read(name: &str) -> String {
 
 #[test]
 fn jobs_take_turns_in_slurms_cgroups_and_the_agent_picks_up_one_that_was_missed() {
-    let _machine = Machine::taking_turns("[['slurm:1'], ['slurm:2']]");
+    let turns = "schedule = [['slurm:1'], ['slurm:2']]\ngrace = '0s'\ngamma = '1500ms'";
+    let _machine = Machine::with(&format!("[scheduler]\n{turns}\n{UNHURRIED}"));
     let shipped = fs::read_to_string("/usr/share/consolidator/slurm/consolidator.conf").unwrap();
     fs::write("/etc/slurm/slurm.conf", format!("{CLUSTER}{shipped}")).unwrap();
     fs::write("/etc/slurm/cgroup.conf", "ConstrainCores=yes\nConstrainRAMSpace=yes\n").unwrap();
@@ -52,6 +53,7 @@ fn jobs_take_turns_in_slurms_cgroups_and_the_agent_picks_up_one_that_was_missed(
     let b = submit("b");
     [a, b].into_iter().for_each(|job| see_turns(job, 2));
     assert_eq!((cgroup(a), &group(&status(), "slurm:2")["user"]), (Some(home), &1001.into()));
+    assert_eq!(group(&status(), "slurm:2")["gate"], "priority");
     assert_eq!(read("slurm-1.out") + &read("slurm-2.out"), "");
 
     // With these plugins Slurm suspends a job by the freezer, and our turns must not undo that.
@@ -69,6 +71,7 @@ fn jobs_take_turns_in_slurms_cgroups_and_the_agent_picks_up_one_that_was_missed(
     until("the groups to leave", || status()["groups"] == serde_json::json!([]));
     assert_eq!([read("a.end"), read("b.end")], ["clean\n"; 2]);
     until("the node to be idle, and not drained", || sh("sinfo -h -o %T") == "idle");
+    until("Slurm to remove its cgroups", || sh("find /sys/fs/cgroup -name 'job_*'").is_empty());
     assert_eq!(property("consolidator-slurm", "NRestarts"), "0");
     sh("systemctl stop consolidator-slurm slurmd slurmctld");
 }

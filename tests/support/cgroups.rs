@@ -45,7 +45,17 @@ pub fn gate_cgroups(pid: u32) -> BTreeSet<PathBuf> {
 pub fn is_held(pid: u32) -> bool {
     let is_idle =
         |dir: &PathBuf| fs::read_to_string(dir.join("cpu.idle")).is_ok_and(|it| it == "1\n");
-    gate_cgroups(pid).iter().any(is_idle)
+    gate_cgroups(pid).iter().any(is_idle) || is_held_by_its_managers_cgroup(pid)
+}
+
+/// Whether a cgroup above its own, such as its pod's, has the priority gate's quota.
+fn is_held_by_its_managers_cgroup(pid: u32) -> bool {
+    let has_quota = |dir: &std::path::Path| {
+        let files = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"].map(|file| dir.join(file));
+        let values: String = files.iter().flat_map(fs::read_to_string).collect();
+        values.split_whitespace().eq(["1000", "1000000"])
+    };
+    cpu_cgroup(pid).is_some_and(|own| own.ancestors().skip(1).any(has_quota))
 }
 
 /// Whether that leaves it not even an idle CPU.

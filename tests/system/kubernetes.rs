@@ -261,7 +261,8 @@ fn the_pods_of_a_job_that_spans_nodes_get_its_turn_while_the_cluster_is_known() 
         )
     };
     node.sandbox.status_when("the turns", |status| turns(status) == json!(["1/3", "2/3", null]));
-    kill(api_server, Signal::SIGKILL);
+    // The connection stays open, and says nothing.
+    kill(api_server, Signal::SIGSTOP);
     let status = node
         .sandbox
         .status_when("them to lapse", |status| turns(status) == json!([null, null, null]));

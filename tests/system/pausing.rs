@@ -219,6 +219,23 @@ fn pause_limits_hold_for_the_daemon_for_a_group_and_for_a_virtual_machine() {
 }
 
 #[test]
+fn a_virtual_machine_that_a_group_starts_later_has_its_short_pauses_at_once() {
+    let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
+    sandbox.daemon("signal", &TURNS.replace("60ms", "1200ms"));
+    sandbox.job("a", IDLE);
+    let script = "ln -s /bin/sleep qemu-system-x86; mkfifo go; read -r _ <go
+        ./qemu-system-x86 600 & echo $! >vm; wait";
+    // By then its files are seldom searched.
+    see_turns(sandbox.job("b", script), 3);
+    sandbox.write("go", "\n");
+    let vm = sandbox.pid_in("vm");
+    until("a pause", || is_paused(vm));
+    let began = std::time::Instant::now();
+    until("a turn", || !is_paused(vm));
+    assert!(began.elapsed().as_millis() < 600, "{:?}", began.elapsed());
+}
+
+#[test]
 fn a_never_pause_group_runs_in_every_slot() {
     let _machine = share_machine();
     let mut sandbox = Sandbox::new();

@@ -9,8 +9,8 @@ use crate::sandbox::*;
 struct Cluster(Sandbox);
 
 impl Cluster {
-    /// `variables` are for the script that runs it.
-    fn start(variables: &str) -> Option<Self> {
+    /// `variables` are for the script that runs it, and `edits` for the shipped config.
+    fn start(variables: &str, edits: &str) -> Option<Self> {
         let mut sandbox = Sandbox::public();
         let needs = "PATH=$PATH:/usr/sbin; for program in munged slurmctld slurmd sbatch; do command -v $program || exit; done; unshare --uts true";
         if !is_root() || !sandbox.shell(needs).output().unwrap().status.success() {
@@ -22,7 +22,7 @@ impl Cluster {
             std::fs::set_permissions(sandbox.path(dir), PermissionsExt::from_mode(mode)).unwrap();
         }
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/support/slurm-cluster");
-        sandbox.start(&format!("{variables} exec {script} slurm $C >slurm.log 2>&1"));
+        sandbox.start(&format!("{variables} exec {script} slurm $C '{edits}' >slurm.log 2>&1"));
         sandbox.pid_in("slurm/ready");
         Some(Self(sandbox))
     }
@@ -61,7 +61,7 @@ impl Drop for Cluster {
 #[ignore = "it starts a Slurm cluster; `tests/run --all` runs it"]
 fn jobs_become_groups_and_obey_slurm_and_run_without_the_daemon() {
     let _machine = share_machine();
-    let Some(mut cluster) = Cluster::start("") else { return };
+    let Some(mut cluster) = Cluster::start("", "s/^#TaskProlog/TaskProlog/") else { return };
     let first = cluster.submit("", "echo ran");
     cluster.wait(&first, "COMPLETED");
     assert_eq!(cluster.0.read("work/slurm-1.out"), "ran\n");
@@ -139,7 +139,7 @@ fn two_nodes_derive_the_same_turns_and_drop_them_when_the_controller_or_the_agen
     if allowed(std::process::id()).len() < 2 {
         return skip_for_hardware("it needs two CPUs");
     }
-    let Some(mut cluster) = Cluster::start("APART=1") else { return };
+    let Some(mut cluster) = Cluster::start("APART=1", "") else { return };
     // Its output keeps `srun` busy.
     cluster.0.write("work/rank", "echo $$ >$SLURM_JOB_ID.$SLURMD_NODENAME; while :; do echo; i=0; while [ $i -lt 50 ]; do i=$((i + 1)); done; done");
     let submit =
@@ -180,4 +180,46 @@ fn two_nodes_derive_the_same_turns_and_drop_them_when_the_controller_or_the_agen
         kill(away, Signal::SIGCONT);
         until("the turns to return", || turns("n1") == json!(["1/2", "2/2"]));
     }
+}
+
+#[test]
+#[ignore = "it starts a Slurm cluster; `tests/run --all` runs it"]
+fn with_no_hook_the_agent_finds_each_task_and_one_line_fits_or_calms_it() {
+    let _machine = own_machine();
+    let Some(mut cluster) = Cluster::start("", "").filter(|_| has_priority_gate()) else { return };
+    assert!(cluster.sh("scontrol show config | grep ^TaskProlog").ends_with("(null)"));
+    let turns = "schedule = [['slurm:1'], ['slurm:2']]\ngamma = '100ms'\n";
+    cluster.0.daemon("priority", turns);
+    cluster.0.start("exec $C slurm-agent");
+    let task =
+        "grep -q libconsolidator /proc/$$/maps && echo $CONSOLIDATOR_FIT >$1.mode; echo $$ >$1";
+    cluster.0.write("work/task", format!("{task}; {BUSY}"));
+    cluster.0.copy(BINARY, "work/consolidator");
+    let jobs = [("a", "fit"), ("b", "fit --calm")].map(|(name, how)| {
+        cluster.submit("-w n1", &format!("srun ./consolidator {how} sh task {name}"))
+    });
+    for (name, mode) in [("work/a", "follow\n"), ("work/b", "calm\n")] {
+        let task = cluster.0.pid_in(name);
+        see_turns(task, 3);
+        assert!(state(task) != Some('T') && cluster.0.read(&format!("{name}.mode")) == mode);
+    }
+    let group = group(&cluster.0.status(), "slurm:2").clone();
+    assert_eq!((&group["gate"], &group["user"]), (&json!("priority"), &json!(NOBODY)));
+    cluster.sh(&format!("scancel {}", jobs.join(" ")));
+    cluster.0.status_when("the groups to leave", |status| status["groups"] == json!([]));
+}
+
+#[test]
+fn a_task_in_a_pid_namespace_names_no_process_of_the_nodes() {
+    let (_machine, mut sandbox) = (share_machine(), Sandbox::new());
+    if !sandbox.shell("unshare --pid --fork true").status().unwrap().success() {
+        return skip("it needs a PID namespace");
+    }
+    sandbox.daemon("signal", "");
+    let stranger = sandbox.start(IDLE);
+    let hook =
+        format!("SLURM_JOB_ID=1 SLURM_TASK_PID={stranger} unshare --pid --fork $C slurm-task");
+    let output = sandbox.shell(&hook).output().unwrap();
+    assert!(stderr(&output).contains("outside this PID namespace"), "{output:?}");
+    assert_eq!(sandbox.status()["groups"], json!([]));
 }

@@ -76,10 +76,14 @@ impl<'a> CpuCgroup<'a> {
     }
 }
 
-/// A quota in thousandths of a CPU, from the quota and the period. `None` if there is no limit.
+/// What the priority gate gives a paused job: the kernel's least quota in its longest period, in microseconds.
+pub const GATE_QUOTA: (u64, u64) = (1000, 1_000_000);
+
+/// A quota in thousandths of a CPU, from the quota and the period. `None` if there is no limit. A pause is none.
 pub fn quota(quota_and_period: &[u8]) -> Option<u32> {
     let mut words = words(quota_and_period);
     let (quota, period) = (number(words.next()?)?, number(words.next()?)?);
+    ((quota, period) != GATE_QUOTA).then_some(())?;
     quota.saturating_mul(1000).checked_div(period)?.try_into().ok()
 }
 

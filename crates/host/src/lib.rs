@@ -26,6 +26,7 @@ pub use apply::shares::{ShareEnforcer, cache_ways, try_resctrl};
 pub use apply::tenant_freezers::TenantFreezers;
 pub use discover::containers::pod_cgroups;
 pub use discover::finder::{Finder, Kind, Match, Selector};
+pub use discover::steps::{SlurmSteps, SlurmTask};
 pub use discover::target::{Root, Target};
 pub use gangs::capture::{NewGang, gangs_in_the_way};
 pub use gangs::found::{FoundGang, ScanRequest, ScanResult, Strays};
@@ -46,6 +47,7 @@ pub use process::ourselves::{cpus, keep_off, prepare_daemon, quirks, raise_descr
 pub use procfs::machine::{IdleClock, Memory, clock_error, memory};
 pub use procfs::process::Process;
 pub use procfs::procs::{descendants, process_name, threads};
+pub use procfs::sockets::peer_of;
 pub use procfs::topology::read as topology;
 pub use procfs::vms::{is_migrating, is_vm};
 pub use register::NewMembers;

@@ -45,12 +45,10 @@ impl Client {
     pub fn connect(dir: &Path) -> anyhow::Result<Self> {
         let stream = UnixStream::connect(dir.join(runtime::SOCKET))?;
         // Anyone could have made a directory in /tmp before us.
-        let peer = rustix::net::sockopt::socket_peercred(&stream)?.uid;
-        let us = rustix::process::geteuid();
-        anyhow::ensure!(
-            peer.is_root() || us.is_root() || peer == us,
-            "the socket is another user's"
-        );
+        let ((pid, uid), us) = (host::peer_of(&stream)?, rustix::process::geteuid().as_raw());
+        anyhow::ensure!(uid == 0 || us == 0 || uid == us, "the socket is another user's");
+        // It would take our PIDs for those of other processes.
+        anyhow::ensure!(pid.is_some(), "the daemon is outside this PID namespace");
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         let mut client = Self { stream: BufReader::new(stream), dir: dir.into(), daemon: None };
@@ -234,7 +232,7 @@ impl Client {
 
 /// The PID of the daemon that listens.
 fn peer(stream: &UnixStream) -> Option<i32> {
-    rustix::net::sockopt::socket_peercred(stream).ok().map(|peer| peer.pid.as_raw_pid())
+    host::peer_of(stream).ok()?.0
 }
 
 fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> anyhow::Result<T> {

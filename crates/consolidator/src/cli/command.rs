@@ -123,7 +123,7 @@ pub enum Command {
         #[arg(long, hide = true)]
         on_demand: bool,
     },
-    /// Give Slurm's jobs that span nodes their turns, and pick up jobs that the daemon has missed
+    /// Make groups of this node's Slurm jobs, and give those that span nodes their turns
     SlurmAgent {
         /// Only print the turns that the jobs would have now
         #[arg(long)]

@@ -3,9 +3,9 @@
 //! The command takes this process's place, so its terminal, signals and exit status are its own.
 //! Only with `--verbose` do we stay, to report at its end.
 
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -44,6 +44,9 @@ pub struct FitArgs {
     #[arg(long, value_name = "N", conflicts_with = "steady")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_THREADS)))]
     threads: Option<u32>,
+    /// Change no width, and only have waiting threads give up their CPU in a crowd
+    #[arg(long, conflicts_with_all = ["steady", "threads", "verbose"])]
+    calm: bool,
     /// Print the settings for a shell, as in: eval "$(consolidator fit --env)"
     #[arg(long, conflicts_with = "command")]
     env: bool,
@@ -56,9 +59,14 @@ pub struct FitArgs {
 }
 
 pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
-    let follows = if args.steady { Mode::Steady } else { Mode::Follow };
+    let mode = match args.threads {
+        Some(threads) => Mode::Threads(threads),
+        None if args.calm => Mode::Calm,
+        None if args.steady => Mode::Steady,
+        None => Mode::Follow,
+    };
     let purpose = if args.json { Purpose::Saved } else { Purpose::Command };
-    let variables = environment::variables(args.threads.map_or(follows, Mode::Threads), purpose);
+    let variables = environment::variables(mode, purpose);
     if args.env {
         return print_settings(&variables?, args.json).map(|()| 0);
     }
@@ -71,7 +79,7 @@ pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
             Variables::new()
         }
     };
-    last::note_start();
+    (!args.calm).then(last::note_start);
     if args.verbose {
         return run_and_report(&args.command, variables);
     }
@@ -80,13 +88,15 @@ pub fn main(args: &FitArgs) -> anyhow::Result<u8> {
     Ok(cannot_run(&args.command[0], &command.exec()))
 }
 
+fn as_text(variables: &Variables) -> anyhow::Result<BTreeMap<&str, &str>> {
+    let texts = variables.iter().map(|(name, value)| {
+        Ok((*name, value.to_str().with_context(|| format!("cannot print {name}"))?))
+    });
+    texts.collect()
+}
+
 fn print_settings(variables: &Variables, json: bool) -> anyhow::Result<()> {
-    let mut texts = std::collections::BTreeMap::new();
-    for (name, value) in variables {
-        let text =
-            str::from_utf8(value.as_bytes()).with_context(|| format!("cannot print {name}"))?;
-        texts.insert(*name, text);
-    }
+    let texts = as_text(variables)?;
     if json {
         return print_report(Format { json }, &texts, |_| String::new());
     }
@@ -105,10 +115,7 @@ pub fn print_for_python() -> anyhow::Result<()> {
     let variables = environment::variables(Mode::Follow, Purpose::Command)?;
     let dir = environment::library_dir(&variables).context("the library has no directory")?;
     let library = std::path::Path::new(dir).join(std::env::consts::ARCH).join(settings::LIBRARY);
-    let texts = variables.iter().map(|(name, value)| {
-        Ok((*name, value.to_str().with_context(|| format!("cannot print {name}"))?))
-    });
-    let texts: std::collections::BTreeMap<_, _> = texts.collect::<anyhow::Result<_>>()?;
+    let texts = as_text(&variables)?;
     last::note_start();
     let cpus = budget::cpus().map(|(_, most)| most);
     print(serde_json::json!({"variables": texts, "library": library.to_str(), "cpus": cpus}))

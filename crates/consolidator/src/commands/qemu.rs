@@ -12,11 +12,13 @@ pub fn is_path(what: &str) -> bool {
 }
 
 /// The process that listens. It need not accept us, so this works while one other client has the socket.
-fn listener(path: &Path) -> rustix::io::Result<i32> {
+fn listener(path: &Path) -> std::io::Result<i32> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
-    Ok(rustix::net::sockopt::socket_peercred(&socket)?.pid.as_raw_pid())
+    host::peer_of(&socket)?
+        .0
+        .ok_or_else(|| std::io::Error::other("it is outside this PID namespace"))
 }
 
 /// Its PID, and the socket if the daemon must ask there about migrations.
@@ -24,8 +26,8 @@ pub fn identify(path: &Path) -> anyhow::Result<(i32, Option<PathBuf>)> {
     let shown = path.display();
     let is_socket = std::fs::metadata(path).is_ok_and(|file| file.file_type().is_socket());
     let pid = match is_socket {
-        true => listener(path).map_err(|error| match error {
-            rustix::io::Errno::AGAIN => {
+        true => listener(path).map_err(|error| match error.kind() {
+            std::io::ErrorKind::WouldBlock => {
                 bad(format!("{shown} is busy; give QEMU's pidfile instead"))
             }
             _ => bad(format!("cannot connect to {shown}: {error}")),

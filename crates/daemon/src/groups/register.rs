@@ -143,9 +143,7 @@ pub async fn add_members(shared: &Shared, entry: Entry) -> anyhow::Result<(Group
     // scope of their own.
     let chosen = gate.unwrap_or(shared.read().host.chosen_gate(id));
     let leave_session = |pid| blocking::run(move || host::leave_session(proc_root(), pid));
-    for target in
-        targets.iter().filter(|_| !chosen.stops() && !rustix::process::geteuid().is_root())
-    {
+    for target in targets.iter().filter(|_| !chosen.stops()) {
         if let Target::Process(Root { pid, keeper: false, in_place: false, .. }) = *target {
             leave_session(pid).await;
         }

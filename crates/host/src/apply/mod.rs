@@ -80,6 +80,10 @@ fn pause(table: &mut GroupTable, plan: &Plan, must_stop: bool) {
             Some(_) if !strict && !must_stop => group.hold(procs, log, &mut table.controllers),
             _ => group.stop(procs, log),
         });
+        if paused.is_some() {
+            let pids = group.pids();
+            group.meter.scan_if_changed(procs, &table.scanner, pids);
+        }
         if let Some(error) = [resumed, paused].into_iter().flatten().find_map(Result::err) {
             table.faults.push((*id, error.to_string()));
         }

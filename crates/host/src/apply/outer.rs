@@ -61,7 +61,7 @@ fn layout(table: &GroupTable) -> Option<CgroupLayout> {
 
 impl OuterCgroups {
     fn wanted(&self, plan: &Plan) -> (CpuSet, bool) {
-        let reserving = plan.shares.values().filter(|share| self.exclusive && !share.floats);
+        let reserving = plan.shares.values().filter(|_| self.exclusive);
         let reserved = reserving.flat_map(|share| &share.own_cpus).flat_map(CpuSet::iter).collect();
         (reserved, plan.shares.values().any(|share| share.yields))
     }

@@ -139,7 +139,14 @@ impl ShareEnforcer {
             Members { pids: group.all_pids().into_iter().collect(), dirs, tenant_freezers, name };
         let Self { sys_root, controllers, .. } = self;
         let mut tools = Tools { procs: &table.procs, sys_root, log: &mut table.log, controllers };
+        // A cap would take the quota of a pause for the manager's own bound.
+        let gate = group.priority.as_mut().filter(|gate| gate.is_held());
+        let mut managed = gate.map(|gate| &mut gate.managed);
+        let lifted = managed.as_mut().map(|it| it.lift(tools.procs, tools.log));
         group.limits.apply(&mut tools, &members, wanted, recheck);
+        let held = managed.map(|it| it.hold(tools.log));
+        let errors = [lifted, held].into_iter().flatten().filter_map(Result::err);
+        table.faults.extend(errors.map(|error| (id, error.to_string())));
     }
 
     /// Lifts a departing group's limits. Its processes can return to their own cgroup only once

@@ -22,7 +22,7 @@ pub struct TenantFreezers {
 }
 
 fn may_freeze(group: &Group) -> bool {
-    !matches!(group.chosen, Gate::Signal | Gate::Shim)
+    group.chosen != Gate::Signal
 }
 
 impl TenantFreezers {

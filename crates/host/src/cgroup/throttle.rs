@@ -9,14 +9,12 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use fit::kernel::GATE_QUOTA;
 use fit::settings::GATE;
 
 use crate::cgroup;
 use crate::procfs::procs::{Procs, is_gate, numbers, text};
 
-/// The kernel's least quota in its longest period, in microseconds.
-const QUOTA: &str = "1000";
-const PERIOD: &str = "1000000";
 /// A cgroup stays busy for a moment after its last thread has exited.
 const REMOVAL_PATIENCE: Duration = Duration::from_millis(200);
 
@@ -126,8 +124,8 @@ impl Throttle {
         let (version, open) =
             (version(dir), |name| File::options().write(true).open(dir.join(name)));
         let period = match cgroup::is_v2(dir) {
-            true => write(&dir.join(V2.quota), &format!("max {PERIOD}")),
-            false => write(&dir.join("cpu.cfs_period_us"), PERIOD),
+            true => write(&dir.join(V2.quota), &format!("max {}", GATE_QUOTA.1)),
+            false => write(&dir.join("cpu.cfs_period_us"), &GATE_QUOTA.1.to_string()),
         };
         Ok(Self {
             dir: dir.into(),
@@ -141,7 +139,8 @@ impl Throttle {
         })
     }
 
-    /// Whether the cgroup or its controller has gone. systemd switches that off whenever it reloads.
+    /// Whether the cgroup or its controller has gone. As it reloads, systemd switches that off in a
+    /// unit that does not delegate.
     pub fn is_stale(&self) -> bool {
         let now = fs::metadata(self.dir.join(self.version.weight)).map(|file| file.ino());
         now.ok() != self.weight_file.metadata().map(|file| file.ino()).ok()
@@ -190,7 +189,8 @@ impl Throttle {
     fn set_quota(&mut self, wanted: bool) -> io::Result<()> {
         if wanted != self.has_quota {
             let Version { quota, no_quota, .. } = self.version;
-            write(&self.dir.join(quota), if wanted { QUOTA } else { no_quota })?;
+            let least = GATE_QUOTA.0.to_string();
+            write(&self.dir.join(quota), if wanted { &least } else { no_quota })?;
             self.has_quota = wanted;
         }
         Ok(())

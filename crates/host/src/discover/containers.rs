@@ -33,7 +33,7 @@ pub(crate) fn identify(dir: &Path) -> Option<(Runtime, &str)> {
 }
 
 /// A pod's UID, from its cgroup under either of the kubelet's drivers.
-fn pod_uid(dir: &Path) -> Option<String> {
+pub(crate) fn pod_uid(dir: &Path) -> Option<String> {
     let name = cgroup::name(dir);
     let uid = match name.strip_suffix(".slice") {
         Some(slice) => slice.rsplit_once("-pod").filter(|(above, _)| above.contains("kubepods"))?.1,
@@ -42,13 +42,19 @@ fn pod_uid(dir: &Path) -> Option<String> {
     Some(uid.replace('_', "-"))
 }
 
-/// The cgroup of each pod that has a process, by its UID. `root` is a cgroup's path.
+/// The cgroup of each pod that has a process, by its UID. `root` is a cgroup's path, or the kubelet's
+/// `--cgroup-root`, in which its systemd driver takes `/a/b` for `/a.slice/a-b.slice`.
 pub fn pod_cgroups(proc_root: &Path, root: &str) -> BTreeMap<String, PathBuf> {
     // What is inside a pod may be of its own making.
     let enter = |dir: &Path| {
         pod_uid(dir).is_none() && !["system.slice", "user.slice"].contains(&cgroup::name(dir))
     };
-    let dirs = Procs::new(proc_root).cgroup_dir("", root).map(|top| cgroup::walk(&top, enter));
+    let parts = Vec::from_iter(root.split_terminator('/').skip(1).map(|it| it.replace('-', "_")));
+    let slices = (1..=parts.len()).map(|end| format!("/{}.slice", parts[..end].join("-")));
+    let tops =
+        [root, &slices.collect::<String>()].map(|it| Procs::new(proc_root).cgroup_dir("", it));
+    let dirs =
+        tops.into_iter().flatten().find(|top| top.exists()).map(|top| cgroup::walk(&top, enter));
     let pods = dirs.into_iter().flatten().filter_map(|dir| Some((pod_uid(&dir)?, dir)));
     pods.filter(|(_, dir)| cgroup::is(dir, "populated")).collect()
 }

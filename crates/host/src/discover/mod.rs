@@ -2,4 +2,5 @@
 
 pub(crate) mod containers;
 pub(crate) mod finder;
+pub(crate) mod steps;
 pub(crate) mod target;

@@ -3,6 +3,7 @@
 pub(crate) mod foreign;
 pub(crate) mod freezer;
 pub(crate) mod gates;
+pub(crate) mod managed;
 mod notices;
 pub(crate) mod priority;
 pub(crate) mod salvage;

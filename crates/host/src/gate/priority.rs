@@ -4,7 +4,8 @@
 //! A group's busy threads, or their processes, are moved into a cgroup of ours, inside the one that they are
 //! in. The rest of it still answers. In a pause that cgroup gets only CPU time that nothing
 //! else wants. That counts only among siblings, so where groups have different homes it gets a quota too.
-//! So does a group that only computes, in a turn that needs every CPU.
+//! So does a group that only computes, in a turn that needs every CPU. In a cluster manager's cgroups,
+//! [`Managed`] holds it instead.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault};
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use fit::settings::GATE;
 
+use super::managed::{self, Managed};
 use super::stale::StaleCgroups;
 use super::{Context, Pause};
 use crate::cgroup;
@@ -62,6 +64,7 @@ pub(crate) struct Priority {
     /// Names the cgroup that the group was in when it came.
     home: u64,
     enclosures: Vec<Enclosure>,
+    pub managed: Managed,
     /// The threads that were last asked for.
     wanted: BTreeSet<i32>,
     is_held: bool,
@@ -87,7 +90,10 @@ pub(crate) fn check_home(home: &Path) -> io::Result<()> {
 
 /// systemd starts a service's commands for reloading and stopping in its cgroup, which would refuse them while
 /// it has a gate. A service that delegates has them in a cgroup of their own.
-fn check_unit(home: &Path) -> io::Result<()> {
+fn check_manager(home: &Path) -> io::Result<()> {
+    if managed::slurm_step(home).is_some() {
+        return Err(io::Error::other("Slurm would lose sight of its processes"));
+    }
     let is_service = cgroup::is_v2(home) && cgroup::name(home).ends_with(".service");
     match is_service && !cgroup::is_delegated(home) {
         true => Err(io::Error::other(format!("{} lacks Delegate=yes", cgroup::name(home)))),
@@ -109,7 +115,7 @@ fn check_limits(home: &Path) -> io::Result<()> {
 /// The cgroup of this thread's that has the CPU controller, if we may make one of ours in it.
 pub(crate) fn home_of(procs: &Procs, tid: i32) -> io::Result<PathBuf> {
     let home = procs.cpu_cgroup(tid).ok_or_else(|| io::Error::other("no cgroups are mounted"))?;
-    check_home(&home).and(check_unit(&home)).and(check_limits(&home)).map(|()| home)
+    check_home(&home).and(check_manager(&home)).and(check_limits(&home)).map(|()| home)
 }
 
 /// Says what is missing, and what could be used instead.
@@ -143,9 +149,10 @@ fn discard(log: &mut UndoLog, dir: PathBuf) {
 
 impl Priority {
     /// For a group that has this process.
-    pub fn new(procs: &Procs, pid: i32) -> Self {
-        match home_of(procs, pid) {
-            Ok(home) => Self { home: name_of(&home), ..Self::default() },
+    pub fn new(procs: &Procs, pid: i32, managed: Managed) -> Self {
+        let above = procs.cpu_cgroup(pid).and_then(|home| managed.above(procs, &home).transpose());
+        match above.unwrap_or_else(|| home_of(procs, pid)) {
+            Ok(home) => Self { home: name_of(&home), managed, ..Self::default() },
             Err(error) => Self { obstacle: Some(error.to_string()), ..Self::default() },
         }
     }
@@ -204,6 +211,7 @@ impl Priority {
             *weight = count as f64 * each.unwrap_or(1.0);
         }
         self.wanted.clear();
+        self.managed.dirs.clear();
         let mut homes: BTreeMap<String, Vec<i32>> = BTreeMap::new();
         for tid in outside {
             homes.entry(procs.file(tid, "cgroup").unwrap_or_default()).or_default().push(tid);
@@ -212,6 +220,10 @@ impl Priority {
             let Some(home) = together.iter().find_map(|tid| procs.cpu_cgroup(*tid)) else {
                 continue;
             };
+            if let Some(dir) = self.managed.above(procs, &home)? {
+                self.managed.dirs.insert(dir);
+                continue;
+            }
             let enclosure = self.enclosure_in(procs, log, controllers, &home)?;
             let each = weight_of(procs, together[0]);
             for tid in together {
@@ -233,7 +245,11 @@ impl Priority {
         if let Some(at) = self.enclosures.iter().position(|it| it.home == name_of(home)) {
             return Ok(&mut self.enclosures[at]);
         }
-        check_unit(home)?;
+        check_manager(home)?;
+        // The first was checked as the group came, and a limit that it has now may be our own.
+        if name_of(home) != self.home {
+            check_limits(home)?;
+        }
         let us = std::process::id() as i32;
         let start = procs.stat(us).map_or(0, |stat| stat.starttime);
         let dir = home.join(format!("{GATE}{us}-{start}-{}", MADE.fetch_add(1, Relaxed)));
@@ -289,11 +305,12 @@ impl Pause for Priority {
         }
         context.log.check()?;
         self.is_held = true;
+        self.managed.hold(context.log)?;
         self.weigh(|_| 1.0)
     }
 
-    fn resume(&mut self, _: &mut Context) -> io::Result<()> {
-        self.each(|enclosure| enclosure.throttle.lift())?;
+    fn resume(&mut self, Context { procs, log, .. }: &mut Context) -> io::Result<()> {
+        self.managed.lift(procs, log).and(self.each(|enclosure| enclosure.throttle.lift()))?;
         self.is_held = false;
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::freezer;
+use super::{freezer, managed};
 use crate::cgroup::{cgroupfs, throttle};
 use crate::process::signals;
 use crate::procfs::process::{Identity, Process};
@@ -23,7 +23,9 @@ pub(crate) fn free(proc_root: &Path, root: Identity) -> usize {
     let removed = cgroup.is_some_and(|dir| remove(&dir).unwrap_or(false));
     let threads = procs.tree(root.pid, &[]).into_iter().flat_map(|pid| procs.threads(pid));
     let gates = threads.filter_map(|tid| procs.own_cpu_cgroup(tid));
-    let opened = gates.filter(|dir| throttle::dissolve(dir).unwrap_or(false)).count();
+    let open =
+        |dir: &Path| throttle::dissolve(dir).unwrap_or(false) || dir.ancestors().any(managed::free);
+    let opened = gates.filter(|dir| open(dir)).count();
     let children_first = procs.tree(root.pid, &[]).into_iter().rev();
     let resumed: Vec<Process> = children_first
         .filter_map(|pid| Process::open(pid).ok())

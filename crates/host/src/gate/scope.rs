@@ -25,9 +25,12 @@ fn has_limits(dir: &Path) -> bool {
 
 /// Whether this user's manager can give a process a scope in place of its login session's. That manager
 /// ends at their last logout, and its scopes with it. So only a job that would not outlive its terminal may go.
+/// Root can make a cgroup inside a session's, and takes no job from logind.
 pub(crate) fn can_leave_session(procs: &Procs, pid: i32) -> bool {
-    let manager = systemd::socket(Some(rustix::process::geteuid().as_raw()));
-    procs.stat(pid).is_some_and(|stat| stat.tpgid == stat.pgrp)
+    let us = rustix::process::geteuid();
+    let manager = systemd::socket(Some(us.as_raw()));
+    !us.is_root()
+        && procs.stat(pid).is_some_and(|stat| stat.tpgid == stat.pgrp)
         && procs.status(pid).is_some_and(|status| !status.ignores(Signal::HUP))
         && procs
             .cgroup(pid, "")

@@ -13,6 +13,7 @@ use crate::discover::target::Root;
 use crate::gate::foreign::Foreign;
 use crate::gate::freezer::Freezer;
 use crate::gate::gates::Gate;
+use crate::gate::managed::Managed;
 use crate::gate::priority::Priority;
 use crate::gate::signal::Stops;
 use crate::gate::stale::StaleCgroups;
@@ -69,7 +70,9 @@ impl Group {
 
     /// `pid` is one of its processes.
     pub(crate) fn choose_gate(&mut self, procs: &Procs, gate: Gate, pid: i32) {
-        (self.chosen, self.priority) = (gate, (!gate.stops()).then(|| Priority::new(procs, pid)));
+        let managed = Managed::new(self.foreigns.iter().map(|it| &*it.dir), self.family.in_place);
+        self.priority = (!gate.stops()).then(|| Priority::new(procs, pid, managed));
+        self.chosen = gate;
     }
 
     /// Its live processes, the keepers among them, but not those that its gangs hold.

@@ -33,6 +33,8 @@ pub(crate) struct ThreadMeter {
     files_due: Instant,
     /// The search of open files that is under way.
     scan: Option<Receiver<Kinds>>,
+    /// Its processes and the number of threads of each, when a pause last began.
+    shape: Vec<(i32, usize)>,
     /// Its virtual machines, as of the last search.
     vms: Vec<i32>,
     /// The process of its busiest thread.
@@ -55,6 +57,7 @@ impl Default for ThreadMeter {
             born: now,
             files_due: now,
             scan: None,
+            shape: Vec::new(),
             vms,
             busiest: None,
             quota: None,
@@ -70,6 +73,15 @@ impl ThreadMeter {
         pids.sort_by_key(|pid| Some(*pid) != self.busiest);
         (self.scan, self.is_capped) = (Some(scanner.scan(pids)), false);
         self.files_due = Instant::now() + self.born.elapsed().min(FILES_EVERY);
+    }
+
+    /// Call as a pause begins. A VM or a GPU job that has started in its last turn has brought new threads, and
+    /// the search then ends the pause early.
+    pub fn scan_if_changed(&mut self, procs: &Procs, scanner: &FileScanner, pids: Vec<i32>) {
+        let shape = Vec::from_iter(pids.iter().map(|&pid| (pid, procs.thread_count(pid))));
+        if self.scan.is_none() && std::mem::replace(&mut self.shape, shape) != self.shape {
+            self.scan(scanner, pids);
+        }
     }
 
     pub fn wants_scan(&self) -> bool {

@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::procfs::process::Identity;
+use crate::procfs::sockets::peer_of;
 
 const QUEUE: i32 = 1024;
 
@@ -52,6 +53,6 @@ pub(crate) fn clear(ownership: &OwnedFd) {
 pub(crate) fn holder(subject: Owned, owner: u32) -> Option<i32> {
     let (socket, address) = socket(subject).ok()?;
     net::connect(&socket, &address).ok()?;
-    let peer = net::sockopt::socket_peercred(&socket).ok()?;
-    [0, owner].contains(&peer.uid.as_raw()).then(|| peer.pid.as_raw_pid())
+    let (pid, uid) = peer_of(&socket).ok()?;
+    pid.filter(|_| [0, owner].contains(&uid))
 }

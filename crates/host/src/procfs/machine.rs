@@ -114,9 +114,17 @@ pub fn clock_error() -> io::Result<Option<Duration>> {
     };
     match state {
         -1 => Err(io::Error::last_os_error()),
-        libc::TIME_ERROR => Ok(None),
-        _ => Ok(Some(Duration::from_micros(clock.esterror.max(0) as u64))),
+        _ => Ok(error_of(&clock)),
     }
+}
+
+/// The flag `STA_UNSYNC` says little, since chrony clears it only with `rtcsync`. So this goes by the largest
+/// error, as `timedatectl` does. timesyncd estimates no error, and shows only in the offset that is left to slew.
+fn error_of(clock: &libc::timex) -> Option<Duration> {
+    const UNSYNCHRONISED: Duration = Duration::from_secs(16);
+    let micros = |count: libc::c_long| Duration::from_micros(count.unsigned_abs());
+    let offset = micros(clock.offset) / if clock.status & libc::STA_NANO == 0 { 1 } else { 1000 };
+    (micros(clock.maxerror) < UNSYNCHRONISED).then(|| micros(clock.esterror) + offset)
 }
 
 #[cfg(test)]

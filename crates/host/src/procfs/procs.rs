@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -182,6 +183,12 @@ impl Procs {
 
     pub fn threads(&self, pid: i32) -> Vec<i32> {
         numbered(&self.0.join(format!("{pid}/task")))
+    }
+
+    /// It takes one system call, however many they are.
+    pub fn thread_count(&self, pid: i32) -> usize {
+        let links = fs::metadata(self.0.join(format!("{pid}/task"))).map_or(0, |dir| dir.nlink());
+        (links as usize).saturating_sub(2)
     }
 
     /// Whether it is in a user namespace that was made for this user, as a rootless container is.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayl
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
+use nix::sys::socket::{getsockopt, sockopt};
 use procfs::net::{TcpNetEntry, TcpState, UdpNetEntry, UnixNetEntry, UnixState};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
@@ -83,6 +85,12 @@ fn inode(file: &Path) -> Option<u64> {
     file.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }
 
+/// The PID and the uid at the other end of a Unix socket. It has no PID for us if it is outside our namespace.
+pub fn peer_of(socket: &impl AsRawFd) -> io::Result<(Option<i32>, u32)> {
+    let peer = getsockopt(socket.as_raw_fd(), sockopt::PeerCredentials)?;
+    Ok((Some(peer.pid()).filter(|pid| *pid != 0), peer.uid()))
+}
+
 /// An IPv4 client of an IPv6 socket has an address of each kind.
 fn plain(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
@@ -128,10 +136,15 @@ impl Network {
             let silence = self.silences.get_or_insert_with(both).get(&socket.inode);
             socket.rx_queue > 0 || silence.map_or(is_remote, |silence| *silence < LATELY)
         };
-        // Of a Unix connection's two ends, only the accepted one has the listener's name. The kernel keeps
-        // no times for it, so it is taken to be in use.
-        let served =
-            || unix.iter().filter(|socket| inodes.contains(&socket.inode) && socket.path.is_some());
+        // An accepted connection has its listener's name, while a client may have one of its own, as sd-bus gives
+        // each. The kernel keeps no times for it, so it is taken to be in use.
+        let waiting = unix.iter().filter(|socket| socket.state == UnixState::UNCONNECTED);
+        let listeners: BTreeSet<&PathBuf> = waiting.flat_map(|socket| &socket.path).collect();
+        let is_served = |socket: &&UnixNetEntry| {
+            let takes_datagrams = i32::from(socket.socket_type) == libc::SOCK_DGRAM;
+            socket.path.as_ref().is_some_and(|name| takes_datagrams || listeners.contains(name))
+        };
+        let served = || unix.iter().filter(|it| inodes.contains(&it.inode)).filter(is_served);
         let names: Vec<PathBuf> = served().filter_map(|socket| socket.path.clone()).collect();
         let open = || {
             udp.iter().filter(|socket| {
@@ -146,5 +159,36 @@ impl Network {
                 || theirs().filter(is_accepted).any(&mut is_asked),
             names,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::RawFd;
+    use std::os::unix::net::UnixListener;
+
+    use rustix::net::SocketAddrUnix;
+
+    use super::*;
+
+    #[test]
+    fn a_unix_client_with_a_name_is_no_server_and_the_end_that_accepted_it_is() {
+        let dir = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(dir.path().join("bus")).unwrap();
+        let client = net::socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
+        let name = format!("{:x}/bus/python3/system", std::process::id());
+        net::bind(&client, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()).unwrap();
+        net::connect(&client, &SocketAddrUnix::new(dir.path().join("bus")).unwrap()).unwrap();
+        let accepted = listener.accept().unwrap().0;
+        let seen = |fd: RawFd| {
+            let file = std::fs::read_link(format!("/proc/self/fd/{fd}")).unwrap();
+            let procs = Procs::new("/proc".as_ref());
+            let found = Network::default().sockets(&procs, std::process::id() as i32, &[file]);
+            (found.have_clients, found.are_asked)
+        };
+        assert_eq!(
+            [client.as_raw_fd(), accepted.as_raw_fd(), listener.as_raw_fd()].map(seen),
+            [(false, false), (true, true), (true, false)]
+        );
     }
 }

@@ -22,6 +22,8 @@ pub struct Groups {
     client: Option<Client>,
     /// What this daemon has accepted from us.
     sent: BTreeMap<String, Rule>,
+    /// Since when each running pod, by UID, has had no cgroup that we can find.
+    unfound: BTreeMap<Option<String>, Instant>,
     /// What it has refused lately, when, and why.
     refused: Vec<(Rule, Instant, String)>,
 }
@@ -88,10 +90,9 @@ impl Groups {
         let (manager, mut refusals) = (CpuManager::read(&args.cpu_manager_state), Vec::new());
         let cgroups =
             std::cell::LazyCell::new(|| host::pod_cgroups(proc_root(), &args.cgroup_root));
+        let unfound = std::mem::take(&mut self.unfound);
         for pod in pods {
-            let trusted = args.trust.is_empty()
-                || pod.namespace().is_some_and(|space| args.trust.contains(&space));
-            let mut rule = match pods::rule(&pod, &manager, trusted) {
+            let mut rule = match pods::rule(&pod, &manager, args.trusts(pod.namespace())) {
                 Ok(rule) => rule,
                 Err(cause) => {
                     refusals.push((pod, cause));
@@ -102,7 +103,14 @@ impl Groups {
             // Until its containers start, it has none.
             rule.cgroup =
                 known.or_else(|| cgroups.get(&pod.uid()?).map(|dir| dir.display().to_string()));
-            if let Some((.., cause)) = self.refused.iter().find(|(refused, ..)| *refused == rule) {
+            if rule.cgroup.is_none() && pods::phase(&pod) == Some("Running") {
+                let since = unfound.get(&pod.uid()).copied().unwrap_or_else(Instant::now);
+                self.unfound.insert(pod.uid(), since);
+                let cause = "its cgroup is not found; the agent needs cgroup v2, and the kubelet's --cgroup-root";
+                refusals.extend((since.elapsed() > RETRY).then(|| (pod, cause.into())));
+            } else if let Some((.., cause)) =
+                self.refused.iter().find(|(refused, ..)| *refused == rule)
+            {
                 refusals.push((pod, cause.clone()));
             } else if rule.cgroup.is_some() && self.sent.get(&rule.name) != Some(&rule) {
                 match client.ask::<Vec<String>>(Request::Rule(rule.clone())) {

@@ -6,13 +6,15 @@ mod groups;
 mod objects;
 mod peers;
 mod pods;
+mod watch;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use api::base::{bad, warn};
+use api::base::warn;
 use api::protocol::Assignment;
+use futures_util::future::OptionFuture;
 use futures_util::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::{Event, EventSource};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
@@ -27,6 +29,7 @@ use peers::Peers;
 
 /// How often the daemon is looked at, and pods that have not started yet are looked for.
 const TICK: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(8);
 const EVENT_PATIENCE: Duration = Duration::from_millis(500);
 
 async fn tell(client: &kube::Client, node: &str, pod: &Pod, cause: &str) -> anyhow::Result<()> {
@@ -52,14 +55,25 @@ async fn tell(client: &kube::Client, node: &str, pod: &Pod, cause: &str) -> anyh
 }
 
 async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
-    let client = kube::Client::try_default()
-        .await
-        .map_err(|error| bad(format!("cannot find the API server: {error}")))?;
-    let ours = watcher::Config::default().fields(&format!("spec.nodeName={}", args.node));
+    let client = watch::client().await?;
+    let ours = watch::config(&format!("spec.nodeName={}", args.node));
     // After an outage or an expired watch it lists again, and the store changes only once that is whole.
     let writer = reflector::store::Writer::new(objects::pods());
     let (store, all) = (writer.as_reader(), Api::<Pod>::all_with(client.clone(), &objects::pods()));
-    let changes = watcher(all, ours).default_backoff().reflect(writer);
+    // The client's own back-off starts afresh with each attempt to list, so it would ask every second.
+    let mut wait = TICK;
+    let changes = watcher(all, ours).reflect(writer).then(move |change| {
+        let pause = change.as_ref().err().map(|error| {
+            warn(format!("{error}; trying again"));
+            watch::about(wait)
+        });
+        wait = match change {
+            Err(_) => (wait * 2).min(LONGEST_WAIT),
+            Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => wait,
+            Ok(_) => TICK,
+        };
+        OptionFuture::from(pause.map(tokio::time::sleep))
+    });
     let (mut changes, mut ticks) = (std::pin::pin!(changes), tokio::time::interval(TICK));
     let mut terminate = signal(SignalKind::terminate())?;
     let (mut groups, mut told, mut trouble) = (Groups::default(), BTreeMap::new(), None);
@@ -69,13 +83,13 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
             _ = terminate.recv() => return Ok(()),
             _ = ticks.tick() => {}
             change = changes.next() => {
-                change.context("the watch has ended")?.err().into_iter().for_each(|error| warn(format!("{error}; trying again")));
+                change.context("the watch has ended")?;
                 continue;
             }
         }
         let pods = store.wait_until_ready().now_or_never().map(|_| store.state());
         let mut in_gangs = pods.clone().unwrap_or_default();
-        in_gangs.retain(|pod| pods::has_opted_in(pod) && gangs::gang(pod).is_some());
+        in_gangs.retain(|pod| pods::has_opted_in(pod) && gangs::gang(pod, args).is_some());
         let outcome = groups
             .reconcile(pods, args)
             .map_err(|error| format!("the daemon does not answer: {error:#}"));
@@ -92,7 +106,7 @@ async fn serve(args: &AgentArgs) -> anyhow::Result<()> {
                 .filter(|peers: &Peers| !peers.is_spent())
                 .unwrap_or_else(|| Peers::watch(&client))
         });
-        peers.iter().for_each(|peers| groups.give_turns(peers.assignment(&in_gangs, &args.node)));
+        peers.iter().for_each(|peers| groups.give_turns(peers.assignment(&in_gangs, args)));
         told.retain(|uid, _| refusals.iter().any(|(pod, _)| pod.uid() == *uid));
         for (pod, cause) in refusals {
             if told.get(&pod.uid()) != Some(&cause) {

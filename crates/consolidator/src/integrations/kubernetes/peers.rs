@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use api::base::warn;
 use api::protocol::Assignment;
 use futures_util::StreamExt;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
@@ -12,8 +13,9 @@ use kube::{Api, ResourceExt};
 use scheduler::Turn;
 use tokio::task::JoinHandle;
 
+use super::args::AgentArgs;
 use super::objects::{self, Pod};
-use super::{gangs, pods};
+use super::{gangs, pods, watch};
 
 const LEASE: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(10);
@@ -31,21 +33,26 @@ impl Peers {
         let (writer, is_current) =
             (reflector::store::Writer::new(objects::pods()), Arc::new(AtomicBool::new(false)));
         let (store, current) = (writer.as_reader(), is_current.clone());
-        let changes = watcher(all, watcher::Config::default().fields("status.phase=Running"));
+        let changes = watcher(all, watch::config("status.phase=Running"));
         // Only a pod's names and its node are read.
         let slim = |pod: &mut Pod| {
             pod.managed_fields_mut().clear();
+            if !pods::has_opted_in(pod) {
+                (pod.metadata.labels, pod.metadata.annotations) = (None, None);
+            }
             (pod.spec.containers, pod.spec.init_containers) = Default::default();
         };
         let watch = tokio::spawn(async move {
             let mut changes = std::pin::pin!(changes.modify(slim).reflect(writer));
-            while let Some(Ok(change)) = changes.next().await {
+            let said =
+                |error: &watcher::Error| warn(format!("the cluster's pods are not known: {error}"));
+            while let Some(Ok(change)) = changes.next().await.map(|it| it.inspect_err(said)) {
                 let is_whole =
                     !matches!(change, watcher::Event::Init | watcher::Event::InitApply(_));
                 current.store(is_whole, Ordering::Relaxed);
             }
             current.store(false, Ordering::Relaxed);
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(watch::about(RETRY)).await;
         });
         Self { store, is_current, watch }
     }
@@ -55,14 +62,19 @@ impl Peers {
         self.watch.is_finished()
     }
 
-    /// `local` are this node's pods of gangs. While the view is in doubt, none of them is paused.
-    pub fn assignment(&self, local: &[Arc<Pod>], node: &str) -> Assignment {
-        if self.is_current.load(Ordering::Relaxed) {
-            return Assignment::new(gangs::turns(&self.store.state(), node), LEASE, None);
-        }
-        let turns: BTreeMap<String, Option<Turn>> =
-            local.iter().map(|pod| (pods::group_name(pod), None)).collect();
-        Assignment::new(turns, LEASE, Some("the cluster's pods are not known".into()))
+    /// `local` are this node's pods of gangs. None of them is paused while the view is in doubt, or lacks it.
+    pub fn assignment(&self, local: &[Arc<Pod>], args: &AgentArgs) -> Assignment {
+        let is_current = self.is_current.load(Ordering::Relaxed);
+        let all = if is_current { self.store.state() } else { Vec::new() };
+        let unknown =
+            local.iter().filter(|pod| !all.iter().any(|it| it.metadata.uid == pod.metadata.uid));
+        let mut turns: BTreeMap<String, Option<Turn>> = gangs::turns(&all, args);
+        turns.extend(unknown.map(|pod| (pods::group_name(pod), None)));
+        Assignment::new(
+            turns,
+            LEASE,
+            (!is_current).then(|| "the cluster's pods are not known".into()),
+        )
     }
 }
 

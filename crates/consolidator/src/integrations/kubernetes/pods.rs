@@ -23,22 +23,35 @@ const LONGEST_NAME: usize = 64;
 #[serde(default, rename_all = "camelCase")]
 pub struct CpuManager {
     policy_name: String,
-    /// By pod's UID.
+    /// By pod's UID: the CPUs of its containers, and those that it has as a whole.
     entries: BTreeMap<String, serde_json::Value>,
+    pod_entries: BTreeMap<String, serde_json::Value>,
+    /// Later kubelets have all the above as JSON in this text.
+    data: Option<String>,
 }
 
 impl CpuManager {
     /// One that is there and cannot be read may be static, and is taken to be.
     pub fn read(path: &Path) -> Self {
-        let state = std::fs::read(path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let parse = |bytes: &[u8]| serde_json::from_slice::<Self>(bytes).ok();
+        let outer = std::fs::read(path).ok().and_then(|bytes| parse(&bytes));
+        let inner = outer.as_ref().and_then(|outer| parse(outer.data.as_ref()?.as_bytes()));
+        let state = inner.or(outer).filter(|state| !state.policy_name.is_empty());
         let policy_name = if path.exists() { "static" } else { "none" }.into();
         state.unwrap_or(Self { policy_name, ..Self::default() })
     }
+
+    fn has_given_cores(&self, uid: &str) -> bool {
+        self.entries.contains_key(uid) || self.pod_entries.contains_key(uid)
+    }
+}
+
+pub fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
 }
 
 pub fn has_opted_in(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    !matches!(phase, Some("Succeeded" | "Failed"))
+    !matches!(phase(pod), Some("Succeeded" | "Failed"))
         && pod.annotations().keys().any(|key| key.starts_with(PREFIX))
 }
 
@@ -151,8 +164,7 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
     }
     let has_slo = rule.slo != Some(Duration::ZERO);
     rule.class.get_or_insert(if has_slo { Class::Latency } else { Class::Batch });
-    if manager.policy_name == "static"
-        && pod.uid().is_some_and(|uid| manager.entries.contains_key(&uid))
+    if manager.policy_name == "static" && pod.uid().is_some_and(|uid| manager.has_given_cores(&uid))
     {
         // The kubelet has given it cores of its own.
         rule.cpus = Some(0);
@@ -161,7 +173,8 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
     let takes_time = rule.secure != Some(Secure::Off)
         || rule.class == Some(Class::Latency)
         || rule.weight > Some(1.0);
-    if !trusted && (takes_cores || takes_time) {
+    let names_a_gang = pod.annotations().contains_key(&format!("{PREFIX}gang"));
+    if !trusted && (takes_cores || takes_time || names_a_gang) {
         return Err("this namespace may ask only for the batch class, and a weight up to 1".into());
     }
     if takes_cores && manager.policy_name == "static" {
@@ -177,4 +190,24 @@ pub fn rule(pod: &Pod, manager: &CpuManager, trusted: bool) -> Result<Rule, Stri
     api::protocol::options::check(&rule.spec())
         .map_err(|error| format!("bad annotations: {error}"))?;
     Ok(rule)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_version_of_the_cpu_managers_state_is_read_and_an_unknown_one_is_taken_for_static() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for (text, policy, has_cores) in [
+            (r#"{"policyName":"none"}"#, "none", false),
+            (r#"{"policyName":"static","entries":{"u":{"c":"1"}}}"#, "static", true),
+            (r#"{"data":"{\"policyName\":\"static\",\"podEntries\":{\"u\":{}}}"}"#, "static", true),
+            (r#"{"checksum":1}"#, "static", false),
+        ] {
+            std::fs::write(&file, text).unwrap();
+            let state = CpuManager::read(file.path());
+            assert_eq!((&*state.policy_name, state.has_given_cores("u")), (policy, has_cores));
+        }
+    }
 }

@@ -1,19 +1,21 @@
-//! `slurm-agent`: gives this node's daemon the turns of Slurm's jobs, and picks up the jobs that it has missed.
+//! `slurm-agent`: has this node's daemon make a group of each of Slurm's jobs, and gives it their turns.
 //!
 //! Time is cut into periods on the wall clock. Each node fetches the list at a moment of its own within
 //! a period, works out the turns as they stood when that began, and puts them in force as it ends. So
 //! the nodes change their turns together, and do not all ask at once.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
 
-use api::base::{BadInput, Format, print_report, row, runtime, table, warn};
+use api::base::{BadInput, Format, print_report, proc_root, row, runtime, table, warn};
 use api::client::Client;
-use api::protocol::{Assignment, Registration, Report, Request};
+use api::protocol::{Assignment, Report, Request};
+use host::SlurmSteps;
 use scheduler::Turn;
 
 use super::jobs::{self, Listing};
+use super::task;
 
 /// Within each second: when the list may be fetched, and when turns are sent, which is in the middle of one.
 const FETCH_AT: Duration = Duration::from_millis(50);
@@ -37,8 +39,8 @@ struct Agent {
     turns: Option<(u64, BTreeMap<u32, Option<Turn>>)>,
     /// When a request last failed, and why.
     failure: Option<(u64, String)>,
-    /// The daemon whose missed jobs have been picked up.
-    served: Option<u32>,
+    /// The daemon, and the tasks that it has been told of.
+    served: (u32, BTreeSet<i32>),
     /// It spreads the nodes' requests over the first half of a period.
     lot: u64,
 }
@@ -56,7 +58,15 @@ impl Agent {
             return;
         }
         match Listing::fetch() {
-            Ok(listing) => {
+            Ok(mut listing) => {
+                let before = self.view.take();
+                let is_new = |line: &&String| {
+                    before.as_ref().is_none_or(|view| !view.listing.unread.contains(line))
+                };
+                listing.unread.iter().filter(is_new).for_each(warn);
+                if let Some(view) = before.filter(|view| second <= view.fetched + 2 * period) {
+                    listing.recall(&view.listing, second);
+                }
                 self.view = Some(View { period: listing.period(), listing, fetched: second });
                 self.failure = None;
             }
@@ -64,35 +74,27 @@ impl Agent {
         }
     }
 
-    /// Registers the jobs that began while the daemon was down.
-    fn pick_up(&mut self, client: &mut Client, second: u64) -> anyhow::Result<bool> {
-        let running = jobs::processes()?;
-        if !running.is_empty() {
-            self.refresh(second);
-        }
-        for (job, pids) in running {
-            let Some(spans_nodes) =
-                self.view.as_ref().and_then(|view| view.listing.spans_nodes(job))
-            else {
-                return Ok(false);
-            };
-            for pid in pids {
-                let (name, pids) = (jobs::group_name(job), vec![pid]);
-                let task = Registration {
-                    name,
-                    pids,
-                    spans_nodes,
-                    in_place: true,
-                    ..Registration::default()
-                };
-                match client.ask::<Vec<String>>(Request::Register(task)) {
-                    // A task may have ended, or have been registered already.
-                    Err(error) if !error.is::<BadInput>() => return Err(error),
-                    _ => {}
-                }
+    /// Registers the tasks that this daemon has not been told of. Where one machine has several nodes, each
+    /// agent is given its node's name as `scontrol` is.
+    fn pick_up(
+        &mut self,
+        client: &mut Client,
+        daemon: u32,
+        steps: &mut SlurmSteps,
+    ) -> anyhow::Result<()> {
+        const NODE: &str = "SLURMD_NODENAME";
+        let (node, mut tasks) = (std::env::var(NODE).ok(), steps.tasks());
+        tasks.retain(|task| node.is_none() || task.environment.get(NODE) == node.as_ref());
+        let (served, told) = &self.served;
+        for task in tasks.iter().filter(|task| *served != daemon || !told.contains(&task.pid)) {
+            match task::register(client, task) {
+                // A task may have ended, or be in a group already.
+                Err(error) if !error.is::<BadInput>() => return Err(error),
+                _ => {}
             }
         }
-        Ok(true)
+        self.served = (daemon, tasks.iter().map(|task| task.pid).collect());
+        Ok(())
     }
 
     /// The turns for the second after this one. `None` if the list is too old to tell them.
@@ -105,16 +107,12 @@ impl Agent {
         self.turns.as_ref().map(|(_, turns)| turns)
     }
 
-    fn pass_second(&mut self, client: &mut Client) -> anyhow::Result<()> {
+    fn pass_second(&mut self, client: &mut Client, steps: &mut SlurmSteps) -> anyhow::Result<()> {
         let second = wall().as_secs();
         let report: Report = client.ask(Request::Status)?;
-        if self.served != Some(report.daemon_pid) && self.pick_up(client, second)? {
-            self.served = Some(report.daemon_pid);
-        }
+        self.pick_up(client, report.daemon_pid, steps)?;
         let groups = &report.status.groups;
-        let is_local = |job: &u32| {
-            self.view.as_ref().and_then(|view| view.listing.spans_nodes(*job)) == Some(false)
-        };
+        let is_local = |job: &u32| self.view.as_ref().is_some_and(|it| it.listing.is_local(*job));
         let wide: Vec<u32> = groups
             .iter()
             .filter_map(|group| jobs::job_of(&group.status.name))
@@ -142,12 +140,12 @@ impl Agent {
 
 pub fn main() -> anyhow::Result<()> {
     let mut agent = Agent { lot: RandomState::new().hash_one(()), ..Agent::default() };
-    let mut trouble = None;
+    let (mut steps, mut trouble) = (SlurmSteps::new(proc_root()), None);
     loop {
         let past = Duration::from_nanos(wall().subsec_nanos().into());
         std::thread::sleep(Duration::from_secs(1) + FETCH_AT - past);
-        let outcome =
-            Client::connect(&runtime::dir()).and_then(|mut client| agent.pass_second(&mut client));
+        let outcome = Client::connect(&runtime::dir())
+            .and_then(|mut client| agent.pass_second(&mut client, &mut steps));
         let cause = outcome.err().map(|error| format!("no turns are given: {error:#}"));
         if std::mem::replace(&mut trouble, cause) != trouble {
             warn(trouble.as_deref().unwrap_or("the daemon answers"));
@@ -157,8 +155,9 @@ pub fn main() -> anyhow::Result<()> {
 
 /// Prints the turns that the jobs would have now.
 pub fn show(format: Format) -> anyhow::Result<()> {
-    let turns = Listing::fetch()?.turns(wall().as_secs() + 1);
-    let turns = BTreeMap::from([("turns", turns)]);
+    let listing = Listing::fetch()?;
+    listing.unread.iter().for_each(warn);
+    let turns = BTreeMap::from([("turns", listing.turns(wall().as_secs() + 1))]);
     print_report(format, &turns, |all| {
         let each = all
             .values()

@@ -1,5 +1,7 @@
-//! Slurm: the hook that registers each task, and the agent that gives jobs their turns.
+//! Slurm: the agent that makes groups of a node's jobs and gives them their turns, and the hook that can
+//! register a task sooner.
 
 pub mod agent;
+mod hostlist;
 mod jobs;
 pub mod task;
