@@ -95,7 +95,7 @@ def unhelped(_options: argparse.Namespace, rates: dict[str, float]) -> None:
 
 
 def loss(mix: Mix, seconds: float, rates: dict[str, float]) -> float:
-    """Plain Linux's time over the best of a loop and one thread each, from one run of each."""
+    """Plain Linux's time over the best of one thread each, calm waits and a loop: one run of each."""
 
     def taken(strategy: str, limit: float) -> float:
         try:
@@ -106,6 +106,7 @@ def loss(mix: Mix, seconds: float, rates: dict[str, float]) -> float:
             return limit
 
     best = taken("one-thread", 6 * seconds * sum(job.length for job in mix.jobs))
+    best = taken("no-spin", best)
     best = taken("serial", best) if mix.jobs[1:] else best
     return taken("linux", 2 * best) / best
 
@@ -132,9 +133,11 @@ def flags(mix: Mix, rates: dict[str, float]) -> list[bool]:
 def dry_run(options: argparse.Namespace, rates: dict[str, float]) -> None:
     kinds: dict[str, dict[str, list[bool]]] = {"over 1.5": {}, "between": {}, "under 1.05": {}}
     for name in options.cases or CASES:
+        # This warms the caches too.
+        flagged_by = flags(CASES[name], rates)
         ratio = loss(CASES[name], options.seconds, rates)
         kind = "over 1.5" if ratio > LOSES else "under 1.05" if ratio < LOSES_NOTHING else "between"
-        kinds[kind][name] = flags(CASES[name], rates)
+        kinds[kind][name] = flagged_by
         print(f"{name}: {ratio:.2f}, {kinds[kind][name]}", file=sys.stderr)
     rows = []
     for kind, cases in kinds.items():

@@ -18,6 +18,8 @@ mod group;
 mod kvm;
 mod maps;
 mod places;
+#[cfg(target_arch = "x86_64")]
+mod polling;
 mod powercap;
 mod rings;
 mod sampler;

@@ -1,5 +1,5 @@
 //! Tells which places are code that only waits: a parallel runtime, known by its file's name, or a loop
-//! that holds the CPU's hint for spinning, found by reading the code.
+//! that only polls or holds the CPU's hint for spinning, found by reading the code.
 //!
 //! A mistake costs little. Work that is taken for waiting leaves fewer samples to measure by, and waiting
 //! that is missed still grows in a crowd.
@@ -94,7 +94,7 @@ pub fn spinning_runtime(proc_root: &Path, pid: u32) -> Option<&'static str> {
     SPINNING.into_iter().find(|(part, _)| is_loaded(part)).map(|(_, runtime)| runtime)
 }
 
-fn has_hint(proc_root: &Path, place: Place, Unknown { pid, file, .. }: &Unknown) -> Option<bool> {
+fn waits(proc_root: &Path, place: Place, Unknown { pid, file, .. }: &Unknown) -> Option<bool> {
     let inside = OsStr::from_bytes(file.strip_prefix(b"/")?);
     let path = proc_root.join(format!("{pid}/root")).join(inside);
     // The path may lead to anything by now. It is opened for reading only if that is a plain file.
@@ -102,7 +102,12 @@ fn has_hint(proc_root: &Path, place: Place, Unknown { pid, file, .. }: &Unknown)
     found.metadata().ok().filter(|found| found.is_file())?;
     let same = proc_root.join(format!("self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&found)));
     let mut code = [0; Place::BYTES + 2 * MARGIN];
-    File::open(same).ok()?.read_at(&mut code, place.offset().saturating_sub(MARGIN as u64)).ok()?;
+    let before = place.offset().min(MARGIN as u64);
+    File::open(same).ok()?.read_at(&mut code, place.offset() - before).ok()?;
+    #[cfg(target_arch = "x86_64")]
+    if crate::polling::is_polling(&code, before as usize..before as usize + Place::BYTES) {
+        return Some(true);
+    }
     let has_nops = || has(name(file), b"openblas") && has(&code, &NOP.repeat(8));
     Some(HINTS.iter().any(|hint| has(&code, hint)) || has_nops())
 }
@@ -141,7 +146,7 @@ impl Waiting {
         }
         let proc_root = self.proc_root.clone();
         let judge =
-            move |(at, it): (Place, Unknown)| (at, has_hint(&proc_root, at, &it) == Some(true));
+            move |(at, it): (Place, Unknown)| (at, waits(&proc_root, at, &it) == Some(true));
         // A place that gets no answer is asked about again.
         self.known.extend(self.reading.ask(PATIENCE, hot.into_iter().map(judge)));
     }

@@ -233,7 +233,7 @@ fn verdict(survey: &DryRun) -> String {
     let lost = spinning.iter().map(|gang| gang.lost_cpus).sum::<Option<f64>>();
     let harm = match lost {
         _ if spinning.is_empty() => {
-            ". Whether that costs time could not be told: a loop that only polls looks like work."
+            ". Whether that costs time could not be told: some ways of waiting look like work."
                 .into()
         }
         Some(lost) => format!(
@@ -283,7 +283,7 @@ fn text(survey: &DryRun) -> String {
         parts.push(table([heading].into_iter().chain(survey.gangs.iter().map(line))));
         parts.push(
             "Wants, gets and lost are in CPUs. Spinning is the part of its time that a program spent in loops that wait.\n\
-             Some of that would remain if it ran alone, and a program's own loop is not recognised if it only polls."
+             Some of that would remain if it ran alone, and a program's own way of waiting is not always recognised."
                 .into(),
         );
     }
