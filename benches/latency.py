@@ -42,6 +42,7 @@ PREFIXES = {
 NEIGHBOURS_ALONE = "neighbours alone"
 # The controller starts with the most protection, and takes this long to give it all back.
 WARM_UP = 6
+LEAST_REQUESTS = 4000
 # A stall takes a CPU from everything on it, as a busy hypervisor does. All CPUs stall together, in
 # bursts that come at the same times under every strategy.
 STALLER = """
@@ -181,7 +182,9 @@ def reserved(bench: Bench, options: argparse.Namespace) -> None:
     flags = {"alone": "", "plain Linux": "", "static split": "", "consolidator": "--cpus 1"}
 
     def measure(rate: str, name: str) -> Run:
-        return bench.run("reserved", name, Load(options.day / 5, int(rate), int(rate)), flags[name])
+        # With few requests, one stall of the host would be the whole of the slowest hundredth.
+        load = Load(max(options.day / 5, LEAST_REQUESTS / int(rate)), int(rate), int(rate))
+        return bench.run("reserved", name, load, flags[name])
 
     cases = {str(rate): list(flags) for rate in (options.rate, options.rate // 50)}
     rows = []

@@ -44,7 +44,7 @@ impl GroupTable {
         let all = service.pids().into_iter().flat_map(|pid| self.procs.threads(pid));
         let busiest = &service.meter.threads;
         let threads = busiest.iter().copied().chain(all.filter(|tid| !busiest.contains(tid)));
-        let now = StrainCounters::take(&self.procs, cpus, threads, times)?;
+        let mut now = StrainCounters::take(&self.procs, cpus, threads, times)?;
         let strain = service.strain.as_ref().map(|before| now.since(before, cpus));
         service.strain = Some(now);
         strain
