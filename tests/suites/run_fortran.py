@@ -135,6 +135,8 @@ def main() -> None:
     if options.mkl:
         # GNU Fortran returns complex numbers in another way than Intel's does.
         os.environ.update(LD_LIBRARY_PATH=options.mkl, MKL_INTERFACE_LAYER="GNU,LP64")
+        # With AVX-512, MKL's DSYTRI2 wants more workspace than the tester gives it.
+        os.environ.update(MKL_ENABLE_INSTRUCTIONS="AVX2")
     for tester, lines in jobs(options.library, options.form):
         run(tester, lines)
 

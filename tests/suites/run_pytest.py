@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import outcomes
-import pytest  # type: ignore[import-not-found]
+import pytest
 
 
 class Recorder:
