@@ -25,6 +25,8 @@ CASES = {
     if not any(job.arrival for job in mix.jobs)
 }
 NEAR = 1.05
+# Plain Linux is seldom so slow in these that its runs are cut off.
+REPEATED, REPEATS = ("everyday", "alone", "2-numpy", "2-lammps"), 10
 # A run of the reference is cut short at this many times the best.
 HOPELESS = 2.5
 # A case loses much, or nothing, if plain Linux takes over or under these times the best.
@@ -32,13 +34,17 @@ LOSES, LOSES_NOTHING = 1.5, 1.05
 DENY_PERF = [sys.executable, str(Path(__file__).with_name("deny_perf.py")), "--as-root"]
 
 
-def compared(mix: Mix, seconds: float, rates: dict[str, float]) -> tuple[Any, list[float]]:
-    """Gives the report, and each way's mean time when its line is typed, which may be infinite."""
+def compare(mix: Mix, seconds: float, rates: dict[str, float], *flags: str) -> Any:
     with batch(mix, seconds, rates, 3600) as running:
         jobs = [command.split(" && ")[0].split(maxsplit=1)[1] for command in running.commands]
         words = ["--batch", *jobs] if jobs[1:] else ["sh", "-c", jobs[0]]
-        argv = [*running.prefix, str(BINARY), "compare", "--json", *words]
-        report = json.loads(subprocess.check_output(argv, env=running.env))
+        argv = [*running.prefix, str(BINARY), "compare", "--json", *flags, *words]
+        return json.loads(subprocess.check_output(argv, env=running.env))
+
+
+def compared(mix: Mix, seconds: float, rates: dict[str, float]) -> tuple[Any, list[float]]:
+    """Gives the report, and each way's mean time when its line is typed, which may be infinite."""
+    report = compare(mix, seconds, rates)
     ways = report["ways"]
     limit = HOPELESS * min(way["seconds"] or math.inf for way in ways)
     times: list[list[float]] = [[] for _ in ways]
@@ -80,6 +86,33 @@ def winners(options: argparse.Namespace, rates: dict[str, float]) -> None:
     print(f"Of {printed} intervals that it printed, {held} held the gain that was timed apart.")
 
 
+def whole_runs(ways: list[Any]) -> list[float]:
+    """None if any was cut off, since its time is then only a bound."""
+    times = [taken for way in ways for taken in way["runs_s"]]
+    return [] if any(way["cut_off"] for way in ways) else times
+
+
+def intervals(_options: argparse.Namespace, rates: dict[str, float]) -> None:
+    """Sets each interval against the runs of all the other comparisons of its case."""
+    reports: dict[str, list[Any]] = {name: [] for name in REPEATED}
+    for _ in range(REPEATS):
+        for name in REPEATED:
+            reports[name].append(compare(CASES[name], 0.3, rates, "--time=8s")["ways"])
+    rows = []
+    for name, all_ways in reports.items():
+        held = []
+        for ways in all_ways:
+            others = [other for other in all_ways if other is not ways]
+            times = [whole_runs([other[at] for other in others]) for at in range(len(ways))]
+            for way, its in zip(ways, times, strict=True):
+                if (gain := way["speedup"]) and its and times[0]:
+                    timed = statistics.geometric_mean(times[0]) / statistics.geometric_mean(its)
+                    held.append((gain["low"] or 0) <= timed <= (gain["high"] or math.inf))
+        rows.append([name, str(REPEATS), str(len(held)), str(sum(held))])
+    heading = ["case", "comparisons", "intervals", "held the others' gain"]
+    print_table("Short comparisons, repeated", heading, rows)
+
+
 def unhelped(_options: argparse.Namespace, rates: dict[str, float]) -> None:
     named = 0
     for _ in range(20):
@@ -95,7 +128,7 @@ def unhelped(_options: argparse.Namespace, rates: dict[str, float]) -> None:
 
 
 def loss(mix: Mix, seconds: float, rates: dict[str, float]) -> float:
-    """Plain Linux's time over the best of one thread each, calm waits and a loop: one run of each."""
+    """Plain Linux's time over the best of one thread each, calm waits and a loop, once each."""
 
     def taken(strategy: str, limit: float) -> float:
         try:
@@ -152,7 +185,7 @@ def dry_run(options: argparse.Namespace, rates: dict[str, float]) -> None:
 
 
 def main() -> None:
-    parts = {"winners": winners, "unhelped": unhelped, "dry-run": dry_run}
+    parts = {"winners": winners, "intervals": intervals, "unhelped": unhelped, "dry-run": dry_run}
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("parts", nargs="+", choices=parts)
