@@ -61,9 +61,6 @@ fn see_it_calmed(mut sandbox: Sandbox, command: &str, is_placed: bool) {
     let (_, first) = launch(&mut sandbox, "a", "", command);
     until("two threads", || first.iter().map(|pid| team(*pid).len()).sum::<usize>() > 1);
     until("it to spin", || !is_calm(first[0]));
-    // Once it has calmed itself, a thread that only waits is no longer busy, and the daemon would see no team.
-    sandbox
-        .status_when("its team", |status| group(status, "a")["demand_cpus"].as_f64() > Some(1.2));
     let pins = || Vec::from_iter(first.iter().flat_map(|pid| team(*pid)).map(allowed));
     let before = pins();
     let (crowd, second) = launch(&mut sandbox, "b", "", command);

@@ -10,6 +10,8 @@ use crate::procfs::procs::Procs;
 /// A thread becomes busy when it wants a CPU for one part in so many of the time, and then stays so for less.
 const BUSY: u32 = 5;
 const STILL_BUSY: u32 = 20;
+/// A calmed thread that wakes this often in a second is at its team's barriers, however little it computes.
+const BARRIERS: f64 = 1000.0;
 /// A thread that has run within this time is taken to have a duty, such as a heartbeat.
 const AWAKE: Duration = Duration::from_secs(60);
 /// Over a shorter time, the kernel's figures are too coarse.
@@ -20,7 +22,10 @@ struct Thread {
     pid: i32,
     ran: Duration,
     waited: Duration,
+    /// How often it has been given a CPU.
+    runs: u64,
     is_busy: bool,
+    wakes_often: bool,
     /// It is the preloaded library's. A new thread has its parent's name at first, so it is read twice.
     is_watcher: bool,
     looks: u8,
@@ -109,7 +114,7 @@ impl Busy {
         for &pid in pids {
             let tids = procs.threads(pid);
             for &tid in &tids {
-                let Some((ran, waited)) = procs.run_and_wait(pid, tid) else { continue };
+                let Some((ran, waited, runs)) = procs.schedstat(pid, tid) else { continue };
                 let then = before.get(&tid).copied().unwrap_or_default();
                 let done = Done {
                     ran: ran.saturating_sub(then.ran),
@@ -134,8 +139,22 @@ impl Busy {
                 let has_woken = then.looks > 0 && !then.is_busy && !done.ran.is_zero();
                 let woke =
                     has_woken.then(Instant::now).or(then.woke).filter(|_| !is_busy && !is_watcher);
-                self.threads
-                    .insert(tid, Thread { pid, ran, waited, is_busy, is_watcher, looks, woke });
+                let wakes_often = match span >= SHORTEST && then.looks > 0 {
+                    true => runs.saturating_sub(then.runs) as f64 >= BARRIERS * span.as_secs_f64(),
+                    false => then.wakes_often,
+                };
+                let thread = Thread {
+                    pid,
+                    ran,
+                    waited,
+                    runs,
+                    is_busy,
+                    wakes_often,
+                    is_watcher,
+                    looks,
+                    woke,
+                };
+                self.threads.insert(tid, thread);
                 all.push(done);
             }
         }
@@ -168,11 +187,17 @@ impl Busy {
         }
     }
 
+    /// Whether a thread is of a team, and would be busy if its process had not calmed it.
+    pub fn sleeps_at_barriers(&self, tid: i32) -> bool {
+        self.threads.get(&tid).is_some_and(|it| it.wakes_often && self.calmable.contains(&it.pid))
+    }
+
     /// `are_ranks` says that its processes were started by a launcher of parallel jobs.
     pub fn team(&self, are_ranks: bool) -> Team {
         let mut counts: HashMap<i32, u32> = HashMap::new();
-        let busy = self.threads.values().filter(|thread| thread.is_busy);
-        busy.for_each(|thread| *counts.entry(thread.pid).or_default() += 1);
+        let busy =
+            self.threads.iter().filter(|(tid, it)| it.is_busy || self.sleeps_at_barriers(**tid));
+        busy.for_each(|(_, thread)| *counts.entry(thread.pid).or_default() += 1);
         // The search that finds ranks takes a while, and those that can be calmed show at once.
         let is_rank = |pid| are_ranks || self.calmable.len() > 1 && self.calmable.contains(&pid);
         counts.retain(|pid, count| *count > 1 || is_rank(*pid));

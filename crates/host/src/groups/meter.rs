@@ -156,7 +156,8 @@ impl ThreadMeter {
         self.threads = ran.iter().map(|(_, tid, _)| *tid).collect();
         self.busiest = ran.first().map(|(.., pid)| *pid);
         let least = ran.first().map_or(Duration::ZERO, |(most, ..)| *most / BUSY);
-        let busy = ran.iter().take_while(|(run, ..)| *run > least);
+        let busy =
+            ran.iter().filter(|(run, tid, _)| *run > least || self.busy.sleeps_at_barriers(*tid));
         let mut allowed = CpuSet::default();
         busy.filter_map(|(_, tid, _)| affinity::of(*tid))
             .for_each(|set| allowed.extend(set.iter()));

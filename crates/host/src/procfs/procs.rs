@@ -235,9 +235,15 @@ impl Procs {
 
     /// A thread's time on a CPU, and its time waiting for one.
     pub fn run_and_wait(&self, pid: i32, tid: i32) -> Option<(Duration, Duration)> {
+        self.schedstat(pid, tid).map(|(ran, waited, _)| (ran, waited))
+    }
+
+    /// The same, and how often it has been given a CPU.
+    pub fn schedstat(&self, pid: i32, tid: i32) -> Option<(Duration, Duration, u64)> {
         let line = self.file(pid, &format!("task/{tid}/schedstat"))?;
-        let mut times = line.split(' ').map(|word| word.parse().ok().map(Duration::from_nanos));
-        Some((times.next()??, times.next()??))
+        let mut counts = line.split_whitespace().map(|word| word.parse().ok());
+        let mut time = || counts.next()?.map(Duration::from_nanos);
+        Some((time()?, time()?, counts.next()??))
     }
 
     /// Whether a thread is on a CPU or waiting for one.
