@@ -27,10 +27,10 @@ HEADLINE = {
 REST = {
     "score-user": "benches/score.py --ours no-perf --rivals no-spin --minutes 3 "
     f"--cases {SPINNING}",
-    "compare": "benches/verdicts.py winners intervals unhelped --every 4",
+    "compare": "benches/verdicts.py winners intervals unhelped --every 6",
     "dry-run": "benches/verdicts.py dry-run",
-    "gains": "benches/bench.py --seconds 4 --limit 3 --repeats 10 --parts finish "
-    "--mixes 2-static --strategies serial consolidator",
+    "gains": "benches/bench.py --seconds 4 --limit 3 --parts finish "
+    "--mixes 2-static beside-hog --strategies serial consolidator",
     "notebook": "benches/notebook.py --repeats 4",
     "sweep": f"{BENCH} sweep",
     "users": "benches/bench.py --seconds 3 --limit 3.5 --parts users --once linux one-thread",

@@ -22,8 +22,10 @@ fn team(pid: u32) -> Vec<u32> {
 
 /// Whether its threads give up their CPUs often, in their next tenth of a second.
 fn is_calm(pid: u32) -> bool {
+    // A thread that only waits can drop out of the team meanwhile.
+    let team = team(pid);
     let totals = || {
-        team(pid).into_iter().fold((0, 0.0), |(switches, seconds), tid| {
+        team.iter().fold((0, 0.0), |(switches, seconds), &tid| {
             let thread = procfs::process::Process::new(tid as i32).unwrap();
             (switches + thread.schedstat().unwrap().pcount, seconds + cpu_seconds(tid))
         })
