@@ -25,9 +25,9 @@ const ROUND: Duration = Duration::from_millis(250);
 /// Fewer samples than this say nothing.
 const LEAST_SAMPLES: f64 = 50.0;
 const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
-/// With less of its samples in waiting code than this, a gang is not said to spin. It could gain under a quarter,
-/// and some of that waiting would remain if it ran alone.
-const NOTABLE: f64 = 0.2;
+/// With less of its samples in waiting code than this, a gang is not said to spin. Not all waiting is
+/// recognised, so a gang can lose several times the part that is seen.
+const NOTABLE: f64 = 0.1;
 /// Whatever imports NumPy has OpenBLAS loaded. Its threads spin for some 20 ms or more before they sleep, so
 /// threads that sleep more often than this in a second of CPU time are another pool's.
 const MOST_SLEEPS_OF_OPENBLAS: f64 = 50.0;
