@@ -36,12 +36,11 @@ REST = {
     "users": "benches/bench.py --seconds 3 --limit 3.5 --parts users --once linux one-thread",
     "nodes": "benches/nodes.py --seconds 9 --limit 2.5",
     "stressors": "benches/papers.py thesis-stressors",
-    "ranking": "benches/papers.py real-programs --repeats 2",
     "vms": "benches/papers.py thesis-vms",
     "isolation": "benches/papers.py isolation",
     "mitigations": "benches/papers.py mitigations",
     "guests": "benches/papers.py two-guests",
-    "services": "benches/latency.py --day 12",
+    "services": "benches/latency.py --day 12 --repeats 2",
     "slurm": "benches/slurm.py --seconds 4 --limit 3 --mixes 4-barrier",
     "meter": "benches/bench.py --seconds 3 --parts meter",
     "other-batches": "benches/bench.py --seconds 3 --limit 3 --parts finish "
