@@ -27,7 +27,8 @@ HEADLINE = {
 REST = {
     "score-user": "benches/score.py --ours no-perf --rivals no-spin --minutes 3 "
     f"--cases {SPINNING}",
-    "compare": "benches/verdicts.py winners intervals unhelped --every 6",
+    "compare": "benches/verdicts.py winners unhelped --every 6",
+    "intervals": "benches/verdicts.py intervals",
     "dry-run": "benches/verdicts.py dry-run",
     "gains": "benches/bench.py --seconds 4 --limit 3 --parts finish "
     "--mixes 2-static beside-hog --strategies serial consolidator",
@@ -40,7 +41,7 @@ REST = {
     "isolation": "benches/papers.py isolation",
     "mitigations": "benches/papers.py mitigations",
     "guests": "benches/papers.py two-guests",
-    "services": "benches/latency.py --day 12 --repeats 2",
+    "services": "benches/latency.py --day 12",
     "slurm": "benches/slurm.py --seconds 4 --limit 3 --mixes 4-barrier",
     "meter": "benches/bench.py --seconds 3 --parts meter",
     "other-batches": "benches/bench.py --seconds 3 --limit 3 --parts finish "

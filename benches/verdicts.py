@@ -26,7 +26,7 @@ CASES = {
 }
 NEAR = 1.05
 # Plain Linux is seldom so slow in these that its runs are cut off.
-REPEATED, REPEATS = ("everyday", "alone", "2-numpy", "2-lammps"), 10
+REPEATED, REPEATS = ("everyday", "alone", "2-lammps", "three-gemm"), 10
 # A run of the reference is cut short at this many times the best.
 HOPELESS = 2.5
 # A case loses much, or nothing, if plain Linux takes over or under these times the best.

@@ -22,6 +22,9 @@ const TO_STOP: f64 = 0.95;
 const TO_DROP: f64 = 0.8;
 /// No machine is taken to repeat a time better than this.
 const LEAST_SPREAD: f64 = 0.01;
+/// Runs that were cut off show no spread, and such crowded runs vary the most. They are taken to have
+/// this spread, with these degrees of freedom.
+const SPREAD_OF_CUT: (f64, f64) = (0.15, 10.0);
 /// A run is ended once it has taken this many times as long as the leader's, and this much more.
 const HOPELESS: f64 = 2.0;
 const SLACK_S: f64 = 0.25;
@@ -142,10 +145,27 @@ impl Contest {
         (freedom > 0.0).then(|| ((squares / freedom).sqrt().max(LEAST_SPREAD), freedom))
     }
 
-    pub fn lead(&self, way: usize, over: usize) -> Option<Lead> {
-        let logs = Vec::from_iter(self.runs[way].iter().filter_map(|(round, run)| {
+    /// The logarithm of a way's lead in each round that both ran in.
+    fn leads(&self, way: usize, over: usize) -> Vec<f64> {
+        Vec::from_iter(self.runs[way].iter().filter_map(|(round, run)| {
             Some((self.runs[over].get(round)?.seconds / run.seconds).ln())
-        }));
+        }))
+    }
+
+    /// The lead over the plain way, as it is reported. That way often varies far more than the others, so
+    /// the spread of them all is only the least that is assumed.
+    pub fn gain(&self, way: usize) -> Option<Lead> {
+        let (lead, logs) = (self.lead(way, PLAIN)?, self.leads(way, PLAIN));
+        let squares: f64 = logs.iter().map(|log| (log - mean(&logs)).powi(2)).sum();
+        let own = (squares / (logs.len().max(2) - 1) as f64).sqrt();
+        let is_cut = self.runs(way).chain(self.runs(PLAIN)).any(Timing::is_cut);
+        let (least, freedom) = if is_cut { SPREAD_OF_CUT } else { (0.0, 0.0) };
+        let error = lead.error.max(own.max(least) / (lead.rounds as f64).sqrt());
+        Some(Lead { error, freedom: lead.freedom.max(freedom), ..lead })
+    }
+
+    fn lead(&self, way: usize, over: usize) -> Option<Lead> {
+        let logs = self.leads(way, over);
         let ((spread, freedom), rounds) = (self.spread().filter(|_| !logs.is_empty())?, logs.len());
         let error = spread * (2.0 / rounds as f64).sqrt();
         Some(Lead { ratio: mean(&logs).exp(), error, freedom, rounds })
@@ -261,6 +281,21 @@ mod tests {
             let winners = (0..200).filter_map(|seed| played(seconds, 0.04, seed).winner());
             let right = winners.filter(|way| seconds[*way] <= WORTHWHILE * best).count();
             assert!(right >= 150, "{seconds:?}: {right}");
+        }
+    }
+
+    #[test]
+    fn steady_rivals_do_not_narrow_the_gain_over_a_plain_way_that_varies_or_was_cut_off() {
+        for (plain, output, truth) in [([1.5, 2.0], Some(0), 1.45), ([2.25, 2.25], None, 1.9)] {
+            let mut contest = Contest::new(4);
+            for seconds in plain {
+                contest.rounds += 1;
+                contest.record(PLAIN, Timing { seconds, output });
+                (1..4)
+                    .for_each(|way| contest.record(way, Timing { seconds: 1.0, output: Some(0) }));
+            }
+            let low = contest.gain(1).unwrap().bound(0.025);
+            assert!((1.0..truth).contains(&low), "{low}");
         }
     }
 

@@ -71,7 +71,7 @@ impl std::fmt::Display for Speedup {
 }
 
 fn speedup(contest: &Contest, way: usize) -> Option<Speedup> {
-    let lead = contest.lead(way, PLAIN).filter(|_| way != PLAIN)?;
+    let lead = contest.gain(way).filter(|_| way != PLAIN)?;
     let is_whole = |way| !contest.runs(way).any(Timing::is_cut);
     let (low, high) =
         (is_whole(way).then(|| lead.bound(0.025)), is_whole(PLAIN).then(|| lead.bound(0.975)));
