@@ -161,6 +161,29 @@ fn beside_a_hog_turns_that_would_hand_it_the_machine_are_not_taken() {
 }
 
 #[test]
+fn a_job_that_outside_load_leaves_one_cpu_is_not_evaluated_again_and_again() {
+    let world = World { hogs: 2.0, ..World::plain(2, &[TOLERANT; 2]) };
+    let mut simulation = Simulation::new(world, Settings::default(), 1);
+    simulation.run(Duration::from_secs(10));
+    let status = simulation.scheduler.status();
+    assert_eq!((status.phase, simulation.schedule()), (Phase::Enforcing, vec![vec![0, 1]]));
+    assert!(status.exploring_s < 2.0, "{}", status.exploring_s);
+}
+
+#[test]
+fn a_job_that_was_evaluated_before_it_started_its_threads_is_evaluated_again() {
+    let schedule = vec![vec!["0".into(), "1".into()], vec!["2".into()]];
+    let fixed = settings(|it| (it.schedule, it.measure) = (schedule, true));
+    let mut simulation = Simulation::new(World::plain(2, &[BARRIER, NARROW, NARROW]), fixed, 1);
+    let alone = |simulation: &Simulation| simulation.scheduler.status().groups[1].solo_cpus;
+    simulation.run(Duration::from_secs(3));
+    assert!(alone(&simulation).unwrap().0 < 1.1);
+    simulation.world.jobs[1].width = 2.0;
+    simulation.run(Duration::from_secs(3));
+    assert!(alone(&simulation).unwrap().0 > 1.9);
+}
+
+#[test]
 fn a_window_is_discarded_if_outside_load_changed_or_a_pause_did_not_hold() {
     let mut simulation = two_cpus(&[BARRIER; 2]);
     assert_eq!(simulation.scheduler.view(None).explain().discarded_windows, 0);

@@ -58,11 +58,10 @@ pub(crate) fn observe(
         };
         let wanted =
             (reading.cpu + reading.wait.unwrap_or_default()).div_duration_f64(sample.length);
-        if group.solo.cpus().is_some_and(|alone| alone.0 >= NEARLY_ALL)
-            && wanted > ALIKE
-            && crowding <= CROWD
-            && group.demand > Some(Cpus(WIDE))
-        {
+        let has_grown = |Cpus(alone)| alone >= NEARLY_ALL && wanted > ALIKE * f64::max(alone, 1.0);
+        // One window's waits may be those of an earlier one. Demand is not followed while there are turns.
+        let is_confirmed = group.demand > Some(Cpus(WIDE)) || group.team_size() > WIDE;
+        if group.solo.demand().is_some_and(has_grown) && crowding <= CROWD && is_confirmed {
             known.account.begin_phase(*id);
             known.reset(*id);
         }

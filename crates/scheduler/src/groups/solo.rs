@@ -28,6 +28,8 @@ pub(crate) struct Solo {
     pub unpackable: bool,
     seconds: f64,
     cpu: f64,
+    /// The time that its threads waited for CPUs which outside load had.
+    wait: f64,
     /// `None` once a window has come without a count.
     progress: Option<f64>,
     profile: Profile,
@@ -55,6 +57,11 @@ impl Solo {
 
     pub fn cpus(&self) -> Option<Cpus> {
         (self.seconds > 0.0).then(|| Cpus(self.cpu / self.seconds))
+    }
+
+    /// The CPUs that it used, and those that it waited for.
+    pub fn demand(&self) -> Option<Cpus> {
+        (self.seconds > 0.0).then(|| Cpus((self.cpu + self.wait) / self.seconds))
     }
 
     /// Asks for another window alone. What is known stays, if that window agrees with it.
@@ -106,6 +113,7 @@ impl Solo {
         let fade = if agrees || unsteady { 1.0 - 1.0 / f64::from(MEMORY) } else { 0.0 };
         self.seconds = self.seconds * fade + seconds;
         self.cpu = self.cpu * fade + reading.cpu.as_secs_f64();
+        self.wait = self.wait * fade + reading.wait.unwrap_or_default().as_secs_f64();
         let counted = reading.retiring.map_or(0.0, |_| reading.cpu.as_secs_f64());
         self.counted = self.counted * fade + counted;
         self.retiring = self.retiring * fade + counted * reading.retiring.unwrap_or(0.0);
