@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::fit::support::{PROGRAMS, builds};
-use crate::gangs::support::{auto, auto_with, barrier, family, found, on_two};
+use crate::gangs::support::{auto, auto_with, barrier, family, found, on_two, wide};
 use crate::sandbox::*;
 use crate::scheduling::can_run;
 
@@ -192,6 +192,36 @@ fn only_a_jobs_busy_threads_are_held_and_all_go_home_when_it_is_released() {
     sandbox.ok("unregister a");
     until("its cgroup to go", || !made.iter().any(|dir| dir.exists()));
     assert!(threads(a).into_iter().all(|tid| cpu_cgroup(tid) == cpu_cgroup(shell)));
+}
+
+#[test]
+fn plain_linux_is_tried_with_the_jobs_back_in_their_session() {
+    let (_machine, mut sandbox) = (own_machine(), Sandbox::new());
+    if !can_run(true) || !has_priority_gate() {
+        return;
+    }
+    let home = cpu_cgroup(std::process::id()).unwrap();
+    let setting = std::fs::read_to_string("/proc/sys/kernel/sched_autogroup_enabled");
+    let is_root = !home.join("../cgroup.procs").exists() && !home.join("cgroup.type").exists();
+    if !is_root || !setting.is_ok_and(|it| it == "1\n") {
+        return skip_for_hardware("sessions have no weight of their own here");
+    }
+    sandbox.daemon("priority", "tau = '400ms'");
+    for name in ["a", "b"] {
+        let program = wide(&sandbox, name);
+        sandbox.job(name, &format!("exec {program}"));
+    }
+    let a = sandbox.pid_in("a");
+    let mut made = Vec::new();
+    until("a pause", || {
+        made = Vec::from_iter(gate_cgroups(a));
+        !made.is_empty()
+    });
+    until("its threads to leave a cgroup that is kept", || {
+        let has_left = gate_cgroups(a).is_empty();
+        std::thread::sleep(Duration::from_millis(100));
+        has_left && made.iter().all(|dir| dir.exists())
+    });
 }
 
 #[test]

@@ -59,6 +59,11 @@ pub(crate) fn apply(
     if switches {
         weighing::weigh(table);
     }
+    // Such a window is to show what the groups get without turns.
+    if plan.measure && plan.paused.is_empty() {
+        let gates = table.groups.values_mut().filter_map(|group| group.priority.as_mut());
+        gates.for_each(|gate| gate.return_to_session(&table.procs));
+    }
     for (id, group) in &mut table.groups {
         if let Err(error) = group.place(&table.procs, &mut table.log, plan.moves.get(id)) {
             tracing::warn!("cannot move {} to other CPUs: {error}", group.name);

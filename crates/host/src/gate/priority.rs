@@ -291,6 +291,17 @@ impl Priority {
         outcome
     }
 
+    /// Gives its threads back to their session, if they share its weight outside our cgroups. Inside, no
+    /// weight gives them their due against both the session's other work and other sessions.
+    pub fn return_to_session(&mut self, procs: &Procs) {
+        let may_go = |it: &&mut Enclosure| it.is_autogrouped && it.weight > 0.0 && !self.is_held;
+        for Enclosure { throttle, weight, .. } in self.enclosures.iter_mut().filter(may_go) {
+            throttle.members(procs).into_iter().for_each(|(member, _)| throttle.evict(member));
+            *weight = 0.0;
+            self.wanted.clear();
+        }
+    }
+
     /// Gives its cgroups up. Call it when the group is not paused.
     pub fn open(&mut self, stale: &mut StaleCgroups) {
         self.wanted.clear();
