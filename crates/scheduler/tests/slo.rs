@@ -223,6 +223,23 @@ fn batch_work_is_not_capped_for_misses_that_came_before_it() {
 }
 
 #[test]
+fn misses_from_before_batch_work_began_cost_it_nothing_once_there_is_slack() {
+    // It begins at each moment of a slow loop.
+    for polls in 24..32 {
+        let mut server = Server::calm();
+        server.scheduler.step(server.now, Event::Leave(BATCH));
+        (0..polls).for_each(|_| server.poll(Some(1.3), 0.1));
+        assert_eq!(server.level(), 1);
+        server.scheduler.step(server.now, Event::Arrive(BATCH, GroupSpec::named("batch")));
+        for poll in 0..40 {
+            server.strained(0.3, 2, 0);
+            assert_eq!(server.share(BATCH).cap, None, "{polls}, {poll}");
+            assert!(poll < 3 || server.level() == 0, "{polls}, {poll}");
+        }
+    }
+}
+
+#[test]
 fn a_stale_signal_high_load_and_high_bandwidth_each_protect_the_service() {
     let mut server = Server::new();
     assert_eq!(server.cores(), 15.0);

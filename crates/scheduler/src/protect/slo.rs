@@ -218,7 +218,7 @@ impl Controller {
             }
         }
         if ladder.contested {
-            self.contested_at = Some(now);
+            self.note_batch_work(now, slack, settings);
         }
         let (level, before) = std::mem::replace(&mut self.heard, (self.level, slack));
         if slack >= 0.0 {
@@ -240,6 +240,16 @@ impl Controller {
             }
             let step = if again { left } else { (left / 4).max(1) };
             self.go(now, self.level + step, Self::MISSED);
+        }
+    }
+
+    /// Readings from before batch work began are no evidence against it. What they took from it is given back
+    /// as soon as there is slack.
+    fn note_batch_work(&mut self, now: Duration, slack: f64, settings: &Protection) {
+        if self.contested_at.replace(now).is_none_or(|at| now > at + settings.slow_loop) {
+            self.slacks = vec![slack];
+            let has_slack = slack >= settings.slack;
+            self.slow_at = if has_slack { now.saturating_sub(settings.slow_loop) } else { now };
         }
     }
 
