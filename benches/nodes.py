@@ -7,6 +7,7 @@ Run it as root on an idle machine, with Slurm, munge, iproute2 and libfaketime i
 import argparse
 import contextlib
 import glob
+import json
 import os
 import random
 import subprocess
@@ -23,6 +24,8 @@ from tables import print_table, spread
 NODES = ("n1", "n2")
 EDITS = STRATEGIES | {"one after another": f"{ROOM};s/FORCE:8/NO/"}
 MPI = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_pml": "ob1", "OMP_NUM_THREADS": "1"}
+# The seconds within which the agents have found a job's tasks.
+REGISTERED = 3
 SKEWS_MS = (0, 1, 5, 20)
 Rates = dict[str, float]
 
@@ -53,6 +56,15 @@ def start_cluster(running: Batch, strategy: str) -> Path:
     return home
 
 
+def check_gates(running: Batch, home: Path) -> None:
+    """Each node must have its jobs behind the gate that sends no signal."""
+    for node in NODES:
+        argv = [f"{home}/on-{node}", str(BINARY), "status", "--json"]
+        groups = json.loads(subprocess.check_output(argv, env=running.env))["groups"]
+        if {group["gate"] for group in groups} != {"priority"}:
+            raise SystemExit(f"the jobs of {node} are not behind the priority gate: {groups}")
+
+
 def under_slurm(
     jobs: list[tuple[float, str, str]], strategy: str, limit: float, rates: Rates
 ) -> list[float]:
@@ -66,6 +78,9 @@ def under_slurm(
             argv = [f"{home}/on-ctl", "sbatch", "-Q", "-o", "/dev/null", *options.split(), "--wrap"]
             done = f"{command} && :>{running.scratch}/done{at}"
             subprocess.run([*argv, done], env=running.env, check=True)
+        if strategy == "consolidator":
+            time.sleep(REGISTERED)
+            check_gates(running, home)
         while None in running.finishes() and time.time() < running.began + limit:
             time.sleep(0.2)
         return [end or limit for end in running.finishes()]

@@ -190,7 +190,7 @@ fn with_no_hook_the_agent_finds_each_task_and_one_line_fits_or_calms_it() {
     assert!(cluster.sh("scontrol show config | grep ^TaskProlog").ends_with("(null)"));
     let turns = "schedule = [['slurm:1'], ['slurm:2']]\ngamma = '100ms'\n";
     cluster.0.daemon("priority", turns);
-    cluster.0.start("exec $C slurm-agent");
+    cluster.0.start("SLURM_CONF=$PWD/slurm/slurm.conf exec $C slurm-agent");
     let task =
         "grep -q libconsolidator /proc/$$/maps && echo $CONSOLIDATOR_FIT >$1.mode; echo $$ >$1";
     cluster.0.write("work/task", format!("{task}; {BUSY}"));

@@ -74,19 +74,21 @@ impl Agent {
         }
     }
 
-    /// Registers the tasks that this daemon has not been told of. Where one machine has several nodes, each
-    /// agent is given its node's name as `scontrol` is.
+    /// Registers the tasks that this daemon has not been told of, and returns whether there were any. Where
+    /// one machine has several nodes, each agent is given its node's name as `scontrol` is.
     fn pick_up(
         &mut self,
         client: &mut Client,
         daemon: u32,
         steps: &mut SlurmSteps,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<bool> {
         const NODE: &str = "SLURMD_NODENAME";
         let (node, mut tasks) = (std::env::var(NODE).ok(), steps.tasks());
         tasks.retain(|task| node.is_none() || task.environment.get(NODE) == node.as_ref());
         let (served, told) = &self.served;
-        for task in tasks.iter().filter(|task| *served != daemon || !told.contains(&task.pid)) {
+        let new =
+            Vec::from_iter(tasks.iter().filter(|it| *served != daemon || !told.contains(&it.pid)));
+        for task in &new {
             match task::register(client, task) {
                 // A task may have ended, or be in a group already.
                 Err(error) if !error.is::<BadInput>() => return Err(error),
@@ -94,7 +96,7 @@ impl Agent {
             }
         }
         self.served = (daemon, tasks.iter().map(|task| task.pid).collect());
-        Ok(())
+        Ok(!new.is_empty())
     }
 
     /// The turns for the second after this one. `None` if the list is too old to tell them.
@@ -109,8 +111,10 @@ impl Agent {
 
     fn pass_second(&mut self, client: &mut Client, steps: &mut SlurmSteps) -> anyhow::Result<()> {
         let second = wall().as_secs();
-        let report: Report = client.ask(Request::Status)?;
-        self.pick_up(client, report.daemon_pid, steps)?;
+        let mut report: Report = client.ask(Request::Status)?;
+        if self.pick_up(client, report.daemon_pid, steps)? {
+            report = client.ask(Request::Status)?;
+        }
         let groups = &report.status.groups;
         let is_local = |job: &u32| self.view.as_ref().is_some_and(|it| it.listing.is_local(*job));
         let wide: Vec<u32> = groups
