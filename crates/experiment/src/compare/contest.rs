@@ -79,6 +79,11 @@ fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
+/// The sum of the squares of their distances from their mean.
+fn squares(values: &[f64]) -> f64 {
+    values.iter().map(|value| (value - mean(values)).powi(2)).sum()
+}
+
 impl Contest {
     pub fn new(ways: usize) -> Self {
         Self { runs: vec![BTreeMap::new(); ways], warm_up: None, rounds: 0 }
@@ -135,14 +140,14 @@ impl Contest {
 
     /// The spread of a time's logarithm, and its degrees of freedom.
     fn spread(&self) -> Option<(f64, f64)> {
-        let (mut squares, mut freedom) = (0.0, 0.0);
+        let (mut sum, mut freedom) = (0.0, 0.0);
         for way in self.ways() {
             let whole = self.runs(way).filter(|run| !run.is_cut());
             let logs = Vec::from_iter(whole.map(|run| run.seconds.ln()));
-            squares += logs.iter().map(|log| (log - mean(&logs)).powi(2)).sum::<f64>();
+            sum += squares(&logs);
             freedom += logs.len().saturating_sub(1) as f64;
         }
-        (freedom > 0.0).then(|| ((squares / freedom).sqrt().max(LEAST_SPREAD), freedom))
+        (freedom > 0.0).then(|| ((sum / freedom).sqrt().max(LEAST_SPREAD), freedom))
     }
 
     /// The logarithm of a way's lead in each round that both ran in.
@@ -156,12 +161,14 @@ impl Contest {
     /// the spread of them all is only the least that is assumed.
     pub fn gain(&self, way: usize) -> Option<Lead> {
         let (lead, logs) = (self.lead(way, PLAIN)?, self.leads(way, PLAIN));
-        let squares: f64 = logs.iter().map(|log| (log - mean(&logs)).powi(2)).sum();
-        let own = (squares / (logs.len().max(2) - 1) as f64).sqrt();
+        let error_of = |spread: f64| spread / (lead.rounds as f64).sqrt();
+        let own = (squares(&logs) / (logs.len().max(2) - 1) as f64).sqrt();
+        let measured = Lead { error: lead.error.max(error_of(own)), ..lead };
+        let (spread, freedom) = SPREAD_OF_CUT;
+        let assumed = Lead { error: error_of(spread), freedom, ..lead };
         let is_cut = self.runs(way).chain(self.runs(PLAIN)).any(Timing::is_cut);
-        let (least, freedom) = if is_cut { SPREAD_OF_CUT } else { (0.0, 0.0) };
-        let error = lead.error.max(own.max(least) / (lead.rounds as f64).sqrt());
-        Some(Lead { error, freedom: lead.freedom.max(freedom), ..lead })
+        let is_wider = assumed.bound(TO_STOP) > measured.bound(TO_STOP);
+        Some(if is_cut && is_wider { assumed } else { measured })
     }
 
     fn lead(&self, way: usize, over: usize) -> Option<Lead> {
@@ -204,8 +211,8 @@ impl Contest {
         let leader = self.leader().filter(|leader| *leader != PLAIN);
         let lead = |way| self.lead(way, leader.filter(|leader| *leader != way && way != PLAIN)?);
         let is_behind = |lead: Lead| lead.rounds > 1 && lead.bound(TO_DROP) < WORTHWHILE;
-        let mut ways = self.contenders();
-        ways.retain(|way| self.winner().is_some() || !lead(*way).is_some_and(is_behind));
+        let (mut ways, has_winner) = (self.contenders(), self.winner().is_some());
+        ways.retain(|way| has_winner || !lead(*way).is_some_and(is_behind));
         ways
     }
 
@@ -297,6 +304,20 @@ mod tests {
             let low = contest.gain(1).unwrap().bound(0.025);
             assert!((1.0..truth).contains(&low), "{low}");
         }
+    }
+
+    #[test]
+    fn a_run_that_was_cut_off_does_not_narrow_a_gain() {
+        let low = |output| {
+            let mut contest = Contest::new(2);
+            for seconds in [1.0, 1.4] {
+                contest.rounds += 1;
+                contest.record(PLAIN, Timing { seconds: 3.0, output });
+                contest.record(1, Timing { seconds, output: Some(0) });
+            }
+            contest.gain(1).unwrap().bound(0.025)
+        };
+        assert!(low(None) <= low(Some(0)));
     }
 
     #[test]
