@@ -6,6 +6,7 @@ times leave out the job's start-up, and the windows in which it was being evalua
 """
 
 import argparse
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,17 +28,23 @@ LIMIT = 3600
 class Alone:
     start_up: float
     working: float
+    # The CPU time of its work.
+    cpu: float
 
 
 def alone(program: str, seconds: float, rates: dict[str, float]) -> Alone:
     """Start-up is what a long run and a very short one have in common."""
-    times = []
+    times, used = [], []
     for length in (SHORTEST, seconds):
         with batch(together(program), length, rates, LIMIT) as running:
+            before = os.times()
             serial(running)
             times.append(running.finishes()[0] or float("nan"))
-    working = (times[1] - times[0]) * seconds / (seconds - SHORTEST)
-    return Alone(times[1] - working, working)
+            used.append(sum(os.times()[2:4]) - sum(before[2:4]))
+    working, cpu = (
+        (long - short) * seconds / (seconds - SHORTEST) for short, long in (times, used)
+    )
+    return Alone(times[1] - working, working, cpu)
 
 
 def under(programs: str, schedule: str, seconds: float, rates: dict[str, float]) -> dict[str, Any]:
@@ -66,8 +73,7 @@ def main(options: argparse.Namespace, rates: dict[str, float]) -> None:
             speeds[program].append((true, first["speed"]))
         for slots in PARTITIONS:
             jobs = under(RANKED, slots, options.seconds, rates)["groups"]
-            programs = zip(jobs, RANKED.split(), strict=True)
-            work = sum(job["solo_cpus"] * solos[program].working for job, program in programs)
+            work = sum(solos[program].cpu for program in RANKED.split())
             metered = sum(job["solo_cpus"] * job["speed"] for job in jobs)
             throughputs[slots].append((work / max(job["wall_s"] for job in jobs), metered))
     for title, heading, figures in (

@@ -18,7 +18,6 @@ LONGER = {
     "isolation": ["--set", "TIME=10"],
     "mitigations": ["--set", "TIME=3"],
     "two-guests": ["--set", "STEPS=10000"],
-    "real-programs": ["--set", "SIZE=15"],
 }
 # The thesis's experiments name the signal gate, so they get this strategy too.
 DEFAULT_GATE = '\n[[strategy]]\nname = "consolidator, default gate"\nuse = "consolidator"\n'
@@ -37,27 +36,18 @@ def cell(figure: dict[str, Any] | None) -> str:
     return f"{figure['mean']:.2f} ±{figure['ci95']:.2f}"
 
 
-def edited(name: str) -> Path:
-    """A copy of the experiment's file, as it is run here."""
-    home, copy = ROOT / "configs/experiments", PROGRAMS / f"{name}.toml"
-    text = (home / f"{name}.toml").read_text().replace("$HERE", str(home))
-    if name == "real-programs":
-        text = text.replace('mixes = ["narrow"]\n', "")
-    copy.write_text(text + DEFAULT_GATE * name.startswith("thesis"))
-    return copy
+def shipped(name: str) -> str:
+    home = ROOT / "configs/experiments"
+    return (home / f"{name}.toml").read_text().replace("$HERE", str(home))
 
 
-def print_ranking(mixes: list[dict[str, Any]]) -> None:
-    lines = []
-    for mix in mixes:
-        rows = [row for row in mix["rows"] if row["partition"] and row["score"]]
-        truths = [row["true_throughput"]["mean"] for row in rows]
-        chosen = max(rows, key=lambda row: float(row["score"]["mean"]))["true_throughput"]["mean"]
-        figures = [mix["rank_correlation"], chosen, max(truths), min(truths)]
-        cells = ["" if figure is None else f"{figure:.2f}" for figure in figures]
-        lines.append([mix["name"], str(len(rows)), *cells])
-    heading = ["mix", "partitions", "rank correlation", "of the top score", "best", "worst"]
-    print_table("The score against true throughput", heading, lines)
+def run(name: str, text: str, repeats: int, flags: list[str]) -> Any:
+    """Runs the quick form of the experiment that has this text, and returns its digest."""
+    file, out = PROGRAMS / f"{name}.toml", PROGRAMS / f"{name}-results"
+    file.write_text(text)
+    shutil.rmtree(out, ignore_errors=True)
+    argv: list[str | Path] = [BINARY, "experiment", "run", file, "--out", out, "--quick", "--json"]
+    return json.loads(subprocess.check_output([*argv, "--repeats", str(repeats), *flags]))
 
 
 def main() -> None:
@@ -68,16 +58,11 @@ def main() -> None:
     if options.repeats < 2:
         parser.error("--repeats must be at least 2, so that each figure has a spread")
     install()
-    guest, out = PROGRAMS / "guest", PROGRAMS / f"{options.name}-results"
-    if not guest.exists() and options.name != "real-programs":
+    name, guest = options.name, PROGRAMS / "guest"
+    if not guest.exists():
         subprocess.run([BINARY, "experiment", "guest", guest], check=True, capture_output=True)
-    shutil.rmtree(out, ignore_errors=True)
-    file = edited(options.name)
-    flags = ["--quick", "--json", "--repeats", str(options.repeats), *LONGER[options.name]]
-    argv: list[str | Path] = [BINARY, "experiment", "run", file, "--guest", guest, "--out", out]
-    digest = json.loads(subprocess.check_output([*argv, *flags]))
-    if options.name == "real-programs":
-        return print_ranking(digest["mixes"])
+    text = shipped(name) + DEFAULT_GATE * name.startswith("thesis")
+    digest = run(name, text, options.repeats, ["--guest", str(guest), *LONGER[name]])
     rows = [(mix["name"], row) for mix in digest["mixes"] for row in mix["rows"]]
     keys = [key for key in COLUMNS if any(cell(row[key]) for _, row in rows)]
     lines = [

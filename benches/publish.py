@@ -41,9 +41,10 @@ REST = {
     "isolation": "benches/papers.py isolation",
     "mitigations": "benches/papers.py mitigations",
     "guests": "benches/papers.py two-guests",
-    "services": "benches/latency.py --day 12",
+    "services": "benches/latency.py --day 12 --repeats 4",
     "slurm": "benches/slurm.py --seconds 4 --limit 3 --mixes 4-barrier",
     "meter": "benches/bench.py --seconds 3 --parts meter",
+    "ranking": "benches/ranking.py --repeats 2",
     "other-batches": "benches/bench.py --seconds 3 --limit 3 --parts finish "
     "--mixes phase-change beside-hog long-then-short "
     "--strategies linux serial consolidator no-perf",
