@@ -94,9 +94,11 @@ impl View<'_> {
             let Treatment { paused_s, calmed } = treatments.entry(job.name.clone()).or_default();
             (*paused_s, *calmed) = (paused_s.max(life.paused), *calmed || life.was_calmed);
         }
-        // How much of the machine other work would have taken in another way is not known.
-        let is_alone =
-            self.scheduler.known.outside.load.is_none_or(|load| load.0 < NOTABLE_OUTSIDE);
+        // How much of the machine other work would have taken in another way is not known. A crowd leaves
+        // it less than it wants, so what it took beside a single group counts too.
+        let outside = &self.scheduler.known.outside;
+        let lately = outside.load.unwrap_or_default().0;
+        let is_alone = lately.max(outside.background.mean) < NOTABLE_OUTSIDE;
         let gain = |interval: Option<Option<Interval>>| {
             Some(Gain::of(interval?.filter(|_| is_alone)?, age_s))
         };
