@@ -188,6 +188,14 @@ fn the_gain_over_linux_is_given_only_once_that_has_been_measured_enough() {
 }
 
 #[test]
+fn the_gain_is_not_known_beside_other_work_even_if_the_crowd_leaves_that_little() {
+    let mut batch = Batch::of(&[TOLERANT; 2], 10.0);
+    assert!(batch.run(1).gains.over_serial.is_some());
+    batch.world.hogs = 1.0;
+    assert_eq!(batch.run(1).gains.over_serial, None);
+}
+
+#[test]
 fn without_a_meter_the_gain_is_not_known() {
     let ours = Batch { profiles: false, ..Batch::of(&[BARRIER; 2], 6.0) }.run(1);
     assert_eq!(ours.gains.over_linux, None);
