@@ -248,8 +248,9 @@ impl Controller {
     fn note_batch_work(&mut self, now: Duration, slack: f64, settings: &Protection) {
         if self.contested_at.replace(now).is_none_or(|at| now > at + settings.slow_loop) {
             self.slacks = vec![slack];
-            let has_slack = slack >= settings.slack;
-            self.slow_at = if has_slack { now.saturating_sub(settings.slow_loop) } else { now };
+            if slack >= settings.slack {
+                self.slow_at = now.saturating_sub(settings.slow_loop);
+            }
         }
     }
 
